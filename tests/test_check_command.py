@@ -103,7 +103,7 @@ def test_files_as_people_save_them_give_the_same_findings(content, check):
     )
 
 
-def test_an_internal_fault_costs_one_file(check, monkeypatch):
+def test_an_internal_fault_costs_one_file(check, monkeypatch, swallowed_faults):
     real = non_scalar_backward._finding
 
     def faulty(event, *rest):

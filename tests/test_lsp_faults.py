@@ -39,7 +39,7 @@ async def test_a_file_beyond_parsing_gets_one_notice_until_it_is_mended(tmp_path
         assert await editor.diagnostics("broken.py") == []
 
 
-async def test_a_fault_in_a_rule_or_in_the_search_for_callers_costs_that_file(tmp_path):
+async def test_a_fault_in_a_rule_or_in_the_search_for_callers_costs_that_file(tmp_path, swallowed_faults):
     faulty = server_after("""
 from gradsight.ide.analysis import Analysis
 from gradsight.rules import non_scalar_backward as rule

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import logging
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from gradsight.project import inference
 from gradsight.project.files import Project
 from gradsight.rules.catalog import check_all
 from gradsight.rules.findings import Finding, distinct
+from gradsight.source.faults import internal_error
 from gradsight.source.parsing import describe
 from gradsight.source.text import Span, UnreadableSource
 
@@ -26,8 +26,6 @@ RECURSION_LIMIT = 6_000
 CALLER_LEVELS = 2
 MAX_ROOTS = 6
 NOT_CHECKED = "not checked"
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -42,10 +40,6 @@ class Rehearsed:
     lost_write: bool = False
     type_mixups: int = 0
     trace: Trace | None = None  # kept for hover only
-
-
-def internal_error(error: Exception) -> str:
-    return f"internal error in gradsight ({type(error).__name__}: {error})"
 
 
 def rehearse_file(
@@ -67,7 +61,6 @@ def rehearse_file(
     except (TooComplex, RecursionError):
         return Rehearsed(problem=f"{NOT_CHECKED}: it is too complex to analyse")
     except Exception as error:
-        log.debug("internal error in %s", path, exc_info=True)
         return Rehearsed(problem=f"{NOT_CHECKED}: {internal_error(error)}")
     finally:
         if collects:

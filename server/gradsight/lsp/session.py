@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -11,16 +10,16 @@ from typing import TypeVar
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 
-from gradsight.ide.analysis import NOT_CHECKED, internal_error
+from gradsight.ide.analysis import NOT_CHECKED
 from gradsight.lsp.conversion import Dialect
 from gradsight.lsp.documents import Document, path_of
 from gradsight.lsp.snapshot import Snapshot
 from gradsight.lsp.worker import Worker
+from gradsight.source.faults import internal_error
 
 DEBOUNCE_SECONDS = 0.15
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 
 class Session:
@@ -72,7 +71,6 @@ class Session:
         try:
             return await self._worker.run(question, self._snapshot, path)
         except Exception as error:
-            log.debug("internal error in %s", path, exc_info=True)
             self._log(types.MessageType.Error, path, internal_error(error))
             return None
 

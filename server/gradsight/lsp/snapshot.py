@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from lsprotocol import types
 
-from gradsight.ide.analysis import NOT_CHECKED, Analysis, internal_error
+from gradsight.ide.analysis import NOT_CHECKED, Analysis
 from gradsight.ide.fixes import verified_fixes
 from gradsight.ide.hover import hover
 from gradsight.lsp.conversion import Converter, Dialect
@@ -17,8 +16,7 @@ from gradsight.lsp.documents import Document
 from gradsight.lsp.positions import Positions
 from gradsight.project.files import Project, root_of
 from gradsight.rules.findings import Finding, Fix, distinct
-
-log = logging.getLogger(__name__)
+from gradsight.source.faults import internal_error
 
 
 class Checked(NamedTuple):
@@ -51,7 +49,6 @@ class Snapshot:
             diagnostics = [convert.diagnostic(finding) for finding in self._findings(analysis, path)]
             problem = analysis.rehearsed(path).problem
         except Exception as error:
-            log.debug("internal error in %s", path, exc_info=True)
             diagnostics, problem = [], f"{NOT_CHECKED}: {internal_error(error)}"
         # Silence would pass for a clean file. A half-typed line needs no second underline from us.
         if problem.startswith(NOT_CHECKED):
