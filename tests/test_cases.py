@@ -8,7 +8,8 @@ import pytest
 
 from gradsight.ide.analysis import Analysis
 from gradsight.ide.fixes import verified_fixes
-from gradsight.project.files import Project, python_files
+from gradsight.project.discovery import python_files
+from gradsight.project.files import Project
 from gradsight.source.text import apply_edits
 from real_run import run_folder
 

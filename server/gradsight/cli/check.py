@@ -10,7 +10,8 @@ from pathlib import Path
 from gradsight.cli import output
 from gradsight.ide.analysis import Analysis
 from gradsight.ide.fixes import verified_fixes
-from gradsight.project.files import Project, python_files, root_of
+from gradsight.project.discovery import python_files
+from gradsight.project.files import Project, root_of
 
 CLEAN, FOUND, WRONG_USE = 0, 1, 2
 

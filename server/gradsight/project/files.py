@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import os
 import sys
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from gradsight.project.environment import is_environment, site_packages
+from gradsight.project.discovery import MAX_FOLDER_ENTRIES, nearby_files
+from gradsight.project.environment import site_packages
 from gradsight.source.files import SourceFile
+from gradsight.source.notebook_files import read_notebook
+from gradsight.source.notebooks import is_notebook
 from gradsight.source.text import UnreadableSource, decode
 
 MAX_FILE_BYTES = 4_000_000
+MAX_NOTEBOOK_BYTES = 200_000_000  # most of it is outputs
 MAX_CACHED_FILES = 400
-MAX_FOLDER_ENTRIES = 1_000
 MAX_PROJECT_ENTRIES = 20_000
-_SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py")
 
 
@@ -28,30 +28,24 @@ class Definition(NamedTuple):
     name: str
 
 
-def _is_skipped(folder: Path) -> bool:
-    return folder.name.startswith(".") or folder.name in _SKIPPED_FOLDERS or is_environment(folder)
+def read_bytes(path: Path) -> bytes:
+    most = MAX_NOTEBOOK_BYTES if is_notebook(path) else MAX_FILE_BYTES
+    try:
+        if not path.is_file():
+            raise UnreadableSource("it is not a regular file")
+        if path.stat().st_size > most:
+            raise UnreadableSource(f"it is larger than {most // 1_000_000} MB")
+        return path.read_bytes()
+    except OSError as error:
+        raise UnreadableSource(f"it cannot be read: {error.strerror}") from error
 
 
-def python_files(folder: Path) -> Iterator[Path]:
-    """Every .py file under `folder`, in a fixed order, leaving out hidden folders and environments."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not _is_skipped(Path(parent, name)))
-        yield from (Path(parent, name) for name in sorted(names) if name.endswith(".py"))
-
-
-def _nearby_files(folder: Path, most_entries: int) -> Iterator[Path]:
-    """The same, shallowest first and within a bound, since a project may hold a data set of any size."""
-    todo = deque([folder])
-    while todo and most_entries > 0:
-        try:
-            with os.scandir(todo.popleft()) as listing:
-                entries = sorted(islice(listing, MAX_FOLDER_ENTRIES), key=lambda entry: entry.name)
-        except OSError:
-            continue
-        most_entries -= len(entries) + 1
-        yield from (Path(entry) for entry in entries if entry.name.endswith(".py"))
-        folders = (Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False))
-        todo += [child for child in folders if not _is_skipped(child)]
+def text_of(path: Path, content: bytes) -> str:
+    """The program that a file holds. For a notebook, that is its cells joined."""
+    text = read_notebook(content) if is_notebook(path) else decode(content)
+    if len(text) > MAX_FILE_BYTES:
+        raise UnreadableSource(f"its code is larger than {MAX_FILE_BYTES // 1_000_000} MB")
+    return text
 
 
 def root_of(path: Path) -> Path:
@@ -65,9 +59,14 @@ class Project:
     """One state of a project. An edit makes a new one, which shares the parsed files."""
 
     def __init__(
-        self, root: Path, unsaved: Mapping[Path, str] | None = None, earlier: Project | None = None
+        self,
+        root: Path,
+        unsaved: Mapping[Path, str] | None = None,
+        earlier: Project | None = None,
+        src: Iterable[Path] = (),
     ) -> None:
         self.root = root
+        self.src = tuple(src)  # more import roots
         self.unsaved = dict(unsaved or {})
         self._parsed: dict[Path, SourceFile] = earlier._parsed if earlier else {}
         self.installed_names: dict[str, Definition | None] = earlier.installed_names if earlier else {}
@@ -76,7 +75,7 @@ class Project:
 
     def with_texts(self, texts: Mapping[Path, str]) -> Project:
         """A trial copy with other texts, which leaves this project's parsed files alone."""
-        trial = Project(self.root, {**self.unsaved, **texts}, self)
+        trial = Project(self.root, {**self.unsaved, **texts}, self, self.src)
         trial._parsed, trial._texts, trial._found = dict(self._parsed), self._texts, self._found
         return trial
 
@@ -84,14 +83,7 @@ class Project:
         if path in self.unsaved:
             return self.unsaved[path]
         if path not in self._texts:
-            try:
-                if not path.is_file():
-                    raise UnreadableSource("it is not a regular file")
-                if path.stat().st_size > MAX_FILE_BYTES:
-                    raise UnreadableSource(f"it is larger than {MAX_FILE_BYTES // 1_000_000} MB")
-                self._texts[path] = decode(path.read_bytes())
-            except OSError as error:
-                raise UnreadableSource(f"it cannot be read: {error.strerror}") from error
+            self._texts[path] = text_of(path, read_bytes(path))
         return self._texts[path]
 
     def mentions(self, path: Path, word: str) -> bool:
@@ -112,7 +104,7 @@ class Project:
 
     @cached_property
     def possible_callers(self) -> list[Path]:
-        return list(_nearby_files(self.root, MAX_PROJECT_ENTRIES))
+        return list(nearby_files(self.root, MAX_PROJECT_ENTRIES))
 
     @cached_property
     def site_packages(self) -> list[Path]:
@@ -129,7 +121,7 @@ class Project:
             folders.append(top.parent)
         # Inside a package, a sibling is reached by its bare name only if nothing else has that name.
         folders.sort(key=lambda folder: self._exists(folder / "__init__.py"))
-        return [*folders, top / "src"]
+        return [*folders, *self.src, top / "src"]
 
     def find_import(self, name: str, importer: Path, script: Path) -> Path | None:
         """The project's own top-level module or package called `name`."""
@@ -148,7 +140,7 @@ class Project:
         if (folder, name) not in self._found:
             files = (folder / name / "__init__.py", folder / f"{name}.py")
             found = next((path for path in files if self._exists(path)), None)
-            if found is None and next(_nearby_files(folder / name, MAX_FOLDER_ENTRIES), None):
+            if found is None and next(nearby_files(folder / name, MAX_FOLDER_ENTRIES), None):
                 found = folder / name
             self._found[folder, name] = found
         return self._found[folder, name]

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from gradsight.source.magics import parse_notebook
+from gradsight.source.notebooks import Notebook, is_notebook
 from gradsight.source.parsing import parse
 from gradsight.source.text import Position, Span, split_lines
 
@@ -31,7 +33,12 @@ class SourceFile:
         self.path = path
         self.text = text
         self.lines = [line.rstrip("\r\n") for line in split_lines(text)] or [""]
-        parsed = parse([self.lines[0].removeprefix(_BYTE_ORDER_MARK), *self.lines[1:]])
+        notebook = Notebook(text) if is_notebook(path) else None
+        self.notebook = notebook if notebook and notebook.cells else None
+        if self.notebook:
+            parsed = parse_notebook(self.notebook)
+        else:
+            parsed = parse([self.lines[0].removeprefix(_BYTE_ORDER_MARK), *self.lines[1:]])
         self.tree = parsed.tree
         self.syntax_error = parsed.error
         self.broken_lines = parsed.broken_lines
@@ -131,6 +138,12 @@ class Site(NamedTuple):
         return f"`{code if len(code) <= limit else code[: limit - 1] + '…'}`"
 
     def place(self, seen_from: Site | None = None) -> str:
-        if seen_from is not None and seen_from.file.path == self.file.path:
-            return f"line {self.node.lineno}"
-        return f"{self.file.path.name}:{self.node.lineno}"
+        line, notebook = self.node.lineno, self.file.notebook
+        here = seen_from if seen_from is not None and seen_from.file.path == self.file.path else None
+        if notebook is None:
+            return f"line {line}" if here else f"{self.file.path.name}:{line}"
+        cell = notebook.cell_at(line)
+        in_cell = f"line {line - cell.first_line + 1}"
+        if here and notebook.cell_at(here.node.lineno) is cell:
+            return in_cell
+        return f"{in_cell} of cell {cell.number}" + ("" if here else f" in {self.file.path.name}")

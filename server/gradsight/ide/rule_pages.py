@@ -1,0 +1,59 @@
+"""The rules' pages, which are the docstrings of the rule files."""
+
+from __future__ import annotations
+
+import inspect
+import re
+
+from gradsight.rules.catalog import RULES
+
+_CODE = re.compile(r"```.*?```|`[^`\n]*`", re.S)
+# A page quotes the errors that it explains, with … for the parts that vary.
+_QUOTED = re.compile(r'"([^"]+)"')
+MIN_WORDS = 3
+
+
+def page(rule: str) -> str:
+    """In Markdown, with its heading. Raises KeyError for a name that is no rule's."""
+    return f"# {rule}\n\n{body(rule)}"
+
+
+def body(rule: str) -> str:
+    return inspect.cleandoc(RULES[rule].__doc__ or "") + "\n"
+
+
+def summaries() -> dict[str, str]:
+    """Each rule's first sentence, by its name."""
+    return {rule: " ".join(body(rule).partition("\n\n")[0].split()) for rule in RULES}
+
+
+def index() -> str:
+    """The list of rules, in Markdown."""
+    return "# Rules\n\n" + "".join(f"- `{rule}`: {summary}\n" for rule, summary in summaries().items())
+
+
+def quoted_errors(rule: str) -> list[str]:
+    quotes = (" ".join(quote.split()) for quote in _QUOTED.findall(_CODE.sub("", body(rule))))
+    return [quote for quote in quotes if len(quote.split()) >= MIN_WORDS]
+
+
+def rules_for_error(text: str) -> list[str]:
+    """The rules that explain an error, best first. `text` is a traceback, a message, or part of one."""
+    pasted = _words(text)
+    scores = {
+        rule: max((_score(quote, pasted) for quote in quoted_errors(rule)), default=0) for rule in RULES
+    }
+    return sorted((rule for rule in RULES if scores[rule]), key=lambda rule: -scores[rule])
+
+
+def _words(text: str) -> str:
+    """Without case, punctuation and line breaks, which pasting and shells change."""
+    return f" {' '.join(re.findall(r'[a-z0-9]+', text.lower()))} "
+
+
+def _score(quote: str, pasted: str) -> int:
+    parts = [_words(part) for part in quote.split("…") if part.strip()]
+    if all(part in pasted for part in parts):
+        return sum(len(part) for part in parts)
+    pasted = re.sub(r"^ \w+error ", " ", pasted)
+    return len(pasted) if len(pasted.split()) >= 2 and pasted in _words(quote) else 0
