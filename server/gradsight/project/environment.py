@@ -11,9 +11,11 @@ def is_environment(folder: Path) -> bool:
     return os.path.exists(folder / "pyvenv.cfg") or os.path.isdir(folder / "conda-meta")
 
 
-def site_packages(root: Path) -> list[Path]:
-    """Those of the active environment, then the project's own, then gradsight's."""
-    prefixes = [Path(os.environ[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)]
+def site_packages(root: Path, interpreter: Path | None = None) -> list[Path]:
+    """Those of the chosen interpreter, the active environment, the project's own, then gradsight's."""
+    # An interpreter lies in bin/ or Scripts/, or on Windows also in the prefix itself.
+    prefixes = list(interpreter.parents[:2]) if interpreter else []
+    prefixes += [Path(os.environ[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)]
     prefixes += [root / ".venv", root / "venv"]
     folders = [
         folder

@@ -42,7 +42,10 @@ def read_bytes(path: Path) -> bytes:
 
 def text_of(path: Path, content: bytes) -> str:
     """The program that a file holds. For a notebook, that is its cells joined."""
-    text = read_notebook(content) if is_notebook(path) else decode(content)
+    return _within_limit(read_notebook(content) if is_notebook(path) else decode(content))
+
+
+def _within_limit(text: str) -> str:
     if len(text) > MAX_FILE_BYTES:
         raise UnreadableSource(f"its code is larger than {MAX_FILE_BYTES // 1_000_000} MB")
     return text
@@ -64,9 +67,11 @@ class Project:
         unsaved: Mapping[Path, str] | None = None,
         earlier: Project | None = None,
         src: Iterable[Path] = (),
+        interpreter: Path | None = None,
     ) -> None:
         self.root = root
         self.src = tuple(src)  # more import roots
+        self.interpreter = interpreter  # whose packages come first; it is never run
         self.unsaved = dict(unsaved or {})
         self._parsed: dict[Path, SourceFile] = earlier._parsed if earlier else {}
         self.installed_names: dict[str, Definition | None] = earlier.installed_names if earlier else {}
@@ -75,13 +80,13 @@ class Project:
 
     def with_texts(self, texts: Mapping[Path, str]) -> Project:
         """A trial copy with other texts, which leaves this project's parsed files alone."""
-        trial = Project(self.root, {**self.unsaved, **texts}, self, self.src)
+        trial = Project(self.root, {**self.unsaved, **texts}, self, self.src, self.interpreter)
         trial._parsed, trial._texts, trial._found = dict(self._parsed), self._texts, self._found
         return trial
 
     def text(self, path: Path) -> str:
         if path in self.unsaved:
-            return self.unsaved[path]
+            return _within_limit(self.unsaved[path])
         if path not in self._texts:
             self._texts[path] = text_of(path, read_bytes(path))
         return self._texts[path]
@@ -108,7 +113,7 @@ class Project:
 
     @cached_property
     def site_packages(self) -> list[Path]:
-        return site_packages(self.root)
+        return site_packages(self.root, self.interpreter)
 
     def is_installed(self, path: Path) -> bool:
         return any(path.is_relative_to(folder) for folder in self.site_packages)
