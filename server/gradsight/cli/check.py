@@ -2,51 +2,168 @@
 
 from __future__ import annotations
 
-import io
+import argparse
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
-from gradsight.cli import output
-from gradsight.ide.analysis import Analysis
-from gradsight.ide.fixes import verified_fixes
-from gradsight.project.discovery import python_files
-from gradsight.project.files import Project, root_of
+from gradsight.cli import text_output
+from gradsight.cli.reports import shown
+from gradsight.cli.selection import Configuration, Selection
+from gradsight.cli.status import CLEAN, FOUND, WrongUse
+from gradsight.cli.survey import Survey, survey
+from gradsight.cli.terminal import Terminal, counted, note
+from gradsight.project.files import MAX_NOTEBOOK_BYTES
 
-CLEAN, FOUND, WRONG_USE = 0, 1, 2
+STDIN = "-"
 
 
-def check(names: list[str], output_format: str) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] [PATH ...]"
+    add = parser.add_argument
+    add("paths", nargs="*", metavar="PATH", help='files or folders (default: "."), or "-" for stdin')
+    formats = ["full", "concise", "json", "github", "sarif"]
+    add("--output-format", choices=formats, default="full", help="default: full")
+    for flag, purpose in (("--select", "report only these rules"), ("--ignore", "do not report these rules")):
+        add(flag, action="extend", type=_names, metavar="RULES", help=f"{purpose}, separated by commas")
+    add("--fix", action="store_true", help="apply the fixes that keep the maths as written")
+    add("--unsafe-fixes", action="store_true", help="with --fix or --diff: also those that choose for you")
+    add("--diff", action="store_true", help="show what --fix would change, and write nothing")
+    add("--force-exclude", action="store_true", help="apply `exclude` to the paths named here too")
+    add("--stdin-filename", metavar="PATH", help="the file that stdin stands for")
+
+
+def _names(listed: str) -> list[str]:
+    if names := listed.replace(",", " ").split():
+        return names
+    raise argparse.ArgumentTypeError("it needs a rule's name; `gradsight explain` lists them")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    configuration = Configuration(arguments.select, arguments.ignore)
+    piped = _read_stdin(arguments.paths, arguments.stdin_filename)
+    selection = Selection(list(piped) or _given(arguments.paths), configuration, arguments.force_exclude)
+    if not selection.files:
+        note("no Python files found")
+    found = survey(selection, piped, {})
+    if arguments.diff:
+        return _show_diff(arguments, selection, piped, found)
+    # The fixed text of stdin takes stdout, and the findings make way.
+    terminal = Terminal(sys.stderr if piped and arguments.fix else sys.stdout)
+    if arguments.fix:
+        found = _fix(arguments, selection, piped, found, terminal)
+    _print_problems(found)
+    _print_findings(arguments, selection, found, terminal)
+    return CLEAN if found.is_clean else FOUND
+
+
+def _read_stdin(names: list[str], filename: str | None) -> dict[Path, bytes]:
+    if STDIN not in names and filename is None:
+        return {}
+    if set(names) - {STDIN}:
+        raise WrongUse("stdin cannot be checked together with other paths")
+    if os.path.isdir(path := Path(os.path.abspath(STDIN if filename is None else filename))):
+        raise WrongUse(f"--stdin-filename: {shown(path)} is a folder")
+    content = sys.stdin.buffer.read(MAX_NOTEBOOK_BYTES + 1) if sys.stdin else b""
+    if len(content) > MAX_NOTEBOOK_BYTES:
+        raise WrongUse(f"stdin holds more than {MAX_NOTEBOOK_BYTES // 1_000_000} MB")
+    return {path: content}
+
+
+def _given(names: list[str]) -> list[Path]:
     if missing := [name for name in names if not os.path.exists(name)]:
-        for name in missing:
-            print(f"gradsight: {name}: no such file or folder", file=sys.stderr)
-        return WRONG_USE
-    given = [Path(os.path.abspath(name)) for name in names]
-    paths = list(
-        dict.fromkeys(file for path in given for file in (python_files(path) if path.is_dir() else [path]))
-    )
-    if not paths:
-        print("gradsight: no Python files found", file=sys.stderr)
-    projects: dict[Path, list[Path]] = {}
-    for path in paths:
-        projects.setdefault(_root(path, given), []).append(path)
-    reports: list[output.Report] = []
-    problems = 0
-    for root, files in projects.items():
-        analysis = Analysis(Project(root))
-        for finding in analysis.findings(files):
-            reports.append(output.Report(finding, verified_fixes(analysis, finding), analysis.project))
-        for path in files:
-            if problem := analysis.rehearsed(path).problem:
-                problems += 1
-                print(f"gradsight: {output.shown(path)}: {problem}", file=sys.stderr)
-    print(output.as_json(reports) if output_format == "json" else output.as_text(reports, len(paths)))
-    return FOUND if problems or any(report.finding.severity != "hint" for report in reports) else CLEAN
+        raise WrongUse(*(f"{name}: no such file or folder" for name in missing))
+    return [Path(os.path.abspath(name)) for name in names or ["."]]
 
 
-def _root(path: Path, given: list[Path]) -> Path:
-    """The folder whose files may import, or be imported by, `path`."""
-    folders = [folder for folder in (Path.cwd(), *given) if folder != path and path.is_relative_to(folder)]
-    return min([*folders, root_of(path)], key=lambda folder: len(folder.parts))
+def _fix(
+    arguments: argparse.Namespace,
+    selection: Selection,
+    piped: Mapping[Path, bytes],
+    found: Survey,
+    terminal: Terminal,
+) -> Survey:
+    from gradsight.cli.fixing import Fixer
+
+    fixer = Fixer(selection, piped, arguments.unsafe_fixes)
+    left = fixer.fix(found)
+    for path, content in piped.items():
+        sys.stdout.buffer.write(fixer.new_content(path) if fixer.applied else content)
+    if not piped and not fixer.save():
+        left = survey(selection, piped, {})
+    _print_refusals(fixer.refused)
+    if fixer.applied:
+        said = (
+            f"Applied {counted(len(fixer.applied), 'fix', 'fixes')} in {counted(len(fixer.changed), 'file')}."
+        )
+        if arguments.output_format in ("full", "concise"):
+            terminal.print((said, "good"))
+        elif not piped:
+            note(said)
+    return left
+
+
+def _show_diff(
+    arguments: argparse.Namespace, selection: Selection, piped: Mapping[Path, bytes], found: Survey
+) -> int:
+    from gradsight.cli.diff_output import print_diff
+    from gradsight.cli.fixing import Fixer
+
+    fixer = Fixer(selection, piped, arguments.unsafe_fixes)
+    left = fixer.fix(found)
+    for path in fixer.changed:
+        print_diff(Terminal(sys.stdout), path, fixer.contents[path], fixer.new_content(path))
+    sys.stdout.flush()
+    _print_problems(found)
+    _print_refusals(fixer.refused)
+    terminal = Terminal(sys.stderr)
+    fixes, files = counted(len(fixer.applied), "fix", "fixes"), counted(len(fixer.changed), "file")
+    rest = f", leaving {counted(len(left.reports), 'finding')}" if left.reports else ""
+    terminal.print(f"Would apply {fixes} in {files}{rest}." if fixer.applied else f"Nothing to fix{rest}.")
+    _print_offer(arguments, left, terminal)
+    return CLEAN if found.is_clean else FOUND
+
+
+def _print_refusals(refused: Mapping[Path, str]) -> None:
+    for path, cause in sorted(refused.items()):
+        note(f"{shown(path)}: a fix was not applied: {cause}")
+
+
+def _print_problems(found: Survey) -> None:
+    for text in (*(f"{shown(path)}: {cause}" for path, cause in found.problems), *found.misspelt):
+        note(text)
+
+
+def _print_findings(
+    arguments: argparse.Namespace, selection: Selection, found: Survey, terminal: Terminal
+) -> None:
+    if arguments.output_format == "json":
+        from gradsight.cli.machine_output import as_json
+
+        terminal.stream.write(as_json(found.reports))
+    elif arguments.output_format in ("github", "sarif"):
+        from gradsight.cli.ci_output import as_github, as_sarif
+
+        render = as_github if arguments.output_format == "github" else as_sarif
+        terminal.stream.write(render(found.reports, found.problems))
+    else:
+        print_one = text_output.print_full if arguments.output_format == "full" else text_output.print_concise
+        for report in found.reports:
+            print_one(terminal, report)
+        _print_offer(arguments, found, terminal)
+        text_output.print_summary(terminal, found.reports, len(selection.files), len(found.problems))
+
+
+def _print_offer(arguments: argparse.Namespace, found: Survey, terminal: Terminal) -> None:
+    """Says which flags would fix more."""
+    is_fixing = arguments.fix or arguments.diff
+    preferred = [report.fixes[0] for report in found.reports if report.fixes]
+    safe = sum(fix.safe for fix in preferred)
+    offers = [f"{safe} fixable with `--fix`"] if safe and not is_fixing else []
+    if len(preferred) > safe and not (is_fixing and arguments.unsafe_fixes):
+        offers.append(
+            f"{len(preferred) - safe} {'more' if offers else 'fixable'} with `--fix --unsafe-fixes`"
+        )
+    if offers:
+        terminal.print(f"{', '.join(offers)}.")

@@ -3,48 +3,91 @@
 from __future__ import annotations
 
 import argparse
+import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from gradsight import __version__
+from gradsight.cli.status import FOUND, INTERRUPTED, WRONG_USE, WrongUse
 
-INTERRUPTED = 130
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="gradsight",
-        description="Shows what loss.backward() will do before the job runs.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"gradsight {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    check = commands.add_parser("check", help="check Python files", allow_abbrev=False)
-    check.add_argument(
-        "paths", nargs="*", default=["."], metavar="PATH", help='files or folders (default: ".")'
-    )
-    check.add_argument("--output-format", choices=["full", "json"], default="full", help="default: full")
-    server = commands.add_parser("server", help="run the language server over stdio", allow_abbrev=False)
-    server.add_argument("--stdio", action="store_true", help="accepted for editors that pass it")
-    return parser
+# Each is a module here with `add_arguments` and `run`. Only the one that runs is loaded.
+COMMANDS = {
+    "check": "find faults in Python files and notebooks, without running them",
+    "explain": "show a rule's page, or find it from PyTorch's error message",
+    "server": "run the language server over stdio",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
-    # Each command loads only its own half, so that neither pays for the other's start-up.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
-        if options.command == "server":
-            from gradsight.lsp.server import serve
-
-            return serve()
-        from gradsight.cli.check import check
-
-        status = check(options.paths, options.output_format)
-        sys.stdout.flush()
-        return status
+        try:
+            return _run(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            if sys.stdout is not None and not sys.stdout.closed:
+                sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would flush again
-        return 1
+        _drop_output()
+        return FOUND
+    except WrongUse as error:
+        _complain(*error.args)
+        return WRONG_USE
+    except OSError as error:  # a full disk, or a working directory that is gone
+        _complain(str(error))
+        _drop_output()
+        return WRONG_USE
+
+
+def _run(words: list[str]) -> int:
+    if not words or words[0] not in COMMANDS:
+        overview = _overview()
+        overview.parse_args(words)
+        overview.print_help(sys.stderr)
+        return WRONG_USE
+    name, *words = words
+    command = importlib.import_module(f"gradsight.cli.{name}")
+    description = f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}."
+    parser = argparse.ArgumentParser(prog=f"gradsight {name}", description=description, allow_abbrev=False)
+    command.add_arguments(parser)
+    # Flags may stand between paths. That mode of argparse mishandles `--`.
+    is_mixed = name == "check" and "--" not in words
+    status: int = command.run(parser.parse_intermixed_args(words) if is_mixed else parser.parse_args(words))
+    return status
+
+
+def _overview() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gradsight",
+        description="Shows what loss.backward() will do before the job runs.",
+        epilog="`gradsight COMMAND --help` lists a command's flags.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"gradsight {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _complain(*problems: str) -> None:
+    from gradsight.cli.terminal import note
+
+    with suppress(OSError):
+        for problem in problems:
+            note(problem)
+
+
+def _drop_output() -> None:
+    """Or Python would try to write it again as it exits, and complain."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -29,13 +29,32 @@ def write_notebook(content: bytes, joined: str) -> bytes:
     changed = [number for number in old if new.get(number) != as_read[number]]
     if new.keys() != old.keys() or any(as_read[number] != old[number] for number in changed):
         raise UnreadableSource("its cells cannot be written back as they were")
-    top = _SPACE.match(text, text.startswith(_BYTE_ORDER_MARK))
-    assert top
-    cells = list(_members(text, _member(text, top.end(), "cells")[0]))
+    cells = _cell_starts(text)
     for number in reversed(changed):
-        start, end = _member(text, cells[number - 1][1], "source")
+        start, end = _member(text, cells[number - 1], "source")
         text = text[:start] + _written_like(text[start:end], new[number], text.isascii()) + text[end:]
     return text.encode("utf-8", "backslashreplace")  # which spells a lone surrogate as JSON does
+
+
+def lines_in_file(content: bytes) -> dict[int, list[int]]:
+    """For each Python cell's number, the line of the JSON on which each of its lines stands."""
+    text, found = _decode(content), {}
+    numbers = [number for number, _ in _python_cells(_load(text))]
+    cells = _cell_starts(text) if numbers else []
+    line, seen = 1, 0
+    for number in numbers:
+        start, end = _member(text, cells[number - 1], "source")
+        parts = list(_members(text, start)) if text[start] == "[" else [(None, start, end)]
+        lines: list[int] = []
+        for _, start, end in parts:
+            line, seen = line + text.count("\n", seen, start), start
+            lines += [line] * len(split_lines(json.loads(text[start:end])))
+        found[number] = lines
+    return found
+
+
+def _cell_starts(text: str) -> list[int]:
+    return [start for _, start, _ in _members(text, _member(text, text.index("{"), "cells")[0])]
 
 
 def _decode(content: bytes) -> str:

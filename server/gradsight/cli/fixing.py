@@ -1,0 +1,171 @@
+"""Applying fixes to texts in memory, and then saving them.
+
+Fixes go in one at a time, each verified on the very text that it edits. So none can overlap or undo another.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from gradsight.cli.saving import Unwritable, encoded_like, replace_file, require_unchanged
+from gradsight.cli.selection import Selection
+from gradsight.cli.survey import Survey, survey
+from gradsight.ide.analysis import Analysis
+from gradsight.ide.fixes import verified_fixes
+from gradsight.ide.suppressions import reported
+from gradsight.project.files import Project, read_bytes, text_of
+from gradsight.rules.findings import Finding, Fix
+from gradsight.source.files import SourceFile
+from gradsight.source.notebooks import is_notebook
+from gradsight.source.text import Edit, UnreadableSource, apply_edits, split_lines
+
+MAX_ROUNDS = 10
+MAX_FIXES_IN_ROUND = 2_000
+
+
+class Fixer:
+    def __init__(self, selection: Selection, piped: Mapping[Path, bytes], unsafe: bool) -> None:
+        self.selection, self.unsafe = selection, unsafe
+        self._selected, self._piped = set(selection.files), piped
+        self.contents: dict[Path, bytes] = {}  # as they were read
+        self.texts: dict[Path, str] = {}  # as they are now
+        self.applied: list[set[Path]] = []  # the files of each fix
+        self.refused: dict[Path, str] = {}  # those with a fix that cannot go in, and why
+
+    @property
+    def changed(self) -> list[Path]:
+        return sorted(set[Path]().union(*self.applied))
+
+    def fix(self, found: Survey) -> Survey:
+        """Gives what is left. A fix may bring another fault to light, or change what another script sees."""
+        for _ in range(MAX_ROUNDS):
+            count = len(self.applied)
+            fixable = (report for report in found.reports if self._preferred(report.fixes))
+            for script, project in {found.scripts[r.finding]: r.project for r in fixable}.items():
+                self._fix_script(project.with_texts(self.texts), script)
+            if len(self.applied) == count:
+                break
+            found = survey(self.selection, self._piped, self.texts)
+        return found
+
+    def _preferred(self, fixes: list[Fix]) -> Fix | None:
+        # A safe fix behind an unsafe one would keep what is probably a mistake, and hide it.
+        return fixes[0] if fixes and (fixes[0].safe or self.unsafe) else None
+
+    def _fix_script(self, project: Project, script: Path) -> None:
+        passed_over: set[tuple[str, Path, str]] = set()
+        for _ in range(MAX_FIXES_IN_ROUND):
+            analysis = Analysis(project)
+            own = [f for f in analysis.rehearsed(script).findings if f.span.path in self._selected]
+            for finding, _severity in reported(own, project, self.selection.configuration.of):
+                if (key := _identity(finding, project)) in passed_over:
+                    continue
+                fix = self._preferred(verified_fixes(analysis, finding))
+                if fix and (texts := self._edited(project, fix)):
+                    project = project.with_texts(texts)
+                    self.texts.update(texts)
+                    self.applied.append(set(texts))
+                    break
+                passed_over.add(key)
+            else:
+                return
+
+    def _edited(self, project: Project, fix: Fix) -> dict[Path, str]:
+        """The new texts, or none if any of them could not be saved."""
+        texts = {}
+        for path in {edit.span.path for edit in fix.edits}:
+            try:
+                self._admit(project.file(path))
+                edits = [edit for edit in fix.edits if edit.span.path == path]
+                texts[path] = apply_edits(
+                    project.text(path), _with_local_line_ends(project.file(path), edits)
+                )
+                encoded_like(path, self.contents[path], texts[path])
+                if not _compiles(SourceFile(path, texts[path])):
+                    raise Unwritable("it would not compile after the fix")
+            except (Unwritable, UnreadableSource) as error:
+                self.refused[path] = str(error)
+                return {}
+        return texts
+
+    def _admit(self, file: SourceFile) -> None:
+        path = file.path
+        if path in self.contents:
+            return
+        if path not in self._selected:
+            raise Unwritable("it is not among the files being checked")
+        if not _compiles(file):
+            raise Unwritable("it has a syntax error")
+        if path not in self._piped and not self.selection.holds(path):
+            raise Unwritable("it is a link to a file outside the given paths")
+        if path not in self._piped and not os.access(path, os.W_OK):
+            raise Unwritable("it is read-only")
+        content = self._piped[path] if path in self._piped else read_bytes(path)
+        if text_of(path, content) != file.text:
+            raise Unwritable("it changed while it was being checked")
+        self.contents[path] = content
+
+    def new_content(self, path: Path) -> bytes:
+        return encoded_like(path, self.contents[path], self.texts[path])
+
+    def save(self) -> bool:
+        """Whether all was saved. `applied` is left with the fixes that were."""
+        count = len(self.applied)
+        self._for_each_file(lambda path: require_unchanged(path, self.contents[path]))
+        self._for_each_file(lambda path: replace_file(path, self.contents[path], self.new_content(path)))
+        return len(self.applied) == count
+
+    def _for_each_file(self, action: Callable[[Path], None]) -> None:
+        dropped: set[Path] = set()
+        for path in self.changed:
+            try:
+                if path not in dropped:
+                    action(path)
+            except Unwritable as error:
+                self.refused[path] = str(error)
+                dropped.add(path)
+                # Half of a fix that spans files is no fix.
+                while tied := [paths for paths in self.applied if paths & dropped]:
+                    dropped.update(*tied)
+                    self.applied = [paths for paths in self.applied if paths not in tied]
+
+
+def _identity(finding: Finding, project: Project) -> tuple[str, Path, str]:
+    """What stays the same about a finding while other fixes move it."""
+    path, start, _ = finding.span
+    return finding.rule, path, project.file(path).lines[start.line - 1]
+
+
+def _with_local_line_ends(file: SourceFile, edits: list[Edit]) -> list[Edit]:
+    """Where a file mixes line ends, a new line ends like the line that it is put into."""
+    if is_notebook(file.path):
+        return edits
+    lines = split_lines(file.text)
+
+    def localised(edit: Edit) -> Edit:
+        line = "".join(lines[edit.span.start.line - 1 : edit.span.start.line])
+        ending = line[len(line.rstrip("\r\n")) :] or file.newline
+        return Edit(edit.span, re.sub(r"\r\n|\r|\n", ending, edit.text))
+
+    return [localised(edit) for edit in edits]
+
+
+def _compiles(file: SourceFile) -> bool:
+    """Some faults, such as a repeated keyword, get past the parser."""
+    if file.syntax_error:
+        return False
+    # A notebook's cells are compiled apart, so each may start with a `__future__` import.
+    parts = [[node] for node in file.tree.body] if file.notebook else [file.tree.body]
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for body in parts:
+                compile(ast.Module(body, []), "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,41 @@
+"""Findings as JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+
+from gradsight.cli.reports import Place, Report, shown
+
+
+def as_json(reports: Iterable[Report]) -> str:
+    return json.dumps([finding_as_json(report) for report in reports], indent=2) + "\n"
+
+
+def finding_as_json(report: Report) -> dict[str, object]:
+    finding = report.finding
+    return {
+        "rule": finding.rule,
+        "severity": report.severity,
+        "message": finding.message,
+        **_range(report.place(finding.span)),
+        "related": [{**_start(report.place(span)), "message": message} for span, message in finding.related],
+        "fixes": [
+            {
+                "title": fix.title,
+                "applicability": "safe" if fix.safe else "unsafe",
+                "edits": [{**_range(report.place_of_edit(edit)), "text": edit.text} for edit in fix.edits],
+            }
+            for fix in report.fixes
+        ],
+    }
+
+
+def _start(place: Place) -> dict[str, object]:
+    path, start, _ = place.span
+    cell = {} if place.cell is None else {"cell": place.cell}
+    return {"path": shown(path), **cell, "line": start.line, "column": start.column}
+
+
+def _range(place: Place) -> dict[str, object]:
+    return {**_start(place), "end_line": place.span.end.line, "end_column": place.span.end.column}

@@ -1,0 +1,65 @@
+"""What a run has to tell, and where each thing is for the reader."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from gradsight.project.files import Project
+from gradsight.rules.findings import Finding, Fix, Severity
+from gradsight.source.notebooks import Notebook, is_notebook
+from gradsight.source.text import Edit, Span, UnreadableSource
+
+
+class Place(NamedTuple):
+    span: Span  # within the cell, if there is one
+    cell: int | None
+
+    def __str__(self) -> str:
+        cell = "" if self.cell is None else f"cell {self.cell}:"
+        return f"{shown(self.span.path)}:{cell}{self.span.start.line}:{self.span.start.column}"
+
+
+class Report(NamedTuple):
+    finding: Finding
+    severity: Severity  # as the settings have it
+    fixes: list[Fix]  # verified, the preferred one first
+    project: Project
+
+    def place(self, span: Span) -> Place:
+        return place_in(self.project, span)
+
+    def place_of_edit(self, edit: Edit) -> Place:
+        if (notebook := _notebook(self.project, edit.span.path)) is None:
+            return Place(edit.span, None)
+        cell, inside = notebook.edit_in_cell(edit)
+        return Place(inside.span, cell)
+
+
+class Problem(NamedTuple):
+    """Why a file or folder could not be checked, or not in full."""
+
+    path: Path
+    cause: str
+
+
+def shown(path: Path, start: Path | None = None) -> str:
+    try:
+        return Path(os.path.relpath(path, start)).as_posix()
+    except ValueError:  # on another drive
+        return path.as_posix()
+
+
+def place_in(project: Project, span: Span) -> Place:
+    if (notebook := _notebook(project, span.path)) is None:
+        return Place(span, None)
+    cell, inside = notebook.to_cell(span)
+    return Place(inside, cell)
+
+
+def _notebook(project: Project, path: Path) -> Notebook | None:
+    try:
+        return project.file(path).notebook if is_notebook(path) else None
+    except UnreadableSource:  # it has changed since it was checked
+        return None

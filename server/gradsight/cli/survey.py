@@ -1,0 +1,55 @@
+"""One pass of the analysis over the selected files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gradsight.cli.progress import progress_bar
+from gradsight.cli.reports import Problem, Report, place_in
+from gradsight.cli.selection import Selection
+from gradsight.ide.analysis import NOT_CHECKED, Analysis
+from gradsight.ide.fixes import verified_fixes
+from gradsight.ide.suppressions import comment_problems, reported
+from gradsight.project.files import text_of
+from gradsight.rules.findings import Finding
+from gradsight.source.text import UnreadableSource
+
+
+@dataclass
+class Survey:
+    reports: list[Report] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    misspelt: list[str] = field(default_factory=list)  # about suppression comments
+    scripts: dict[Finding, Path] = field(default_factory=dict)  # whose rehearsal showed each finding
+
+    @property
+    def is_clean(self) -> bool:
+        return not self.problems and all(report.severity == "hint" for report in self.reports)
+
+
+def survey(selection: Selection, piped: Mapping[Path, bytes], edited: Mapping[Path, str]) -> Survey:
+    """What came from stdin, and what fixes have edited, stands in for what is on disk."""
+    result, done, texts = Survey(problems=list(selection.problems)), 0, dict(edited)
+    for path in piped.keys() - texts:
+        try:
+            texts[path] = text_of(path, piped[path])
+        except UnreadableSource as error:
+            return Survey(problems=[Problem(path, f"{NOT_CHECKED}: {error}")] if selection.files else [])
+    with progress_bar("Checking", len(selection.files)) as show:
+        for project, files in selection.projects(texts):
+            analysis = Analysis(project)
+            for path in files:
+                analysis.roots(path)
+                if problem := analysis.rehearsed(path).problem:
+                    result.problems.append(Problem(path, problem))
+                result.misspelt += [
+                    f"{place_in(project, span)}: {text}" for span, text in comment_problems(project, path)
+                ]
+                show(done := done + 1)
+            for finding, severity in reported(analysis.findings(files), project, selection.configuration.of):
+                result.reports.append(Report(finding, severity, verified_fixes(analysis, finding), project))
+                result.scripts[finding] = analysis.script_of(finding)
+    result.reports.sort(key=lambda report: (report.finding.span, report.finding.rule))
+    return result

@@ -1,0 +1,81 @@
+"""Findings as text for people."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from gradsight.cli.reports import Report
+from gradsight.cli.terminal import Terminal, counted, width_of
+from gradsight.ide.settings import SEVERITIES
+from gradsight.source.text import Span, UnreadableSource, split_lines
+
+MAX_EXCERPT_LINES = 4
+MAX_CODE_WIDTH = 160
+
+
+def print_concise(terminal: Terminal, report: Report) -> None:
+    _print_heading(terminal, report, f" {report.finding.message}")
+
+
+def print_full(terminal: Terminal, report: Report) -> None:
+    """The finding, its code, the related lines and the fixes, and then an empty line."""
+    _print_heading(terminal, report)
+    terminal.paragraph("  ", report.finding.message)
+    _print_excerpt(terminal, report, report.finding.span, "^", report.severity)
+    for span, message in report.finding.related:
+        terminal.print("  ", (f"{report.place(span)}:", "margin"), f" {message}")
+        _print_excerpt(terminal, report, span, "-", "margin")
+    for index, fix in enumerate(report.fixes):
+        lead = f"  {' or' if index else 'fix'} ({'safe' if fix.safe else 'unsafe'}): "
+        terminal.paragraph((lead, "good"), fix.title)
+    terminal.print()
+
+
+def print_summary(terminal: Terminal, reports: Sequence[Report], file_count: int, unchecked: int) -> None:
+    counts = Counter[str](report.severity for report in reports)
+    present = [name for name in SEVERITIES if counts[name]]
+    found = ", ".join(counted(counts[name], name) for name in present)
+    rest = f", {unchecked} not checked in full" if unchecked else ""
+    style = next(iter(present), "bold" if unchecked else "good")
+    terminal.print((found or "No findings", style), f" in {counted(file_count, 'file')}{rest}.")
+
+
+def _print_heading(terminal: Terminal, report: Report, rest: str = "") -> None:
+    kind = f"{report.severity} [{report.finding.rule}]"
+    terminal.print((f"{report.place(report.finding.span)}:", "bold"), " ", (kind, report.severity), rest)
+
+
+def _print_excerpt(terminal: Terminal, report: Report, span: Span, mark: str, style: str) -> None:
+    try:
+        lines = split_lines(report.project.text(span.path))[span.start.line - 1 : span.end.line]
+    except UnreadableSource:
+        return
+    codes = [line.rstrip() for line in lines[:MAX_EXCERPT_LINES]]
+    indent = min((_indent(code) for code in codes if code), default=0)
+    number = report.place(span).span.start.line
+    for index, code in enumerate(codes):
+        start = _indent(code) if index else span.start.column - 1
+        end = span.end.column - 1 if span.start.line + index == span.end.line else len(code)
+        lead, marked, rest = _clipped(code[indent:start], code[start:end], code[end:])
+        terminal.print((f"  {number + index:>5} | ", "margin"), lead + marked + rest)
+        if marked or not index:
+            underline = mark * max(width_of(marked), 1)
+            terminal.print((f"  {'':>5} | ", "margin"), " " * width_of(lead), (underline, style))
+    if len(lines) > len(codes):
+        terminal.print((f"  {'...':>5} |", "margin"))
+
+
+def _indent(code: str) -> int:
+    return len(code) - len(code.lstrip())
+
+
+def _clipped(lead: str, marked: str, rest: str) -> tuple[str, str, str]:
+    """A generated file may have lines of any length."""
+    if len(lead + marked + rest) <= MAX_CODE_WIDTH:
+        return lead, marked, rest
+    side = MAX_CODE_WIDTH // 4
+    lead = lead if len(lead) <= side else f"...{lead[-side:]}"
+    if len(marked) > 2 * side:
+        return lead, marked[: 2 * side], "..."
+    return lead, marked, rest if len(rest) <= side else f"{rest[:side]}..."
