@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,8 +13,9 @@ from gradsight.domain.guards import UNSURE, TooComplex
 from gradsight.interp.entries import rehearse
 from gradsight.interp.state import Replaced
 from gradsight.models.library import Models
-from gradsight.project import inference
+from gradsight.project.callers import callers
 from gradsight.project.files import Project
+from gradsight.project.observations import Recorded
 from gradsight.rules.catalog import check_all
 from gradsight.rules.findings import Finding, distinct
 from gradsight.source.faults import internal_error
@@ -25,6 +26,7 @@ from gradsight.source.text import Span, UnreadableSource
 RECURSION_LIMIT = 6_000
 CALLER_LEVELS = 2
 MAX_ROOTS = 6
+MAX_KEPT = 16  # rehearsals of files that are not open, from one state to the next
 NOT_CHECKED = "not checked"
 
 
@@ -34,7 +36,7 @@ class Rehearsed:
 
     findings: list[Finding] = field(default_factory=list)  # in any file
     problem: str = ""  # why the file could not be analysed, or not in full
-    needs_callers: set[str] = field(default_factory=set)
+    needs_callers: frozenset[str] = frozenset()
     suspects: set[Span] = field(default_factory=set)  # writes that do harm on some runs, reported or not
     trained: int = 0  # how many of the places that make parameters get a gradient
     lost_write: bool = False
@@ -68,7 +70,7 @@ def rehearse_file(
     return Rehearsed(
         findings,
         f"{describe(file.syntax_error)}; the rest of the file was checked" if file.syntax_error else "",
-        {entry.top_name for entry in trace.entries if entry.needs_caller and entry.top_name},
+        frozenset(entry.top_name for entry in trace.entries if entry.needs_caller and entry.top_name),
         {
             clash.write.at.site.span
             for event in trace.all(Backward)
@@ -82,42 +84,72 @@ def rehearse_file(
     )
 
 
-class Analysis:
-    """Answers about one state of a project. Each file is rehearsed at most once."""
+def roots_of(path: Path, callers_of: Callable[[Path], list[Path]]) -> list[Path]:
+    """The file, and those that give its functions the arguments that it lacks."""
+    found, level = [path], [path]
+    for _ in range(CALLER_LEVELS):
+        callers = dict.fromkeys(caller for callee in level for caller in callers_of(callee))
+        level = [caller for caller in callers if caller not in found][: MAX_ROOTS - len(found)]
+        found += level
+    return found
 
-    def __init__(self, project: Project, watched: Iterable[Path] = ()) -> None:
+
+class Analysis:
+    """Answers about one state of a project. A file is rehearsed again only if what it read has changed."""
+
+    def __init__(
+        self, project: Project, watched: Iterable[Path] = (), earlier: Analysis | None = None
+    ) -> None:
         self.project = project
-        self.watched = frozenset(watched)  # the files that hover may be asked about
-        self._rehearsed: dict[Path, Rehearsed] = {}
-        self._roots: dict[Path, list[Path]] = {}
+        self.watched = project.watched = frozenset(watched)  # the files that hover may be asked about
+        self._rehearsed: dict[Path, Recorded[Rehearsed]] = {}
+        self._earlier: dict[Path, Recorded[Rehearsed]] = {}
         self._scripts: dict[Finding, Path] = {}
+        if earlier is not None:
+            kept = {path: known for path, known in earlier._earlier.items() if path not in earlier._rehearsed}
+            kept.update(earlier._rehearsed)
+            others = [path for path in kept if path not in self.watched]
+            self._earlier = {
+                path: kept[path] for path in (*others[-MAX_KEPT:], *(kept.keys() & self.watched))
+            }
+
+    @property
+    def checkpoint(self) -> Callable[[], None]:
+        """Called every few milliseconds. A BaseException from it abandons the work, which can be redone."""
+        return self.project.checkpoint
+
+    @checkpoint.setter
+    def checkpoint(self, checkpoint: Callable[[], None]) -> None:
+        self.project.checkpoint = checkpoint
 
     def rehearsed(self, path: Path) -> Rehearsed:
         if path not in self._rehearsed:
-            outcome = self._rehearsed[path] = rehearse_file(self.project, path, self.watched)
-            self._scripts.update(dict.fromkeys(outcome.findings, path))
-        return self._rehearsed[path]
+            known = self._earlier.get(path)
+            if known is None or not self.project.agrees_with(known.observations):
+                self._earlier.pop(path, None)
+                known = self.project.record(lambda: rehearse_file(self.project, path, self.watched))
+            self._rehearsed[path] = known
+            self._scripts.update(dict.fromkeys(known.value.findings, path))
+        return self._rehearsed[path].value
 
     def script_of(self, finding: Finding) -> Path:
         """The file whose rehearsal showed the finding."""
         return self._scripts[finding]
 
     def roots(self, path: Path) -> list[Path]:
-        """The file, and those that give its functions the arguments that it lacks."""
-        if path not in self._roots:
-            found, level = [path], [path]
-            for _ in range(CALLER_LEVELS):
-                callers = (caller for callee in level for caller in self._callers(callee))
-                level = [caller for caller in dict.fromkeys(callers) if caller not in found][
-                    : MAX_ROOTS - len(found)
-                ]
-                found += level
-            self._roots[path] = found
-        return self._roots[path]
+        return roots_of(path, self.callers)
 
-    def _callers(self, path: Path) -> list[Path]:
-        names = self.rehearsed(path).needs_callers
-        return inference.callers(self.project, self.project.file(path), names) if names else []
+    def callers(self, path: Path) -> list[Path]:
+        return callers(self.project, path, self.rehearsed(path).needs_callers)
+
+    def read(self, path: Path) -> set[Path]:
+        """The files whose text the answers about `path` rest on."""
+        rehearsals = [self._recorded(root) for root in self.roots(path)]
+        return {read for known in rehearsals for read in self.project.texts_in(known.observations)}
+
+    def _recorded(self, path: Path) -> Recorded[Rehearsed]:
+        self.rehearsed(path)
+        return self._rehearsed[path]
 
     def findings(self, paths: Iterable[Path]) -> list[Finding]:
         """The findings that lie in `paths`, whichever of them shows each."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from gradsight.domain.choices import narrow
@@ -24,15 +25,9 @@ MAX_IMPORT_DEPTH = 30
 @dataclass(eq=False, slots=True)
 class Module(Value):
     path: Path  # a file, or a folder without __init__.py
+    folder: Path | None  # where its submodules are
     scope: Scope | None = None
     started: bool = False
-
-    @property
-    def folder(self) -> Path | None:
-        """Where its submodules are."""
-        if self.path.name == "__init__.py":
-            return self.path.parent
-        return None if self.path.suffix == ".py" else self.path
 
 
 @dataclass(eq=False, slots=True)
@@ -45,7 +40,16 @@ class Imported(Value):
 
 
 def module_at(run: Rehearsal, path: Path) -> Module:
-    return run.modules.setdefault(path, Module(path))
+    if path not in run.modules:
+        run.modules[path] = Module(path, _folder_of(path))
+    return run.modules[path]
+
+
+@lru_cache(maxsize=4096)
+def _folder_of(module: Path) -> Path | None:
+    if module.name == "__init__.py":
+        return module.parent
+    return None if module.suffix == ".py" else module
 
 
 def module_scope(file: SourceFile, name: str) -> Scope:
@@ -66,9 +70,7 @@ def exec_import_from(run: Rehearsal, node: ast.ImportFrom) -> None:
     if not node.level:
         module = _descend(run, _top_level(run, parts[0]), parts[1:])
     elif node.level < len(parents):
-        folder = parents[node.level - 1]
-        package = module_at(run, run.project.find_in(folder.parent, folder.name) or folder)
-        module = _descend(run, package if package.folder else module_at(run, folder), parts)
+        module = _descend(run, module_at(run, run.project.package_at(parents[node.level - 1])), parts)
     else:
         module = External("")
     for alias in node.names:

@@ -43,6 +43,7 @@ MAX_PATHS = 16
 MAX_CHECKED_PATHS = 4
 NODES_PER_STEP = 6
 MAX_SIGHTINGS = 24
+STATEMENTS_PER_CHECKPOINT = 16
 
 Table = dict[Hashable, Value]
 Change = tuple[Table, Hashable, Value | None] | Seq | Dict
@@ -114,6 +115,7 @@ class Rehearsal:
         self.backward_calls = 0
 
         self.steps = 0
+        self.statements = 0
         self.allowance = 0  # past this step, the running call follows no further call
         self.last_step = 0
         self.guard_nodes = 0
@@ -142,6 +144,9 @@ class Rehearsal:
         """Count a statement, and the work on guards since the last one."""
         made, self.guard_nodes = len(self.logic.nodes) - self.guard_nodes, len(self.logic.nodes)
         self.steps += 1 + made // NODES_PER_STEP
+        self.statements += 1
+        if not self.statements % STATEMENTS_PER_CHECKPOINT:
+            self.project.checkpoint()
 
     def skip(self, function: Function) -> None:
         """What a function does to its arguments is forgotten anyway. It may also train with globals."""

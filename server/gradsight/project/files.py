@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from gradsight.project.discovery import MAX_FOLDER_ENTRIES, nearby_files
 from gradsight.project.environment import site_packages
+from gradsight.project.observations import Observations, Observer
+from gradsight.project.parsed import ParsedFiles
 from gradsight.source.files import SourceFile
 from gradsight.source.notebook_files import read_notebook
 from gradsight.source.notebooks import is_notebook
@@ -18,14 +22,16 @@ from gradsight.source.text import UnreadableSource, decode
 
 MAX_FILE_BYTES = 4_000_000
 MAX_NOTEBOOK_BYTES = 200_000_000  # most of it is outputs
-MAX_CACHED_FILES = 400
-MAX_PROJECT_ENTRIES = 20_000
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py")
 
 
 class Definition(NamedTuple):
     path: Path
     name: str
+
+
+class _Unreadable(NamedTuple):
+    cause: str
 
 
 def read_bytes(path: Path) -> bytes:
@@ -58,7 +64,7 @@ def root_of(path: Path) -> Path:
     return next(marked, None) or next(outside_package, path.parent)
 
 
-class Project:
+class Project(Observer):
     """One state of a project. An edit makes a new one, which shares the parsed files."""
 
     def __init__(
@@ -69,86 +75,138 @@ class Project:
         src: Iterable[Path] = (),
         interpreter: Path | None = None,
     ) -> None:
+        super().__init__()
         self.root = root
         self.src = tuple(src)  # more import roots
         self.interpreter = interpreter  # whose packages come first; it is never run
         self.unsaved = dict(unsaved or {})
-        self._parsed: dict[Path, SourceFile] = earlier._parsed if earlier else {}
-        self.installed_names: dict[str, Definition | None] = earlier.installed_names if earlier else {}
-        self._texts: dict[Path, str] = {}
-        self._found: dict[tuple[Path, str], Path | None] = {}
+        self.watched: frozenset[Path] = frozenset()  # files whose very nodes hover looks up in a trace
+        self.checkpoint: Callable[[], None] = lambda: None  # called often; it may raise to end the work
+        self._parsed: ParsedFiles = earlier._parsed if earlier else ParsedFiles()
+        self.installed_names: dict[object, Definition | None] = earlier.installed_names if earlier else {}
+        self.imported_words: dict[Path, tuple[object, frozenset[str]]] = (
+            earlier.imported_words if earlier else {}
+        )
+        self._on_disk: dict[Path, str] = {}
+        self._modules: dict[tuple[Path, str], Path | None] = {}
+        self._import_roots: dict[Path, list[Path]] = {}
 
     def with_texts(self, texts: Mapping[Path, str]) -> Project:
         """A trial copy with other texts, which leaves this project's parsed files alone."""
         trial = Project(self.root, {**self.unsaved, **texts}, self, self.src, self.interpreter)
-        trial._parsed, trial._texts, trial._found = dict(self._parsed), self._texts, self._found
+        trial._parsed, trial.checkpoint = self._parsed.copy(), self.checkpoint
+        trial._on_disk, trial._modules, trial._import_roots = self._on_disk, self._modules, self._import_roots
+        trial.site_packages = self.site_packages
         return trial
 
     def text(self, path: Path) -> str:
-        if path in self.unsaved:
-            return _within_limit(self.unsaved[path])
-        if path not in self._texts:
-            self._texts[path] = text_of(path, read_bytes(path))
-        return self._texts[path]
+        text = self.observe(Project._text, path)
+        if isinstance(text, _Unreadable):
+            raise UnreadableSource(text.cause)
+        return text
+
+    def _text(self, path: Path) -> str | _Unreadable:
+        try:
+            if path in self.unsaved:
+                return _within_limit(self.unsaved[path])
+            if path not in self._on_disk:
+                self._on_disk[path] = text_of(path, read_bytes(path))
+            return self._on_disk[path]
+        except UnreadableSource as error:
+            return _Unreadable(str(error))
 
     def mentions(self, path: Path, word: str) -> bool:
-        try:
-            return word in self.text(path)
-        except UnreadableSource:
-            return False
+        text = self.observe(Project._text, path)
+        return isinstance(text, str) and word in text
 
     def file(self, path: Path) -> SourceFile:
         text = self.text(path)
-        parsed = self._parsed.pop(path, None)
-        if parsed is None or parsed.text != text:
-            parsed = SourceFile(path, text)
-        self._parsed[path] = parsed
-        if len(self._parsed) > MAX_CACHED_FILES:
-            del self._parsed[next(iter(self._parsed))]
-        return parsed
+        self.checkpoint()
+        return self.observe(Project._watched_file, path) or self._parsed.get(path, text, self.watched)
 
-    @cached_property
-    def possible_callers(self) -> list[Path]:
-        return list(nearby_files(self.root, MAX_PROJECT_ENTRIES))
+    def _watched_file(self, path: Path) -> SourceFile | None:
+        text = self._text(path) if path in self.watched else None
+        with suppress(UnreadableSource):
+            return self._parsed.get(path, text, self.watched) if isinstance(text, str) else None
+        return None
+
+    def texts_in(self, observations: Observations) -> set[Path]:
+        """The files whose text is among some observations."""
+        return {question[1] for question in observations if question[0] is Project._text}
 
     @cached_property
     def site_packages(self) -> list[Path]:
         return site_packages(self.root, self.interpreter)
 
     def is_installed(self, path: Path) -> bool:
-        return any(path.is_relative_to(folder) for folder in self.site_packages)
+        return self.observe(Project._installed_in, path) is not None
+
+    def _installed_in(self, path: Path) -> Path | None:
+        return next((folder for folder in self.site_packages if _is_within(path, folder)), None)
 
     def import_roots(self, path: Path) -> list[Path]:
         """Where a file's absolute imports may start: scripts are run from any folder above them."""
-        top = self.root if path.is_relative_to(self.root) else root_of(path)
-        folders = [folder for folder in path.parents if folder.is_relative_to(top)]
-        if self._exists(top / "__init__.py"):
-            folders.append(top.parent)
-        # Inside a package, a sibling is reached by its bare name only if nothing else has that name.
-        folders.sort(key=lambda folder: self._exists(folder / "__init__.py"))
-        return [*folders, *self.src, top / "src"]
+        if path.parent not in self._import_roots:
+            top = self.root if _is_within(path, self.root) else root_of(path)
+            folders = [folder for folder in path.parents if _is_within(folder, top)]
+            if self._exists(top / "__init__.py"):
+                folders.append(top.parent)
+            # Inside a package, a sibling is reached by its bare name only if nothing else has that name.
+            folders.sort(key=lambda folder: self._exists(folder / "__init__.py"))
+            self._import_roots[path.parent] = [*folders, *self.src, top / "src"]
+        return self._import_roots[path.parent]
 
     def find_import(self, name: str, importer: Path, script: Path) -> Path | None:
         """The project's own top-level module or package called `name`."""
-        if self.is_installed(importer) and not self.is_installed(script):
-            home = next(folder for folder in self.site_packages if importer.is_relative_to(folder))
-            return self.find_in(home, name) if importer.is_relative_to(home / name) else None
         if name in sys.stdlib_module_names:
             return None
+        return self.observe(Project._find_import, name, importer, script)
+
+    def _find_import(self, name: str, importer: Path, script: Path) -> Path | None:
+        home = self.observe(Project._installed_in, importer)
+        if home is not None and not self.is_installed(script):
+            return self.find_in(home, name) if _is_within(importer, home / name) else None
         roots = dict.fromkeys([*self.import_roots(script), *self.import_roots(importer)])
-        found = [path for root in roots if (path := self.find_in(root, name))]
+        found = [path for root in roots if (path := self._find_in(root, name))]
         # As in Python, a folder without __init__.py is the last resort.
         return min(found, key=lambda path: path.suffix != ".py", default=None)
 
     def find_in(self, folder: Path, name: str) -> Path | None:
         """The module `name` in `folder`: a file, or a folder for a namespace package."""
-        if (folder, name) not in self._found:
-            files = (folder / name / "__init__.py", folder / f"{name}.py")
-            found = next((path for path in files if self._exists(path)), None)
-            if found is None and next(nearby_files(folder / name, MAX_FOLDER_ENTRIES), None):
+        return self.observe(Project._find_in, folder, name)
+
+    def _find_in(self, folder: Path, name: str) -> Path | None:
+        if (folder, name) not in self._modules:
+            entries, found = self.observe(Project._entries, folder), None
+            is_folder = entries is None or name in entries
+            if is_folder and self._exists(folder / name / "__init__.py"):
+                found = folder / name / "__init__.py"
+            elif (entries is None or f"{name}.py" in entries) and self._exists(folder / f"{name}.py"):
+                found = folder / f"{name}.py"
+            elif is_folder and next(nearby_files(folder / name, MAX_FOLDER_ENTRIES), None):
                 found = folder / name
-            self._found[folder, name] = found
-        return self._found[folder, name]
+            self._modules[folder, name] = found
+        return self._modules[folder, name]
+
+    def _entries(self, folder: Path) -> set[str] | None:
+        """One listing spares a package hundreds of look-ups. None for a folder too large to list."""
+        depth = len(folder.parts)
+        names = {path.parts[depth] for path in self.unsaved if _is_within(path, folder) and path != folder}
+        with suppress(OSError, ValueError), os.scandir(folder) as listing:
+            names.update(entry.name for entry in islice(listing, MAX_FOLDER_ENTRIES))
+        return names if len(names) < MAX_FOLDER_ENTRIES else None
+
+    def package_at(self, folder: Path) -> Path:
+        """What a relative import that reaches `folder` starts from."""
+        return self.observe(Project._package_at, folder)
+
+    def _package_at(self, folder: Path) -> Path:
+        return folder / "__init__.py" if self._exists(folder / "__init__.py") else folder
 
     def _exists(self, path: Path) -> bool:
         return path in self.unsaved or os.path.isfile(path)
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    """As `Path.is_relative_to`, which is thirty times slower."""
+    return os.path.normcase(f"{path}{os.sep}").startswith(os.path.normcase(os.path.join(folder, "")))

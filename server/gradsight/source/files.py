@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +11,24 @@ from typing import NamedTuple
 
 from gradsight.source.magics import parse_notebook
 from gradsight.source.notebooks import Notebook, is_notebook
+from gradsight.source.outline import Outline
 from gradsight.source.parsing import parse
 from gradsight.source.text import Position, Span, split_lines
 
 Located = ast.expr | ast.stmt | ast.keyword | ast.arg
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _BYTE_ORDER_MARK = "\ufeff"
+
+_PROSE = re.compile(
+    r"""#[^\n]*|\"\"\"(?:[^"\\]+|\\.|"(?!""))*(?:\"\"\"|\\?\Z)|\'\'\'(?:[^'\\]+|\\.|'(?!''))*(?:\'\'\'|\\?\Z)"""
+    r"""|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*'?""",
+    re.DOTALL,
+)
+
+
+def _without_prose(found: re.Match[str]) -> str:
+    text = found[0]
+    return "\n" * text.count("\n") if text.startswith(("#", '"""', "'''")) else text
 
 
 def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
@@ -48,6 +61,18 @@ class SourceFile:
     @cached_property
     def newline(self) -> str:
         return (split_lines(self.text) or [""])[0][len(self.lines[0]) :] or "\n"
+
+    @cached_property
+    def outline(self) -> Outline:
+        return Outline(self.tree)
+
+    @cached_property
+    def code_lines(self) -> list[str]:
+        """The lines without comments and triple-quoted strings, for a quick look at what code mentions."""
+        return _PROSE.sub(_without_prose, "\n".join(self.lines)).split("\n")
+
+    def code_of(self, node: Located) -> str:
+        return "\n".join(self.code_lines[node.lineno - 1 : node.end_lineno])
 
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:

@@ -1,0 +1,41 @@
+"""The files that were parsed last."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from pathlib import Path
+
+from gradsight.source.files import SourceFile
+
+# A tree takes some thirty times the memory of its text.
+MAX_CHARACTERS = 1_500_000
+
+
+class ParsedFiles:
+    def __init__(self) -> None:
+        self._files: dict[Path, SourceFile] = {}  # the one used last comes last
+        self._characters = 0
+
+    def copy(self) -> ParsedFiles:
+        made = ParsedFiles()
+        made._files, made._characters = dict(self._files), self._characters
+        return made
+
+    def get(self, path: Path, text: str, pinned: Container[Path]) -> SourceFile:
+        file = self._files.get(path)
+        if file is not None and file.text == text:
+            self._files[path] = self._files.pop(path)
+            return file
+        file = SourceFile(path, text)
+        self._drop(path)
+        excess = self._characters - MAX_CHARACTERS
+        for old in [old for old in self._files if old not in pinned] if excess > 0 else ():
+            if self._characters > MAX_CHARACTERS:
+                self._drop(old)
+        self._files[path] = file
+        self._characters += len(text)
+        return file
+
+    def _drop(self, path: Path) -> None:
+        if path in self._files:
+            self._characters -= len(self._files.pop(path).text)
