@@ -10,6 +10,7 @@ from gradsight.rules.catalog import RULES
 _CODE = re.compile(r"```.*?```|`[^`\n]*`", re.S)
 # A page quotes the errors that it explains, with … for the parts that vary.
 _QUOTED = re.compile(r'"([^"]+)"')
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # as in a notebook's traceback
 MIN_WORDS = 3
 
 
@@ -39,7 +40,7 @@ def quoted_errors(rule: str) -> list[str]:
 
 def rules_for_error(text: str) -> list[str]:
     """The rules that explain an error, best first. `text` is a traceback, a message, or part of one."""
-    pasted = _words(text)
+    pasted = _words(_COLOUR.sub("", text))
     scores = {
         rule: max((_score(quote, pasted) for quote in quoted_errors(rule)), default=0) for rule in RULES
     }
@@ -55,5 +56,5 @@ def _score(quote: str, pasted: str) -> int:
     parts = [_words(part) for part in quote.split("…") if part.strip()]
     if all(part in pasted for part in parts):
         return sum(len(part) for part in parts)
-    pasted = re.sub(r"^ \w+error ", " ", pasted)
+    pasted = re.sub(r"^ \w+(error|warning) ", " ", pasted)
     return len(pasted) if len(pasted.split()) >= 2 and pasted in _words(quote) else 0

@@ -1,7 +1,7 @@
 """A loss is given `size_average=` or `reduce=`, by name or by position.
 
 They are deprecated, override `reduction=`, and are easy to misread: `reduce="none"` is a true value, and so
-means `reduction="mean"`. This is a hint.
+means `reduction="mean"`. This is a hint. PyTorch warns "size_average and reduce args will be deprecated".
 
 Wrong:
 

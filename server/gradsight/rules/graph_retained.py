@@ -1,7 +1,7 @@
 """A total or a list that is kept only for logging holds on to each step's graph.
 
 Memory then grows with every batch. In validation without `no_grad`, where no backward frees them, all the
-activations stay too.
+activations stay too. It is one cause of a "CUDA out of memory" that comes only after many steps.
 
 Wrong:
 

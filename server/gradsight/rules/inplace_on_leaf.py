@@ -2,7 +2,8 @@
 
 PyTorch raises "a leaf Variable that requires grad is being used in an in-place operation". The same goes
 for a view of such a leaf, for the views that `chunk`, `split` and `unbind` return, and for a view made
-under `no_grad`. Those views also cannot be used once their base has been changed.
+under `no_grad`: there it says that the view "is being modified inplace". Those views also cannot be used once
+"its base or another view of its base has been modified inplace".
 
 Wrong:
 

@@ -3,6 +3,14 @@
 `.item()`, `float()` and `if` need exactly one element. `[0]` needs at least one dimension, which a reduced
 loss has not had since PyTorch 0.4. `.numpy()` needs a tensor that does not require grad.
 
+| Read | PyTorch raises |
+|---|---|
+| `.item()` | "a Tensor with … elements cannot be converted to Scalar" |
+| `float()`, `int()` | "only one element tensors can be converted to Python scalars" |
+| `if` | "Boolean value of Tensor with more than one value is ambiguous" |
+| `[0]` | "invalid index of a 0-dim tensor" |
+| `.numpy()` | "Can't call numpy() on Tensor that requires grad" |
+
 Wrong:
 
 ```python

@@ -2,6 +2,7 @@
 
 That divides by the number of classes too, so the result is not the KL divergence, and its weight against
 other terms is that much smaller. `"batchmean"` divides by the batch size alone. This is a hint.
+PyTorch warns that "'mean' divides the total loss by both the batch size and the support size".
 
 Wrong:
 

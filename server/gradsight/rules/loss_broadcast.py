@@ -2,8 +2,11 @@
 
 The same goes for `(N, 1, H, W)` against `(N, H, W)`.
 The two broadcast to `(N, N)`, so each prediction is compared with every target and the model learns their
-mean. The BCE losses raise instead. A hand-written difference is flagged too, unless an `unsqueeze` or a
-`[:, None]` shows that all pairs are wanted.
+mean. A hand-written difference is flagged too, unless an `unsqueeze` or a `[:, None]` shows that all pairs
+are wanted.
+
+PyTorch warns "Using a target size … that is different to the input size". The BCE losses raise that, or
+"Target size … must be the same as input size".
 
 Wrong:
 

@@ -2,7 +2,8 @@
 
 PyTorch raises "grad can be implicitly created only for scalar outputs". The usual causes are
 `reduction="none"`, a reduction over some dimensions only, a term that broadcasts, and a loss computed
-inside `nn.DataParallel`, which is one number on one GPU and one number per GPU on several.
+inside `nn.DataParallel`, which is one number on one GPU and one number per GPU on several. The warning
+"Was asked to gather along dimension 0, but all input tensors were scalars" is harmless once that is reduced.
 
 Wrong:
 

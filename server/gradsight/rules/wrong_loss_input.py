@@ -11,6 +11,8 @@
 The target of KL divergence must be a distribution, or its logarithm with `log_target=True`. Values that were
 only clamped or scaled are none, and the loss then goes negative. Slicing a softmax leaves probabilities.
 
+Only BCE raises: "all elements of input should be between 0 and 1". The others train on the wrong numbers.
+
 Wrong:
 
 ```python

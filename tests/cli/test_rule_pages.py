@@ -9,7 +9,7 @@ import pytest
 from gradsight.rules.catalog import RULES
 from harness import run
 
-TOOL = runpy.run_path(str(Path(__file__).parent.parent / "server" / "tools" / "write_rule_pages.py"))
+TOOL = runpy.run_path(str(Path(__file__).parents[2] / "server" / "tools" / "write_rule_pages.py"))
 
 
 def examples(page):

@@ -10,19 +10,6 @@ from harness import PRELUDE
 BUG = PRELUDE + 'loss = F.cross_entropy(model(x), y, reduction="none")\n"é😀"; loss.backward()\n'
 
 
-@pytest.fixture
-def check(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def call(files, *words):
-        for name, content in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return main(["check", *words]), *capsys.readouterr()
-
-    return call
-
-
 def test_json_has_the_promised_form(check):
     status, out, _ = check({"src/a.py": BUG}, "--output-format", "json")
     (finding,) = json.loads(out)
@@ -119,3 +106,36 @@ def test_version(capsys):
     with pytest.raises(SystemExit):
         main(["--version"])
     assert capsys.readouterr().out == f"gradsight {__version__}\n"
+
+
+def test_flags_may_stand_between_paths(findings):
+    found = findings({"a.py": BUG, "-b.py": BUG, "c.py": BUG}, "a.py", "--ignore", "step-order", "c.py")
+    assert [finding["path"] for finding in found] == ["a.py", "c.py"]
+    assert [finding["path"] for finding in findings({}, "--", "-b.py")] == ["-b.py"]
+
+
+def test_stdin_stands_in_for_its_file(findings):
+    files = {"pkg/losses.py": "def reduced(loss): return loss\n", "pkg/a.py": "", "b.py": BUG}
+    code = PRELUDE + "from losses import reduced\nreduced(model(x)).backward()\n"
+    for words in (["-", "--stdin-filename", "pkg/a.py"], ["--stdin-filename", "pkg/a.py"]):
+        assert [(f["path"], f["line"]) for f in findings(files, *words, stdin=code)] == [("pkg/a.py", 8)]
+    assert [f["path"] for f in findings({}, "--stdin-filename", "no/such.py", stdin=BUG)] == ["no/such.py"]
+    assert [f["path"] for f in findings({}, "-", stdin=BUG)] == ["-"]
+
+
+def test_bad_stdin_gets_a_message(check):
+    status, _, err = check({}, "-", stdin=BUG.encode("utf-16"))
+    assert status == 1 and "UTF-16" in err
+    assert check({"a.py": ""}, "-", "a.py")[0] == check({}, "--stdin-filename", ".")[0] == 2
+
+
+@pytest.mark.parametrize("words", [["chek"], ["check", "--fi"], ["check", "--select", ""], ["server", "x"]])
+def test_wrong_words_are_wrong_use(words):
+    with pytest.raises(SystemExit) as raised:
+        main(words)
+    assert raised.value.code == 2
+
+
+def test_no_command_lists_them(command):
+    status, out, err = command()
+    assert (status, out) == (2, "") and "explain" in err
