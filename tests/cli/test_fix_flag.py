@@ -64,12 +64,6 @@ def test_overlapping_fixes_and_those_that_come_to_light_go_in_together(fixed):
     assert run(once)["loss"].grad_fn is not None
 
 
-def test_a_safe_fix_behind_an_unsafe_one_is_not_taken(fixed, findings):
-    code = PRELUDE + 'nn.MSELoss(reduce="none")\n'
-    assert [fix["applicability"] for fix in findings({"a.py": code})[0]["fixes"]] == ["unsafe", "safe"]
-    assert fixed(code) == code
-
-
 def test_silenced_findings_are_not_fixed(fixed):
     assert fixed(IN_PLACE, "--ignore", "inplace-modifies-saved") == IN_PLACE
     code = IN_PLACE.replace("+= 1", "+= 1  # gradsight: ignore") + "nn.MSELoss(size_average=False)\n"

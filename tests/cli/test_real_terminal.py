@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from contextlib import suppress
 import pytest
 from command_samples import COMMAND, NOT_SCALAR, write
 
-EAGER = "import sys, gradsight.cli.progress as p, gradsight.cli.main as m; p.QUIET_SECONDS = 0; sys.exit(m.main())"
+EAGER = "from gradsight.cli import main, progress; progress.QUIET_SECONDS = 0; exit(main.main())"
 WITH_BAR = [sys.executable, "-c", EAGER]
 
 
@@ -41,9 +42,7 @@ def test_colour_unless_it_is_declined(words, tmp_path):
     write(tmp_path, {"a.py": NOT_SCALAR})
     assert "\x1b[" in on_terminal([*COMMAND, *words], tmp_path)[1]
     plain = on_terminal([*COMMAND, *words], tmp_path, NO_COLOR="1")[1]
-    assert "backward()" in plain and "m" not in {
-        part.lstrip("0123456789;")[:1] for part in plain.split("\x1b[")[1:]
-    }
+    assert "backward()" in plain and not re.search(r"\x1b\[[0-9;]*m", plain)
 
 
 def test_a_progress_bar_on_a_terminal_only(tmp_path):

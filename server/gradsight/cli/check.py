@@ -158,12 +158,10 @@ def _print_findings(
 def _print_offer(arguments: argparse.Namespace, found: Survey, terminal: Terminal) -> None:
     """Says which flags would fix more."""
     is_fixing = arguments.fix or arguments.diff
-    preferred = [report.fixes[0] for report in found.reports if report.fixes]
-    safe = sum(fix.safe for fix in preferred)
+    fixable = [report.fixes for report in found.reports if report.fixes]
+    safe = sum(any(fix.safe for fix in fixes) for fixes in fixable)
     offers = [f"{safe} fixable with `--fix`"] if safe and not is_fixing else []
-    if len(preferred) > safe and not (is_fixing and arguments.unsafe_fixes):
-        offers.append(
-            f"{len(preferred) - safe} {'more' if offers else 'fixable'} with `--fix --unsafe-fixes`"
-        )
+    if len(fixable) > safe and not (is_fixing and arguments.unsafe_fixes):
+        offers.append(f"{len(fixable) - safe} {'more' if offers else 'fixable'} with `--fix --unsafe-fixes`")
     if offers:
         terminal.print(f"{', '.join(offers)}.")

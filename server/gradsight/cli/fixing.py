@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from gradsight.cli.progress import progress_bar
 from gradsight.cli.saving import Unwritable, encoded_like, replace_file, require_unchanged
 from gradsight.cli.selection import Selection
 from gradsight.cli.survey import Survey, survey
@@ -46,16 +47,18 @@ class Fixer:
         for _ in range(MAX_ROUNDS):
             count = len(self.applied)
             fixable = (report for report in found.reports if self._preferred(report.fixes))
-            for script, project in {found.scripts[r.finding]: r.project for r in fixable}.items():
-                self._fix_script(project.with_texts(self.texts), script)
+            projects = {found.scripts[report.finding]: report.project for report in fixable}
+            with progress_bar("Fixing", len(projects)) as advance:
+                for script, project in projects.items():
+                    self._fix_script(project.with_texts(self.texts), script)
+                    advance()
             if len(self.applied) == count:
                 break
             found = survey(self.selection, self._piped, self.texts)
         return found
 
     def _preferred(self, fixes: list[Fix]) -> Fix | None:
-        # A safe fix behind an unsafe one would keep what is probably a mistake, and hide it.
-        return fixes[0] if fixes and (fixes[0].safe or self.unsafe) else None
+        return next((fix for fix in fixes if fix.safe or self.unsafe), None)
 
     def _fix_script(self, project: Project, script: Path) -> None:
         passed_over: set[tuple[str, Path, str]] = set()
@@ -97,6 +100,8 @@ class Fixer:
         path = file.path
         if path in self.contents:
             return
+        if path in self.refused:
+            raise Unwritable(self.refused[path])
         if path not in self._selected:
             raise Unwritable("it is not among the files being checked")
         if not _compiles(file):

@@ -18,13 +18,15 @@ REDRAW_SECONDS = 0.1
 
 
 @contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the count that is done. The bar leaves no trace."""
+def progress_bar(title: str, total: int) -> Iterator[Callable[[], None]]:
+    """Gives a function to call after each of `total` steps. The bar leaves no trace."""
     terminal, due = Terminal(sys.stderr), time.monotonic() + QUIET_SECONDS
     bar: Progress | None = None
+    done = 0
 
-    def show(done: int) -> None:
-        nonlocal bar, due
+    def advance() -> None:
+        nonlocal bar, due, done
+        done += 1
         if not terminal.is_interactive or time.monotonic() < due:
             return
         due = time.monotonic() + REDRAW_SECONDS
@@ -35,7 +37,7 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
         bar.update(bar.task_ids[0], completed=done, refresh=True)
 
     try:
-        yield show
+        yield advance
     finally:
         if bar is not None:
             bar.stop()

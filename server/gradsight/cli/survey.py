@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradsight.cli.progress import progress_bar
 from gradsight.cli.reports import Problem, Report, place_in
-from gradsight.cli.selection import Selection
-from gradsight.ide.analysis import NOT_CHECKED, Analysis
-from gradsight.ide.fixes import verified_fixes
+from gradsight.cli.selection import Configuration, Selection
+from gradsight.ide.analysis import NOT_CHECKED
+from gradsight.ide.batch import check_files
 from gradsight.ide.suppressions import comment_problems, reported
-from gradsight.project.files import text_of
+from gradsight.project.files import Project, text_of
 from gradsight.rules.findings import Finding
 from gradsight.source.text import UnreadableSource
 
@@ -31,25 +31,37 @@ class Survey:
 
 def survey(selection: Selection, piped: Mapping[Path, bytes], edited: Mapping[Path, str]) -> Survey:
     """What came from stdin, and what fixes have edited, stands in for what is on disk."""
-    result, done, texts = Survey(problems=list(selection.problems)), 0, dict(edited)
+    result, texts = Survey(problems=list(selection.problems)), dict(edited)
     for path in piped.keys() - texts:
         try:
             texts[path] = text_of(path, piped[path])
         except UnreadableSource as error:
             return Survey(problems=[Problem(path, f"{NOT_CHECKED}: {error}")] if selection.files else [])
-    with progress_bar("Checking", len(selection.files)) as show:
+    with progress_bar("Checking", len(selection.files)) as advance:
         for project, files in selection.projects(texts):
-            analysis = Analysis(project)
-            for path in files:
-                analysis.roots(path)
-                if problem := analysis.rehearsed(path).problem:
-                    result.problems.append(Problem(path, problem))
-                result.misspelt += [
-                    f"{place_in(project, span)}: {text}" for span, text in comment_problems(project, path)
-                ]
-                show(done := done + 1)
-            for finding, severity in reported(analysis.findings(files), project, selection.configuration.of):
-                result.reports.append(Report(finding, severity, verified_fixes(analysis, finding), project))
-                result.scripts[finding] = analysis.script_of(finding)
+            _add(result, project, files, selection.configuration, advance)
     result.reports.sort(key=lambda report: (report.finding.span, report.finding.rule))
     return result
+
+
+def _add(
+    result: Survey,
+    project: Project,
+    files: list[Path],
+    configuration: Configuration,
+    advance: Callable[[], None],
+) -> None:
+    checked = check_files(
+        project,
+        files,
+        on_progress=lambda done, total: advance(),
+        wants_fixes=lambda finding: bool(reported([finding], project, configuration.of)),
+    )
+    for finding, severity in reported(checked.findings, project, configuration.of):
+        result.reports.append(Report(finding, severity, checked.fixes[finding], project))
+        result.scripts[finding] = checked.scripts[finding]
+    result.problems += [Problem(path, cause) for path, cause in checked.problems.items()]
+    for path in files:
+        result.misspelt += [
+            f"{place_in(project, span)}: {text}" for span, text in comment_problems(project, path)
+        ]

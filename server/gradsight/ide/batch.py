@@ -26,6 +26,7 @@ class Checked:
     findings: list[Finding] = field(default_factory=list)
     fixes: dict[Finding, list[Fix]] = field(default_factory=dict)  # the preferred one first
     problems: dict[Path, str] = field(default_factory=dict)  # why a file was not checked, or not in full
+    scripts: dict[Finding, Path] = field(default_factory=dict)  # whose rehearsal showed each finding
 
 
 class _Outcome(NamedTuple):
@@ -58,9 +59,8 @@ def check_files(
         trials = {_Trial(scripts[f], f.span, f.rule): f for f in findings if f.proposals and wants_fixes(f)}
         fixes: dict[Finding, list[Fix]] = {finding: [] for finding in findings}
         fixes.update((trials[trial], found) for trial, found in pool.each(_verify, list(trials), list[Fix]()))
-    return Checked(
-        findings, fixes, {path: outcomes[path].problem for path in wanted if outcomes[path].problem}
-    )
+    problems = {path: outcomes[path].problem for path in wanted if outcomes[path].problem}
+    return Checked(findings, fixes, problems, scripts)
 
 
 def _rehearse_all(pool: Workers, paths: list[Path], on_progress: Progress) -> dict[Path, _Outcome]:

@@ -57,4 +57,4 @@ def _score(quote: str, pasted: str) -> int:
     if all(part in pasted for part in parts):
         return sum(len(part) for part in parts)
     pasted = re.sub(r"^ \w+(error|warning) ", " ", pasted)
-    return len(pasted) if len(pasted.split()) >= 2 and pasted in _words(quote) else 0
+    return len(pasted) if len(pasted.split()) >= MIN_WORDS and pasted in _words(quote) else 0
