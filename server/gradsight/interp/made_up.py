@@ -121,6 +121,10 @@ def instance(run: Rehearsal, cls: Class, use_defaults: bool = True) -> Instance:
             call = arguments(run, initializer, 1, use_defaults)
         calls.call_value(run, attributes.bind(run, initializer, made), call)
     made.made_up = True
+    if isinstance(made.payload, Dict):
+        made.payload.is_open = True
+    elif made.payload is not None and made.payload.kind == "list":
+        made.payload.open()
     # Other methods, or code out of sight, may have run since.
     for name, value in list(made.attributes.items()):
         if isinstance(value, Const) and isinstance(name, str) and _setters(cls, name):

@@ -126,7 +126,7 @@ def _grad(run: Rehearsal, call: Call) -> Value:
     _from_lists(run, "autograd.grad", arguments["outputs"], arguments.get("grad_outputs"), arguments)
     creates = run.settle(operators.truth(run, arguments.get("create_graph") or NO))
     events = [event for event in run.entry.events[first_event:] if isinstance(event, Backward)]
-    if all(event.is_linear for event in events):
+    if events and all(event.is_linear and event.leaves for event in events):
         creates = FALSE
     outputs = [tensor_or_any(run, value) for value in _listed(run, arguments["outputs"]).values]
     inputs = _listed(run, arguments["inputs"])
