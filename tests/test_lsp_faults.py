@@ -29,7 +29,7 @@ async def test_a_half_typed_line_is_logged_once_and_the_rest_is_checked(tmp_path
 async def test_a_file_beyond_parsing_gets_one_notice_until_it_is_mended(tmp_path):
     async with editing(tmp_path) as editor:
         editor.open("train.py", PER_SAMPLE)
-        editor.open("broken.py", "x = = 1\n" * 50)
+        editor.open("broken.py", "x = = 1\n" * 600)
         (notice,) = await editor.diagnostics("broken.py")
         assert_is_notice(notice, "syntax error at line 1")
         assert await editor.hover("broken.py", types.Position(0, 0)) is None

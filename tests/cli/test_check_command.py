@@ -65,8 +65,8 @@ def test_only_findings_in_the_given_paths_are_reported(check):
         (b"x = (\n", "syntax error at line 1"),
         ("x = 1".encode("utf-16"), "UTF-16"),
         (b"x = '\xe9'\n", "cannot be decoded"),
-        (b"x = 1\0\n", "null bytes"),
-        (b"x = " + b"(" * 5000, "syntax error"),
+        (b"x = 1\0\n", "NUL byte"),
+        (b"x = " + b"(" * 5000, "nested more than 200 deep"),
     ],
 )
 def test_a_bad_file_is_named_and_the_rest_are_checked(content, cause, check):

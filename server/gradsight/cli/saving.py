@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-import tokenize
 from contextlib import suppress
 from pathlib import Path
 
 from gradsight.project.files import read_bytes, text_of
 from gradsight.source.notebook_files import write_notebook
 from gradsight.source.notebooks import Notebook, is_notebook
-from gradsight.source.text import UnreadableSource
+from gradsight.source.text import UnreadableSource, encoding_of
 
 
 class Unwritable(Exception):
@@ -26,7 +25,7 @@ def encoded_like(path: Path, content: bytes, text: str) -> bytes:
             new = write_notebook(content, text)
             is_faithful = _cells(text_of(path, new)) == _cells(text)
         else:
-            encoding, _ = tokenize.detect_encoding(iter(content.splitlines(keepends=True)).__next__)
+            encoding = encoding_of(content)
             new = text.encode(encoding)
             # Some encodings spell a character in two ways, and a coding line counts only at the top.
             is_faithful = text_of(path, content).encode(encoding) == content and text_of(path, new) == text

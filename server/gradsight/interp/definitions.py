@@ -16,7 +16,7 @@ from gradsight.domain.values import (
     Unknown,
     Value,
 )
-from gradsight.interp import calls, expressions, imports, statements
+from gradsight.interp import broken_code, calls, expressions, imports, statements
 from gradsight.interp.state import Definition, Frame, Rehearsal
 from gradsight.source.files import FunctionNode
 
@@ -38,7 +38,7 @@ def make_function(run: Rehearsal, node: FunctionNode) -> Function:
 
 def define_function(run: Rehearsal, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
     if node.lineno in run.frame.scope.file.broken_lines:
-        statements.bind_name(run, node.name, run.unknown())
+        statements.bind_name(run, node.name, broken_code.function(run, node))
     else:
         _define(run, node, make_function(run, node))
 
@@ -49,6 +49,7 @@ def define_class(run: Rehearsal, node: ast.ClassDef) -> None:
     bases = [_base(run, base) for base in node.bases]
     known = [base for base in bases if isinstance(base, Class)]
     cls.opaque = len(known) < len(bases) or any(base.opaque for base in known)
+    cls.opaque |= any(part.lineno in outer.scope.file.broken_lines for part in node.body)
     # Keeping each class's last mention gives Python's order for all but contrived hierarchies.
     mentions = [ancestor for base in known for ancestor in base.order]
     cls.ancestors = list(dict.fromkeys(reversed(mentions)))[::-1]

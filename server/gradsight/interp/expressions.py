@@ -27,6 +27,7 @@ from gradsight.domain.values import (
 )
 from gradsight.interp import (
     attributes,
+    broken_code,
     builtin_functions,
     calls,
     container_methods,
@@ -131,8 +132,8 @@ def _name(run: Rehearsal, node: ast.Name) -> Value:
 
 def _constant(run: Rehearsal, node: ast.Constant) -> Value:
     if node.value is ... and node.lineno in run.frame.scope.file.broken_lines:
-        run.entry.complete = False
-        return run.unknown("broken")
+        run.at(node)
+        return broken_code.evaluate(run, node.lineno)
     return Const(node.value)
 
 

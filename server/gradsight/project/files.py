@@ -16,11 +16,11 @@ from gradsight.project.environment import site_packages
 from gradsight.project.observations import Observations, Observer
 from gradsight.project.parsed import ParsedFiles
 from gradsight.source.files import SourceFile
+from gradsight.source.limits import MAX_CODE_BYTES
 from gradsight.source.notebook_files import read_notebook
 from gradsight.source.notebooks import is_notebook
 from gradsight.source.text import UnreadableSource, decode
 
-MAX_FILE_BYTES = 4_000_000
 MAX_NOTEBOOK_BYTES = 200_000_000  # most of it is outputs
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py")
 
@@ -35,7 +35,7 @@ class _Unreadable(NamedTuple):
 
 
 def read_bytes(path: Path) -> bytes:
-    most = MAX_NOTEBOOK_BYTES if is_notebook(path) else MAX_FILE_BYTES
+    most = MAX_NOTEBOOK_BYTES if is_notebook(path) else MAX_CODE_BYTES
     try:
         if not path.is_file():
             raise UnreadableSource("it is not a regular file")
@@ -52,8 +52,8 @@ def text_of(path: Path, content: bytes) -> str:
 
 
 def _within_limit(text: str) -> str:
-    if len(text) > MAX_FILE_BYTES:
-        raise UnreadableSource(f"its code is larger than {MAX_FILE_BYTES // 1_000_000} MB")
+    if len(text) > MAX_CODE_BYTES:
+        raise UnreadableSource(f"its code is larger than {MAX_CODE_BYTES // 1_000_000} MB")
     return text
 
 

@@ -100,17 +100,32 @@ def _discarded(event: Bind) -> Iterator[Finding]:
     yield finding
 
 
-def _loads(site: Site, within: ast.AST) -> list[ast.Name]:
+def _loads(site: Site, within: ast.AST) -> list[ast.expr]:
     """The reads of the variable that `site` assigns to, or of the dict that it is an entry of."""
     name = site.node.value if isinstance(site.node, ast.Subscript) else site.node
     parents = site.file.parents
-    return [
+    loads: list[ast.expr] = [
         node
         for node in ast.walk(within)
         if isinstance(node, ast.Name)
         and node.id in (getattr(name, "id", ""), "locals", "vars")
         and isinstance(node.ctx, ast.Load)
         and not isinstance(getattr(parents[node], "ctx", None), ast.Store)
+    ]
+    return loads + _broken_readers(site, getattr(name, "id", ""), within)
+
+
+def _broken_readers(site: Site, name: str, within: ast.AST) -> list[ast.expr]:
+    """Half-typed code that names the variable, or follows it in its block and may yet do so."""
+    file = site.file
+    if not file.broken_lines:
+        return []
+    block_end = rewrites.siblings(rewrites.statement_of(site))[-1].end_lineno or 0
+    return [
+        node
+        for node in ast.walk(within)
+        if isinstance(node, ast.Constant) and node.lineno in file.broken_lines
+        if site.node.lineno < node.lineno <= block_end or name in file.lines[node.lineno - 1]
     ]
 
 

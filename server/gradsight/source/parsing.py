@@ -1,27 +1,24 @@
-"""Parsing that survives half-typed code, by replacing each broken line with a placeholder."""
+"""Parsing that survives half-typed code: a broken statement costs that statement and no more."""
 
 from __future__ import annotations
 
 import ast
-import re
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from gradsight.source import dialects, limits
+from gradsight.source.logical_lines import Scanner, Statement, first_word
+from gradsight.source.repair import Repair
 from gradsight.source.text import UnreadableSource
 
-MAX_REPAIRS = 12
-_TARGET = re.compile(r"([\w.,\[\]'\" ()*]+?)\s*(?:[-+*/@%|&]|//|\*\*)?=(?!=)")
-_KEYWORD = re.compile(r"(?:async\s+)?(\w*)\s*(\w*)")
-_HEADERS = {
-    "if": "if ...:",
-    "elif": "elif ...:",
-    "else": "else:",
-    "for": "for _ in ...:",
-    "while": "while ...:",
-    "try": "try:",
-    "except": "except ...:",
-    "finally": "finally:",
+# What must stand before and after a statement for it to be parsed on its own.
+_SURROUNDINGS = {
+    "elif": ("if _: pass\n", ""),
+    "else": ("if _: pass\n", ""),
+    "except": ("try: pass\n", ""),
+    "finally": ("try: pass\n", ""),
+    "try": ("", "\nfinally: pass"),
+    "@": ("", "\ndef _(): pass"),
 }
 
 
@@ -34,90 +31,81 @@ class Parsed:
 
 def parse(lines: list[str]) -> Parsed:
     """Parse lines that have no line ends. Repairs keep every other line at its position."""
-    outcome = _attempt(lines)
-    if isinstance(outcome, ast.Module):
-        return Parsed(outcome)
-    first_error = outcome
-    broken: set[int] = set()
-    for _ in range(MAX_REPAIRS):
-        best: tuple[int, list[str], SyntaxError] | None = None
-        for number, repaired in _repairs(lines, outcome):
-            attempt = _attempt(repaired)
-            if isinstance(attempt, ast.Module):
-                return Parsed(attempt, first_error, broken | {number})
-            if (attempt.lineno or 0) > ((best[2] if best else outcome).lineno or 0):
-                best = number, repaired, attempt
-        if best is None:
-            break
-        number, lines, outcome = best
-        broken.add(number)
-    raise UnreadableSource(describe(first_error))
+    text = "\n".join(lines)
+    limits.check_text(text)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        outcome = _attempt(text)
+        parsed = Parsed(outcome) if isinstance(outcome, ast.Module) else _repaired(lines, outcome)
+    limits.check_depth(parsed.tree, lines)
+    return parsed
 
 
 def describe(error: SyntaxError) -> str:
     return f"syntax error at line {error.lineno or 1}: {error.msg}"
 
 
-def _attempt(lines: list[str]) -> ast.Module | SyntaxError:
+def _attempt(text: str) -> ast.Module | SyntaxError:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse("\n".join(lines) + "\n")
+        return ast.parse(text + "\n")
     except SyntaxError as error:
+        return error.with_traceback(None)
+    except UnicodeError as error:
+        raise UnreadableSource("it holds half of a surrogate pair, which is no character") from error
+    except (RecursionError, MemoryError) as error:  # the parser raises either when its stack is full
+        raise UnreadableSource(f"{limits.TOO_DEEP}, or it does not fit in memory") from error
+
+
+def _repaired(lines: list[str], error: SyntaxError) -> Parsed:
+    limits.check_error(error)
+    blamed = (error.lineno or 1) - 1
+    # Nearly always the fault is where the parser says. Only if that is not all is each statement tried.
+    for doubted in (range(blamed - 1, blamed + 1), range(len(lines))):
+        repair = Repair(lines, _is_valid)
+        statements: list[Statement] = []
+        broken: list[Statement] = []
+        for statement in Scanner(lines, _is_valid).statements(doubted):
+            if statement.is_broken:
+                broken.append(statement)
+            if statement.is_broken or statement.word == "except":  # placeholders do not mix with `except*`
+                statement = _downgraded(statement, repair.lines)
+            if len(broken) > limits.MAX_BROKEN_STATEMENTS:
+                many = f"more than {limits.MAX_BROKEN_STATEMENTS} statements do not parse"
+                raise UnreadableSource(f"{describe(_explained(error, broken))} ({many})")
+            statements.append(statement)
+        repair.mend(statements)
+        outcome = _attempt("\n".join(repair.lines))
+        if isinstance(outcome, ast.Module):
+            return Parsed(outcome, _explained(error, broken), repair.broken_lines)
+    raise UnreadableSource(describe(_explained(error, broken)))
+
+
+def _is_valid(code: str, opens: bool) -> bool:
+    word = first_word(code)
+    before, after = _SURROUNDINGS.get(word, ("", ""))
+    block = "" if not opens else "\n case _: pass" if word == "match" else "\n  pass"
+    forms = [f"{before}{code}{block}{after}", *([f"match _:\n {code}{block}"] if word == "case" else [])]
+    return any(isinstance(_attempt(form), ast.Module) for form in forms)
+
+
+def _downgraded(statement: Statement, lines: list[str]) -> Statement:
+    """Rewrite newer syntax in `lines`, where that loses nothing that the analysis needs."""
+    code = dialects.in_older_syntax(statement.code)
+    if code is None or not _is_valid(code, statement.opens):
+        return statement
+    lead = lines[statement.first].removesuffix(statement.code.partition("\n")[0])
+    lines[statement.first : statement.last + 1] = (lead + code).split("\n")
+    return replace(statement, code=code, is_broken=False)
+
+
+def _explained(error: SyntaxError, broken: list[Statement]) -> SyntaxError:
+    """The parser's error, or a truer one: it knows no other release, and blames an open string too late."""
+    if not broken:
         return error
-    except (ValueError, RecursionError, MemoryError) as error:
-        raise UnreadableSource(f"Python cannot parse it: {error or 'it is nested too deeply'}") from error
-
-
-def _repairs(lines: list[str], error: SyntaxError) -> Iterator[tuple[int, list[str]]]:
-    blamed = min(max(error.lineno or 1, 1), len(lines))
-    # The parser often notices a fault only on the next line of code.
-    earlier = [n for n in range(blamed - 1, max(blamed - 30, 0), -1) if _is_code(lines[n - 1])]
-    if earlier and "unexpected indent" in error.msg:
-        above = lines[earlier[0] - 1]
-        indent = above[: len(above) - len(above.lstrip())]
-        yield (
-            blamed,
-            [*lines[: blamed - 1], indent + _placeholders(lines[blamed - 1].lstrip())[0], *lines[blamed:]],
-        )
-    for number in [blamed, *earlier[:1]]:
-        line = lines[number - 1]
-        code = line.lstrip()
-        indent = line[: len(line) - len(code)]
-        for placeholder in _placeholders(code):
-            yield number, [*lines[: number - 1], indent + placeholder, *lines[number:]]
-        yield number, [*lines[: number - 1], indent + _placeholders(code)[0], *_past_statement(lines, number)]
-
-
-def _placeholders(code: str) -> list[str]:
-    """Statements that bind what the broken line may have bound, best first."""
-    words = _KEYWORD.match(code)
-    keyword, name = words.groups() if words else ("", "")
-    if keyword in _HEADERS:
-        return [_HEADERS[keyword], "..."]
-    if keyword == "def":
-        return [f"def {name or '_'}(*_, **__):", "..."]
-    if keyword == "class":
-        return [f"class {name or '_'}(...):", "..."]
-    if keyword == "with":
-        return ["with ...:", "..."]
-    if keyword == "return":
-        return ["return ..."]
-    target = _TARGET.match(code)
-    return [*([f"{target[1]} = ..."] if target else []), "...", "with ...:", "...,"]
-
-
-def _past_statement(lines: list[str], number: int) -> list[str]:
-    """The lines after `number`, with those that continue its statement blanked."""
-    depth = len(lines[number - 1]) - len(lines[number - 1].lstrip())
-    rest = lines[number:]
-    for index, line in enumerate(rest):
-        code = line.lstrip()
-        if _is_code(line) and len(line) - len(code) <= depth and code[0] not in ")]}":
-            break
-        rest[index] = ""
-    return rest
-
-
-def _is_code(line: str) -> bool:
-    return line.strip()[:1] not in ("", "#")
+    first = broken[0]
+    place = (error.filename, first.first + 1, len(first.indent) + 1, None)
+    if first.first < (error.lineno or 1) and (cause := dialects.cause(first.code)):
+        return SyntaxError(cause, place)
+    if first.last + 1 < (error.lineno or 1) and any(first.code.count(q) % 2 for q in ('"""', "'''")):
+        return SyntaxError("unterminated triple-quoted string literal", place)
+    return error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import tokenize
+from codecs import BOM_UTF8
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,12 @@ from typing import NamedTuple
 
 # Not str.splitlines: Python and editors do not break lines at form feeds or U+2028.
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+
+_BYTE_LINE = re.compile(_LINE.pattern.encode())
+_WIDE_STARTS = {
+    "UTF-32": re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff|\0{0,3}(?:[^\0]\0{3}){3}"),
+    "UTF-16": re.compile(rb"\xff\xfe|\xfe\xff|\0?(?:[^\0]\0){3}"),
+}
 
 
 class Position(NamedTuple):
@@ -41,14 +48,38 @@ def split_lines(text: str) -> list[str]:
 
 def decode(content: bytes) -> str:
     """Decode a file as Python would, honouring a byte order mark or a coding line."""
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise UnreadableSource("it is saved as UTF-16, which Python cannot run; save it as UTF-8")
+    if wide := _wide_encoding(content):
+        raise UnreadableSource(f"it is saved as {wide}, which Python cannot run; save it as UTF-8")
+    encoding = "utf-8"
     try:
-        # bytes.splitlines, unlike readline, also ends a line at a lone CR.
-        encoding, _ = tokenize.detect_encoding(iter(content.splitlines(keepends=True)).__next__)
+        encoding = encoding_of(content)
         return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = len((error.object[: error.start] + b".").splitlines())
+        name = "UTF-8" if encoding.startswith("utf-8") else encoding
+        raise UnreadableSource(
+            f"it cannot be decoded: byte 0x{error.object[error.start]:02x} in line {line} is not {name}; "
+            "save it as UTF-8, or name its encoding in a `# coding:` line"
+        ) from error
     except (SyntaxError, UnicodeError, LookupError) as error:
         raise UnreadableSource(f"it cannot be decoded ({error}); save it as UTF-8") from error
+
+
+def encoding_of(content: bytes) -> str:
+    """Raises SyntaxError for a coding line that names no encoding."""
+    if content.startswith(BOM_UTF8):
+        return "utf-8-sig"
+    # Python, unlike `tokenize`, lets the first two lines be in the encoding that they name.
+    lines = (line[0].decode("latin-1").encode() for line in _BYTE_LINE.finditer(content))
+    return tokenize.detect_encoding(lines.__next__)[0]
+
+
+def _wide_encoding(content: bytes) -> str | None:
+    """Without a byte order mark, these show by the zeros between the first letters."""
+    for name, start in _WIDE_STARTS.items():
+        if start.match(content):
+            return name
+    return None
 
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:

@@ -1,0 +1,54 @@
+"""How large and how deep a file may be. docs/limits.md states these, and a test compares."""
+
+from __future__ import annotations
+
+import ast
+from itertools import accumulate
+
+from gradsight.source.text import UnreadableSource
+
+MAX_CODE_BYTES = 4_000_000
+MAX_BRACKETS = 200  # Python's own
+MAX_INDENTS = 99  # Python's own
+MAX_TREE_DEPTH = 1_000  # what Python's parser takes differs by release, and all take this
+MAX_BROKEN_STATEMENTS = 500
+
+TOO_LARGE = f"it is larger than {MAX_CODE_BYTES // 1_000_000} MB"
+TOO_DEEP = f"a chain of operators, calls or `elif`s is nested more than {MAX_TREE_DEPTH:,} deep"
+
+
+def check_text(text: str) -> None:
+    if len(text) > MAX_CODE_BYTES:
+        raise UnreadableSource(TOO_LARGE)
+    if (at := text.find("\0")) >= 0:
+        line = text.count("\n", 0, at) + 1
+        raise UnreadableSource(f"line {line} holds a NUL byte, which Python does not allow in source code")
+
+
+def check_error(error: SyntaxError) -> None:
+    """Python reports its own limits as syntax errors, but no half-typed line causes them."""
+    if "too many nested parentheses" in error.msg:
+        raise UnreadableSource(f"brackets are nested more than {MAX_BRACKETS} deep at line {error.lineno}")
+    if "too many levels of indentation" in error.msg:
+        raise too_many_indents(error.lineno or 1)
+
+
+def too_many_indents(line: int) -> UnreadableSource:
+    return UnreadableSource(f"blocks are nested more than {MAX_INDENTS} deep at line {line}")
+
+
+def check_depth(tree: ast.Module, lines: list[str]) -> None:
+    ends = [0, *accumulate(map(len, lines))]
+    todo: list[tuple[ast.AST, int]] = [(tree, 0)]
+    while todo:
+        node, depth = todo.pop()
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.expr | ast.stmt):
+                if depth >= MAX_TREE_DEPTH:
+                    raise UnreadableSource(f"{TOO_DEEP} at line {child.lineno}")
+                first = min(part.lineno for part in (child, *getattr(child, "decorator_list", ())))
+                # Each level takes a character at least, so short code is not worth walking.
+                if depth + ends[min(child.end_lineno or 0, len(lines))] - ends[first - 1] >= MAX_TREE_DEPTH:
+                    todo.append((child, depth + 1))
+            else:
+                todo.append((child, depth))

@@ -1,0 +1,126 @@
+"""Training scripts, typed one character at a time."""
+
+import ast
+import json
+import time
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from gradsight.cli.main import main
+from gradsight.ide.analysis import Analysis
+from gradsight.project.files import Project
+from gradsight.source.parsing import parse
+
+SCRIPTS = sorted((Path(__file__).parent / "scripts").glob("*.py"))
+# It shares nothing with the script that is typed above or below it.
+BUG = """\
+def elsewhere():
+    import torch
+    torch.nn.Linear(4, 3)(torch.randn(8, 4)).backward()
+"""
+
+
+@pytest.fixture
+def rules_in(tmp_path):
+    path = tmp_path / "train.py"
+
+    @cache
+    def rules(text):
+        rehearsed = Analysis(Project(tmp_path, {path: text})).rehearsed(path)
+        assert "not checked" not in rehearsed.problem, text
+        return {finding.rule for finding in rehearsed.findings}
+
+    return rules
+
+
+def is_broken(text):
+    try:
+        ast.parse(text)
+    except SyntaxError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+def test_typing_at_the_end(script, rules_in):
+    text, whole_lines = BUG + script.read_text(), set()
+    assert rules_in(text) == {"non-scalar-backward"}
+    for end in range(len(BUG), len(text)):
+        typed = text[:end]
+        found = rules_in(typed)
+        assert "non-scalar-backward" in found, typed
+        # Code that parses is judged as it stands: a loop may well lack its `zero_grad()` so far.
+        if not is_broken(typed):
+            whole_lines = found
+        assert found <= whole_lines, typed
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+def test_typing_each_line_in_the_middle(script, rules_in):
+    lines = script.read_text().splitlines(keepends=True)
+    for number, line in enumerate(lines):
+        above, below = "".join(lines[:number]), "\n" + "".join(lines[number + 1 :]) + BUG
+        for end in range(len(line) - len(line.lstrip()), len(line)):
+            typed = above + line[:end] + below
+            if is_broken(typed):
+                assert rules_in(typed) == {"non-scalar-backward"}, f"line {number + 1}: {line[:end]!r}"
+
+
+LOOP = "for _ in range(9):\n    {}\n    model(x).sum().backward()\n    optimizer.step()\n"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        LOOP.format("print('so far'") + "done = [1, 2\n",
+        "rate = (0.1 *\n" + LOOP.format("pass"),
+        LOOP.format("pass") + "def later(a,\n",
+        LOOP.format("pass") + '"""Notes that are not\nfinished yet\n',
+    ],
+)
+def test_a_broken_line_that_cannot_be_the_missing_call_leaves_the_finding(code, workspace):
+    assert workspace.open(code).summary == ["warning missing-zero-grad"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        LOOP.format("optimizer."),
+        "def clear():\n    optimizer.zero_grad()\n" + LOOP.format("clear("),
+        "def clear(:\n    optimizer.zero_grad()\n" + LOOP.format("clear()"),
+        "@torch.no_grad(\ndef halve():\n    model.weight *= 0.5\nhalve()\n",
+        "wi\n    model.weight *= 0.5\n",
+        "x.requires_grad_(\nx.sum().backward()\n",
+        "extra = model(x).abs().mean()\nloss = model(x).sum()\nloss = loss +\nloss.backward()\n",
+    ],
+)
+def test_a_broken_line_that_may_be_the_cure_brings_no_finding(code, workspace):
+    opened = workspace.open(code)
+    assert (opened.summary, opened.problem[:12]) == ([], "syntax error")
+
+
+def test_check_reports_both_the_broken_line_and_the_findings(tmp_path, monkeypatch, capsys):
+    (tmp_path / "train.py").write_text("rate = max(0.1,\n" + BUG)
+    monkeypatch.chdir(tmp_path)
+    assert main(["check", "--output-format", "json"]) == 1
+    said = capsys.readouterr()
+    assert [(found["rule"], found["line"]) for found in json.loads(said.out)] == [("non-scalar-backward", 4)]
+    assert "train.py: syntax error at line 1: '(' was never closed" in said.err
+
+
+@pytest.mark.parametrize("broken", ["z = f(a,", "z = 'open", '"""open', "if z", "  z"])
+@pytest.mark.parametrize("copies", [1, 100])
+def test_repair_of_a_long_file_costs_a_few_parses(broken, copies):
+    part = SCRIPTS[0].read_text().splitlines()
+
+    def cost(lines):
+        start = time.process_time()
+        parsed = parse(lines)
+        return time.process_time() - start, parsed
+
+    whole, _ = cost(part * 100)
+    repaired, parsed = cost(part * (100 - copies) + [*part, broken] * copies)
+    assert parsed.broken_lines
+    assert repaired < 25 * whole  # trying a parse for each broken line would take hundreds
