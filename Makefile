@@ -1,8 +1,15 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+CLIENT := vscode-client
+VSIX := dist/gradsight.vsix
 
-.PHONY: demo docs test
+# For a machine without Node.js: `make editors` brings one.
+export PATH := $(PATH):$(CURDIR)/.editors/bin
+
+.PHONY: bench demo docs editors lint-client screenshot test test-editors vsix
+.DELETE_ON_ERROR:
 
 # The demo programs are wrong on purpose, so findings (exit status 1) are the expected outcome.
 demo: $(VENV)/.installed
@@ -11,12 +18,61 @@ demo: $(VENV)/.installed
 docs: $(VENV)/.installed
 	$(BIN)/python server/tools/write_rule_pages.py
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev lint-client
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --ignore tests/editors
+	$(MAKE) test-editors
+
+# One at a time: an editor, its browser and a probe keep two cores busy.
+test-editors: $(VENV)/.installed-dev
+	$(BIN)/pytest -rsfE tests/editors
+
+lint-client:
+	@if command -v npm >/dev/null || [ "$$CI" = true ]; then \
+		$(MAKE) --silent $(CLIENT)/node_modules/.installed && cd $(CLIENT) && npm run check; \
+	else echo "Skipped the extension's lint: it needs Node.js 20 or newer, which 'make editors' installs."; fi
+
+editors:
+	@command -v micromamba >/dev/null || { echo "This needs micromamba on PATH." >&2; exit 2; }
+	rm -rf .editors
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.editors" --override-channels --channel conda-forge \
+		'nvim>=0.11' 'code-server=4.114'
+	touch .editors/.installed
+
+screenshot: $(VENV)/.installed-dev
+	$(BIN)/pytest tests/editors/screenshot.py
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python server/tools/bench.py
+	$(BIN)/python server/tools/bench_probe.py
+
+vsix: $(VSIX)
+
+# Folders are listed too, so that a deleted file counts as a change.
+PACKAGED := $(shell find server/gradsight $(CLIENT)/src -name __pycache__ -prune -o -print)
+
+$(VSIX): $(PACKAGED) $(CLIENT)/README.md $(CLIENT)/bundled/.installed $(CLIENT)/node_modules/.installed
+	rm -rf $(CLIENT)/bundled/gradsight
+	cp -R server/gradsight server/gradsight/__main__.py $(CLIENT)/bundled/
+	find $(CLIENT)/bundled -name __pycache__ -prune -exec rm -r {} +
+	mkdir -p $(@D)
+	cd $(CLIENT) && npm run --silent build && npm run --silent package -- --out ../$@ </dev/null
+
+# jedi's third-party stubs are 4,800 files that the server does not need, and slow vsce to minutes.
+$(CLIENT)/bundled/.installed: $(CLIENT)/requirements.txt | $(VENV)/pyvenv.cfg
+	rm -rf $(@D)
+	$(PIP) --target $(@D) --requirement $< --no-deps --no-compile \
+		--only-binary=:all: --implementation py --platform any --python-version 3.10
+	cd $(@D) && rm -rf bin jedi/third_party/typeshed/stubs jedi/third_party/django-stubs
+	touch $@
+
+$(CLIENT)/node_modules/.installed: $(CLIENT)/package.json $(CLIENT)/package-lock.json
+	@command -v npm >/dev/null || { echo "The extension needs Node.js 20 or newer, with npm." >&2; exit 2; }
+	cd $(CLIENT) && npm ci --no-audit --no-fund
+	touch $@
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
@@ -25,9 +81,13 @@ $(VENV)/pyvenv.cfg:
 
 # The installs are editable, so only a change to pyproject.toml calls for a new one.
 $(VENV)/.installed: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	$(PIP) --editable .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(PIP) --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-bench: $(VENV)/.installed-dev
+	$(PIP) --editable '.[dev,bench]'
+	touch $@

@@ -1,0 +1,58 @@
+// The interpreter chosen in Microsoft's Python extension, which need not be installed.
+
+import { setTimeout as sleep } from "node:timers/promises";
+import type { PythonExtension } from "@vscode/python-extension";
+import * as vscode from "vscode";
+
+const PATIENCE_MS = 5000;
+
+export class PythonExtensionChoice implements vscode.Disposable {
+  private readonly changed = new vscode.EventEmitter<void>();
+  private readonly subscriptions: vscode.Disposable[] = [this.changed];
+  private environments: PythonExtension["environments"] | undefined;
+  private ready: Promise<void> | undefined;
+  readonly onDidChange = this.changed.event;
+
+  constructor(private readonly log: vscode.LogOutputChannel) {
+    this.subscriptions.push(vscode.extensions.onDidChange(() => this.connect()));
+  }
+
+  async interpreter(scope: vscode.Uri | undefined): Promise<string | undefined> {
+    await this.connect();
+    const active = this.environments?.getActiveEnvironmentPath(scope);
+    // A bare "python" is what it answers while nothing is chosen.
+    if (!active || active.path === "python") {
+      return undefined;
+    }
+    // The path may be an environment's folder.
+    const environment = await Promise.race([
+      this.environments?.resolveEnvironment(active).catch(() => undefined),
+      sleep(PATIENCE_MS),
+    ]);
+    return environment?.executable.uri?.fsPath ?? active.path;
+  }
+
+  /** A slow start of that extension holds up ours only briefly: its choice then arrives as a change. */
+  private connect(): Promise<void> | undefined {
+    const extension = vscode.extensions.getExtension<PythonExtension>("ms-python.python");
+    if (extension && vscode.workspace.isTrusted) {
+      this.ready ??= Promise.race([this.follow(extension), sleep(PATIENCE_MS)]);
+    }
+    return this.ready;
+  }
+
+  private async follow(extension: vscode.Extension<PythonExtension>): Promise<void> {
+    try {
+      const { environments } = await extension.activate();
+      this.subscriptions.push(environments.onDidChangeActiveEnvironmentPath(() => this.changed.fire()));
+      this.environments = environments;
+      this.changed.fire();
+    } catch (error) {
+      this.log.warn(`The Python extension's interpreter is not available: ${error}`);
+    }
+  }
+
+  dispose(): void {
+    vscode.Disposable.from(...this.subscriptions).dispose();
+  }
+}

@@ -1,0 +1,51 @@
+// Rule pages are Markdown files that the server writes, so they open offline.
+
+import * as vscode from "vscode";
+import type { LanguageClient } from "vscode-languageclient/node";
+import { EXPLAIN, type RulePage } from "./protocol";
+
+/** The server's link would open the page's source. */
+export function linkToPreview({ code }: vscode.Diagnostic): void {
+  if (typeof code === "object") {
+    const query = JSON.stringify([code.value]);
+    code.target = vscode.Uri.from({ scheme: "command", path: "gradsight.explainRule", query });
+  }
+}
+
+export async function explainRule(client: LanguageClient, rule?: string): Promise<void> {
+  const page = rule ? (await pages(client, rule))[0] : await pickPage(client);
+  if (page) {
+    const uri = vscode.Uri.parse(page.uri);
+    const canPreview = vscode.extensions.getExtension("vscode.markdown-language-features");
+    await vscode.commands.executeCommand(canPreview ? "markdown.showPreviewToSide" : "vscode.open", uri);
+  }
+}
+
+function pages(client: LanguageClient, query?: string): Promise<RulePage[]> {
+  return client.sendRequest("workspace/executeCommand", { command: EXPLAIN, arguments: [{ query }] });
+}
+
+async function pickPage(client: LanguageClient): Promise<RulePage | undefined> {
+  const all = await pages(client);
+  const picker = vscode.window.createQuickPick<vscode.QuickPickItem & { page: RulePage }>();
+  const list = (shown: RulePage[], alwaysShow: boolean) => {
+    picker.items = shown.map((page) => ({ page, label: page.rule, detail: page.summary, alwaysShow }));
+  };
+  list(all, false);
+  picker.placeholder = "Choose a rule, or paste PyTorch's error message";
+  picker.matchOnDetail = true;
+  picker.onDidChangeValue(async (typed) => {
+    // The picker filters by a few words itself; only the server knows PyTorch's messages.
+    const matches = typed.trim().split(/\s+/).length > 2 ? await pages(client, typed) : [];
+    if (typed === picker.value) {
+      list(matches.length ? matches : all, matches.length > 0);
+    }
+  });
+  picker.show();
+  const page = await new Promise<RulePage | undefined>((resolve) => {
+    picker.onDidAccept(() => resolve(picker.selectedItems[0]?.page));
+    picker.onDidHide(() => resolve(undefined));
+  });
+  picker.dispose();
+  return page;
+}

@@ -1,0 +1,166 @@
+// Starts the bundled server, and keeps it on the right Python.
+
+import * as vscode from "vscode";
+import {
+  DidChangeConfigurationNotification,
+  LanguageClient,
+  type LanguageClientOptions,
+  State,
+} from "vscode-languageclient/node";
+import { type Interpreters, ISOLATED, NO_PYTHON } from "./interpreters";
+import { STATUS } from "./protocol";
+import { linkToPreview } from "./rulePages";
+import { OPEN_SETTING, type ServerState, type StatusItem } from "./status";
+
+const STATES: Record<State, ServerState> = {
+  [State.Starting]: "starting",
+  [State.Running]: "running",
+  [State.Stopped]: "stopped",
+  [State.StartFailed]: "stopped",
+};
+
+export class Server {
+  private client: LanguageClient | undefined;
+  private python: string | undefined;
+  private complaint: string | undefined;
+  private lastChange: Promise<void> = Promise.resolve();
+
+  constructor(
+    private readonly bundle: string,
+    private readonly interpreters: Interpreters,
+    private readonly status: StatusItem,
+    private readonly log: vscode.LogOutputChannel,
+  ) {}
+
+  restart(): Promise<void> {
+    return this.inTurn(async () => {
+      await this.stopClient();
+      this.status.server("starting");
+      this.complaint = undefined;
+      await this.startClient(await this.findPython());
+    });
+  }
+
+  followInterpreter(): Promise<void> {
+    return this.inTurn(async () => {
+      const python = await this.findPython();
+      if (python === this.python && this.client?.isRunning()) {
+        await this.client.sendNotification(DidChangeConfigurationNotification.type, { settings: null });
+      } else {
+        await this.stopClient();
+        await this.startClient(python);
+      }
+    });
+  }
+
+  stop(): Promise<void> {
+    return this.inTurn(() => this.stopClient());
+  }
+
+  /** The client once it runs. If it cannot, the user has been told why. */
+  async running(): Promise<LanguageClient | undefined> {
+    await this.lastChange;
+    if (!this.client?.isRunning()) {
+      await this.restart();
+    }
+    return this.client?.isRunning() ? this.client : undefined;
+  }
+
+  /** One change at a time, or two quick ones would leave two servers. */
+  private inTurn(change: () => Promise<void>): Promise<void> {
+    this.lastChange = this.lastChange.then(change).catch((error) => this.log.error(String(error)));
+    return this.lastChange;
+  }
+
+  private async findPython(): Promise<string | undefined> {
+    const { python, brokenSetting } = await this.interpreters.forServer();
+    const complaint = [
+      python ? "" : NO_PYTHON,
+      brokenSetting ? `gradsight.interpreter is "${brokenSetting}", which does not run as Python 3.` : "",
+    ]
+      .join(" ")
+      .trim();
+    if (complaint && complaint !== this.complaint) {
+      void offerSetting(
+        complaint,
+        python ? vscode.window.showWarningMessage : vscode.window.showErrorMessage,
+      );
+    }
+    this.complaint = complaint;
+    return python;
+  }
+
+  private async startClient(python: string | undefined): Promise<void> {
+    this.python = python;
+    if (!python) {
+      this.status.server("no Python");
+      return;
+    }
+    this.log.info(`Starting the server on ${python}`);
+    const launch = {
+      command: python,
+      args: [...ISOLATED, this.bundle, "server"],
+      options: { cwd: this.bundle },
+    };
+    const client = new LanguageClient("gradsight", launch, this.clientOptions());
+    this.client = client;
+    client.onDidChangeState(({ newState }) => {
+      if (client === this.client) {
+        this.status.server(STATES[newState], python);
+      }
+    });
+    client.onNotification(STATUS, (status) => this.status.probe(status));
+    await client.start();
+  }
+
+  private async stopClient(): Promise<void> {
+    const client = this.client;
+    this.client = undefined;
+    await client?.dispose().catch((error) => this.log.warn(String(error)));
+  }
+
+  private clientOptions(): LanguageClientOptions {
+    const trusted = vscode.workspace.isTrusted;
+    return {
+      documentSelector: ["file", "untitled", "vscode-notebook-cell"].map((scheme) => ({
+        scheme,
+        language: "python",
+      })),
+      outputChannel: this.log,
+      initializationOptions: () => ({
+        settings: vscode.workspace.getConfiguration().get("gradsight"),
+        trusted,
+      }),
+      middleware: {
+        handleDiagnostics: (uri, diagnostics, next) => {
+          diagnostics.forEach(linkToPreview);
+          next(uri, diagnostics);
+        },
+        workspace: {
+          configuration: ({ items }) =>
+            Promise.all(
+              items.map(({ section, scopeUri }) =>
+                section === "gradsight"
+                  ? this.settings(scopeUri ? vscode.Uri.parse(scopeUri) : undefined)
+                  : null,
+              ),
+            ),
+        },
+      },
+    };
+  }
+
+  private async settings(scope: vscode.Uri | undefined): Promise<object> {
+    const interpreter = await this.interpreters.chosen(scope);
+    return { ...vscode.workspace.getConfiguration(undefined, scope).get<object>("gradsight"), interpreter };
+  }
+}
+
+async function offerSetting(
+  message: string,
+  show: (message: string, button: string) => Thenable<string | undefined>,
+): Promise<void> {
+  if (await show(message, "Open the Setting")) {
+    await vscode.commands.executeCommand(OPEN_SETTING.command, ...OPEN_SETTING.arguments);
+  }
+}
