@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gradsight.rules.catalog import RULES
+from gradsight.rules.catalog import RULES, STATIC_RULES
 from harness import run
 
 TOOL = runpy.run_path(str(Path(__file__).parents[2] / "server" / "tools" / "write_rule_pages.py"))
@@ -21,7 +21,7 @@ def test_the_page_is_up_to_date():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", STATIC_RULES)
 def test_examples(name, workspace):
     (start,), (wrong, right) = examples(TOOL["INTRODUCTION"]), examples(RULES[name].__doc__)
     assert workspace.open(right, start).findings == []

@@ -16,6 +16,7 @@ from gradsight.cli.status import FOUND, INTERRUPTED, WRONG_USE, WrongUse
 # Each is a module here with `add_arguments` and `run`. Only the one that runs is loaded.
 COMMANDS = {
     "check": "find faults in Python files and notebooks, without running them",
+    "probe": "run a script for two steps, and report what backward really does",
     "explain": "show a rule's page, or find it from PyTorch's error message",
     "server": "run the language server over stdio",
 }
@@ -56,6 +57,10 @@ def _run(words: list[str]) -> int:
     description = f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}."
     parser = argparse.ArgumentParser(prog=f"gradsight {name}", description=description, allow_abbrev=False)
     command.add_arguments(parser)
+    if name == "probe":  # what follows `--` is the script's
+        split = words.index("--") if "--" in words else len(words)
+        parser.set_defaults(args=words[split + 1 :])
+        words = words[:split]
     # Flags may stand between paths. That mode of argparse mishandles `--`.
     is_mixed = name == "check" and "--" not in words
     status: int = command.run(parser.parse_intermixed_args(words) if is_mixed else parser.parse_args(words))

@@ -12,18 +12,18 @@ from gradsight.source.text import Edit, UnreadableSource, apply_edits, line_afte
 MAX_TRIALS = 16
 
 
-def verified_fixes(analysis: Analysis, finding: Finding) -> list[Fix]:
-    """The fixes that work, the preferred one first."""
+def verified_fixes(analysis: Analysis, finding: Finding, script: Path | None = None) -> list[Fix]:
+    """The fixes that work, the preferred one first. `script` is for a finding that only the probe made."""
     offered: list[Fix] = []
     for fix in finding.proposals[:MAX_TRIALS]:
         is_covered = fix.group and any(other.group == fix.group for other in offered)
-        if not is_covered and _works(analysis, finding, fix):
+        if not is_covered and _works(analysis, finding, fix, script or analysis.script_of(finding)):
             offered.append(fix)
     return offered
 
 
-def _works(analysis: Analysis, finding: Finding, fix: Fix) -> bool:
-    project, script = analysis.project, analysis.script_of(finding)
+def _works(analysis: Analysis, finding: Finding, fix: Fix, script: Path) -> bool:
+    project = analysis.project
     paths = {edit.span.path for edit in fix.edits}
     if any(project.is_installed(path) and path != script for path in paths):
         return False

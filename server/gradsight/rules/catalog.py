@@ -6,6 +6,7 @@ from types import ModuleType
 
 from gradsight.domain.events import Trace
 from gradsight.rules import (
+    backward_fails,
     backward_on_non_tensor,
     backward_twice,
     deprecated_reduction,
@@ -18,7 +19,9 @@ from gradsight.rules import (
     kl_div_reduction,
     loss_broadcast,
     missing_zero_grad,
+    non_finite_value,
     non_scalar_backward,
+    parameter_without_gradient,
     partial_backward,
     step_order,
     unscaled_accumulation,
@@ -27,7 +30,7 @@ from gradsight.rules import (
 )
 from gradsight.rules.findings import Finding, distinct
 
-RULES: dict[str, ModuleType] = {
+STATIC_RULES: dict[str, ModuleType] = {
     rule.NAME: rule
     for rule in (
         non_scalar_backward,
@@ -50,7 +53,12 @@ RULES: dict[str, ModuleType] = {
         deprecated_reduction,
     )
 }
+# Only a run shows these, so their files hold just their pages.
+PROBE_RULES: dict[str, ModuleType] = {
+    rule.NAME: rule for rule in (non_finite_value, parameter_without_gradient, backward_fails)
+}
+RULES = STATIC_RULES | PROBE_RULES
 
 
 def check_all(trace: Trace) -> list[Finding]:
-    return distinct(finding for rule in RULES.values() for finding in rule.check(trace))
+    return distinct(finding for rule in STATIC_RULES.values() for finding in rule.check(trace))

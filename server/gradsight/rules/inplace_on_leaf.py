@@ -97,11 +97,11 @@ def _finding(trace: Trace, event: ForbiddenWrite, verdict: Verdict) -> Finding:
     if getattr(getattr(event.target.site.node, "func", None), "attr", "") in ("expand", "expand_as"):
         return finding  # its elements overlap, so no write to it can work
     if is_trained and event.write.switch is None:
-        return finding.propose(_under_no_grad(rewrites.statement_of(site)))
+        return finding.propose(under_no_grad(rewrites.statement_of(site)))
     return finding.propose(*out_of_place.fixes(trace, event.write))
 
 
-def _under_no_grad(statement: Site) -> Fix | None:
+def under_no_grad(statement: Site) -> Fix | None:
     indent, file, node = rewrites.indent_of(statement), statement.file, statement.node
     binds_name = isinstance(node, ast.Assign) and not all(isinstance(t, ast.Subscript) for t in node.targets)
     if indent is None or binds_name or not isinstance(node, ast.Assign | ast.AugAssign | ast.Expr):

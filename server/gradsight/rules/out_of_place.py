@@ -36,9 +36,9 @@ def fixes(trace: Trace, write: Write) -> Iterator[Fix]:
     elif write.changes_type:
         pass  # the out-of-place form would give another dtype
     elif isinstance(site.node, ast.AugAssign):
-        yield _expand(site, site.node)
+        yield expanded(site, site.node)
     elif isinstance(site.node, ast.Call) and write.operation.endswith("_"):
-        yield _pure_method(site, site.node)
+        yield pure_method(site, site.node)
     if (target := _written_variable(write)) is not None:
         yield from _copies(rewrites.statement_of(site), target.text, copied_reads(write))
 
@@ -60,7 +60,7 @@ def _is_repeatable(node: ast.expr) -> bool:
     return not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node))
 
 
-def _expand(site: Site, node: ast.AugAssign) -> Fix:
+def expanded(site: Site, node: ast.AugAssign) -> Fix:
     """`x += y` becomes `x = x + y`."""
     target, value, symbol = site.at(node.target), site.at(node.value), _SYMBOLS.get(type(node.op))
     gap = site.file.text_between(target.span.end, value.span.start)
@@ -85,7 +85,7 @@ def _is_for_effect(site: Site) -> bool:
     return isinstance(node, ast.Expr)
 
 
-def _pure_method(site: Site, node: ast.Call) -> Fix:
+def pure_method(site: Site, node: ast.Call) -> Fix:
     """`x.mul_(2)` becomes `x.mul(2)`, and as a statement `x = x.mul(2)`."""
     name = node.func.attr[:-1] if isinstance(node.func, ast.Attribute) else ""
     owner = rewrites.receiver(site)

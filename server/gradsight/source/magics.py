@@ -34,6 +34,17 @@ def parse_notebook(notebook: Notebook) -> Parsed:
     return whole
 
 
+def as_script(notebook: Notebook) -> str:
+    """Plain Python for the probe to run, with the same positions."""
+    result: list[str] = []
+    for cell in notebook.cells:
+        lines, _ = _as_python(cell.lines)
+        first = next((line for line in lines if line.strip()[:1] not in ("", "#")), "")
+        result += [""] * (cell.first_line - 1 - len(result))
+        result[cell.first_line - 2 :] = ["if True:" if first[:1] in (" ", "\t") else "", *lines]
+    return "\n".join(result) + "\n"
+
+
 def _parse_cell(cell: Cell) -> Parsed:
     """Line 1 of the result is the marker line, and the cell follows it."""
     lines, unknown = _as_python(cell.lines)

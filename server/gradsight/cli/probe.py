@@ -1,0 +1,129 @@
+"""`gradsight probe`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+from gradsight.cli import probe_output
+from gradsight.cli.selection import Configuration
+from gradsight.cli.status import CLEAN, FOUND, INCONCLUSIVE, WrongUse
+from gradsight.cli.terminal import Terminal
+from gradsight.ide.analysis import Analysis
+from gradsight.ide.settings import DEVICES, Settings
+from gradsight.probe.entry import request_for
+from gradsight.probe.interpreter import NoInterpreter, find_interpreter
+from gradsight.probe.report import Report
+from gradsight.probe.request import DEFAULT_TIMEOUT, Request
+from gradsight.probe.result import Result, result_of
+from gradsight.probe.runner import Prober
+from gradsight.project.files import Project, root_of
+from gradsight.source.text import UnreadableSource
+
+_STATUS = {"passed": CLEAN, "failed": FOUND, "inconclusive": INCONCLUSIVE}
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, not {text!r}")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [FILE | -m MODULE] [options] [-- ARGS]"
+    parser.epilog = "What follows `--` goes to the script. The files that it writes are thrown away."
+    add = parser.add_argument
+    add("file", nargs="?", metavar="FILE", help="a script or notebook (default: the configured entry)")
+    add("-m", dest="module", metavar="MODULE", help="run a module, as `python -m` does")
+    add(
+        "--call",
+        metavar="EXPRESSION",
+        help="import the file, evaluate this, and run a backward from the result",
+    )
+    add("--python", metavar="PATH", help="default: the active environment's, the project's .venv, then PATH")
+    add("--device", choices=DEVICES, help="default: auto, which is CUDA, else MPS, else the CPU")
+    add("--replicas", type=_count, metavar="N", help="rehearse DataParallel over N devices")
+    add("--timeout", type=_seconds, metavar="SECONDS", help=f"default: {DEFAULT_TIMEOUT:g}")
+    add("--output-format", choices=("full", "json"), default="full", help="default: full")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder, configuration = Path.cwd(), Configuration(None, None)
+    given = Path(os.path.abspath(arguments.file)) if arguments.file else None
+    settings = configuration.of(given or folder / "_")
+    script = _script(arguments, given, settings)
+    root = root_of(script) if script and not script.is_relative_to(folder) else folder
+    project = Project(
+        min(root, root_of(script or folder / "_"), key=lambda p: len(p.parts)), src=settings.src
+    )
+    analysis = Analysis(project)
+    try:
+        python = find_interpreter(arguments.python, folder, script and script.parent)
+        request = _request(arguments, settings, analysis, python, script)
+    except NoInterpreter as error:
+        if arguments.python:
+            raise WrongUse(f"--python: {error}") from error
+        reason = f"No Python was found: {error}. Name one that has PyTorch with --python."
+        report, result = None, Result("inconclusive", reason)
+    except UnreadableSource as error:
+        report, result = None, Result("inconclusive", f"{arguments.file} cannot be run: {error}.")
+    else:
+        report = _follow(request)
+        result = result_of(report, analysis, configuration.of)
+    if arguments.output_format == "json":
+        print(json.dumps(probe_output.as_json(result, report, project), indent=2))
+    else:
+        probe_output.print_full(Terminal(sys.stdout), result, project)
+    return _STATUS[result.verdict]
+
+
+def _script(arguments: argparse.Namespace, given: Path | None, settings: Settings) -> Path | None:
+    if arguments.module:
+        if given:
+            raise WrongUse("give a file or -m, not both; the script's own arguments go after `--`")
+        return None
+    script = given or settings.probe.entry
+    if script is None:
+        raise WrongUse("name a file or -m MODULE, or set `entry` in [tool.gradsight.probe]")
+    if not os.path.isfile(script):
+        cause = "it is a folder; name the script in it" if os.path.isdir(script) else "no such file"
+        raise WrongUse(f"{arguments.file or script}: {cause}")
+    return script
+
+
+def _request(
+    arguments: argparse.Namespace, settings: Settings, analysis: Analysis, python: Path, script: Path | None
+) -> Request:
+    flags = {name: getattr(arguments, name) for name in ("device", "replicas", "timeout")}
+    settings = settings.overridden({"probe": {**flags, "args": arguments.args or None}}, Path.cwd())
+    target = script or arguments.module
+    return request_for(analysis, target, settings, python, Path.cwd(), arguments.call, bool(arguments.args))
+
+
+def _follow(request: Request) -> Report:
+    """The program's own output goes to stderr."""
+
+    def show(text: str) -> None:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except (OSError, ValueError, AttributeError):
+            pass  # nobody reads it
+
+    report = Prober().run(request, on_output=show)
+    if report.output and not report.output.endswith("\n"):
+        show("\n")
+    return report

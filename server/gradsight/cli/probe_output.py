@@ -1,0 +1,74 @@
+"""A probe's result, for people and as JSON."""
+
+from __future__ import annotations
+
+import math
+
+from gradsight.cli import text_output
+from gradsight.cli.machine_output import finding_as_json
+from gradsight.cli.reports import Report, place_in, shown
+from gradsight.cli.terminal import Terminal
+from gradsight.probe import report as runs
+from gradsight.probe.result import ObservedLoss, Result
+from gradsight.project.files import Project
+
+_STYLES = {"passed": "good", "failed": "error", "inconclusive": "warning"}
+
+
+def _reports(result: Result, project: Project) -> list[Report]:
+    return [Report(seen.finding, seen.severity, seen.fixes, project) for seen in result.findings]
+
+
+def as_json(result: Result, run: runs.Report | None, project: Project) -> dict[str, object]:
+    return {
+        "verdict": result.verdict,
+        "reason": result.reason,
+        "device": result.device or None,
+        "findings": [finding_as_json(report) for report in _reports(result, project)],
+        "losses": [_loss_as_json(loss, project) for loss in result.losses],
+        "static_findings": [
+            {**finding_as_json(Report(finding, severity, [], project)), "status": status}
+            for finding, severity, status in result.static
+        ],
+        "simulated_replicas": result.simulated_replicas,
+        "backward_calls": run.backwards if run else 0,
+        "optimizer_steps": run.steps if run else 0,
+        "python": run and str(run.request.python),
+        "notes": result.notes,
+    }
+
+
+def _loss_as_json(loss: ObservedLoss, project: Project) -> dict[str, object]:
+    span, cell = place_in(project, loss.span)
+    return {
+        "path": shown(span.path),
+        **({} if cell is None else {"cell": cell}),
+        "line": span.start.line,
+        "column": span.start.column,
+        "name": loss.name,
+        "shape": loss.shape,
+        "value": loss.value if math.isfinite(loss.value) else str(loss.value),  # JSON has no NaN
+        "reduction": loss.reduction,
+        "requires_grad": loss.requires_grad,
+        "backward": loss.is_backward,
+    }
+
+
+def print_full(terminal: Terminal, result: Result, project: Project) -> None:
+    for report in _reports(result, project):
+        text_output.print_full(terminal, report)
+    losses = [
+        (loss.span, f"{'backward of ' * loss.is_backward}{loss.name}: {loss.summary}")
+        for loss in result.losses
+    ]
+    static = [(finding.span, f"{finding.rule}: {status}") for finding, _, status in result.static]
+    for heading, rows in (("Losses observed", losses), ("Findings of the analysis", static)):
+        if rows:
+            terminal.print((heading, "bold"))
+            for span, text in rows:
+                terminal.print("  ", (f"{place_in(project, span)}:", "margin"), f" {text}")
+            terminal.print()
+    for text in result.notes:
+        terminal.paragraph(("note: ", "hint"), text)
+    where = f" on {result.device}" if result.device else ""
+    terminal.paragraph((f"{result.verdict.capitalize()}{where}: ", _STYLES[result.verdict]), result.reason)

@@ -1,0 +1,124 @@
+"""Why a run proved nothing, and what to try."""
+
+from __future__ import annotations
+
+import re
+import signal
+
+from gradsight.probe.report import Error, Report
+
+_OTHER_PYTHON = "choose another interpreter with --python or the `interpreter` setting"
+_ARGUMENTS = "Give the script its arguments after `--`, or as `args` in [tool.gradsight.probe]."
+_SMALLER = "Pass a smaller batch size to the script, or free some memory."
+_CALL = "probe one module with --call"
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.I)
+_NEEDS_GPU = re.compile(r"\bCUDA\b|NVIDIA|\bNCCL\b|\bGPUs?\b")
+_NEEDS_LAUNCHER = re.compile(r"\b(LOCAL_RANK|RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT)\b")
+
+
+def why_inconclusive(report: Report) -> str:
+    request = report.request
+    if report.ending == "cancelled":
+        return "The probe was cancelled."
+    if report.ending == "timeout":
+        stage = f"after {report.work}" if report.backwards else "before the first backward"
+        return (
+            f"Timed out after {request.timeout:g} s, {stage if report.device else 'while loading PyTorch'}. "
+            f"Raise --timeout, pass arguments that load less data, or {_CALL}."
+        )
+    if report.ending == "died":
+        return _death(report)
+    if report.error is not None:
+        explain = _unprepared if report.ending == "unprepared" else _crash
+        return explain(report, report.error)
+    if report.steps:
+        return "The optimizer stepped, but no backward ran before it. Check that the loop calls backward()."
+    return (
+        "The program ended without a backward, so there was nothing to check. "
+        f"Probe the script that trains, pass the arguments that make it train, or {_CALL}."
+    )
+
+
+def _last_output(report: Report) -> str:
+    lines = report.output.strip().splitlines()
+    return f" Its last output: {_one_line(lines[-1])}" if lines else ""
+
+
+def _one_line(text: str, limit: int = 400) -> str:
+    line = " ".join(text.split())
+    line = line if len(line) <= limit else line[: limit - 1] + "…"
+    return line if line.endswith((".", "?", "!", "…")) else line + "."
+
+
+def _death(report: Report) -> str:
+    status = report.status
+    if status is None or status >= 0:
+        how = "ended abruptly" if status is None else f"exited abruptly with status {status}"
+    else:
+        how = f"was killed by a signal ({signal.strsignal(-status) or -status})"
+    if status == -9:
+        return f"The program {how}, most likely for running out of memory. {_SMALLER}"
+    if not report.device:
+        return (
+            f"{report.request.python} {how} before it had loaded PyTorch.{_last_output(report)} "
+            f"Check that it can `import torch`, or {_OTHER_PYTHON}."
+        )
+    return f"The program {how}.{_last_output(report)} Run it with `python -X faulthandler` to see where."
+
+
+def _unprepared(report: Report, error: Error) -> str:
+    python, message = report.request.python, _one_line(error.message)
+    match error.types[0]:
+        case "NoInterpreter":
+            return f"{python} cannot be started: {message} Repair it, or {_OTHER_PYTHON}."
+        case "NoTorch":
+            return f"{python} cannot import torch: {message} Install PyTorch there, or {_OTHER_PYTHON}."
+        case "TooOld":
+            return f"{message} Upgrade it, or {_OTHER_PYTHON}."
+        case "Unusable":
+            return message
+    return f"The probe could not start: {message} Check the working directory and the temporary folder."
+
+
+def _crash(report: Report, error: Error) -> str:
+    place = f" at {error.stack[0].path.name}:{error.stack[0].line}" if error.stack else ""
+    if "SystemExit" in error.types:
+        if error.message.isdigit():
+            cause = f"The program exited with status {error.message}{place}.{_last_output(report)}"
+        else:
+            cause = f"The program exited{place}: {_one_line(error.message)}"
+        return f"{cause} {_ARGUMENTS}"
+    name = error.types[0]
+    cause = f"{name}{place}: {_one_line(error.message)}" if error.message else f"{name}{place}."
+    return f"{cause} {_advice(report, error)}"
+
+
+def _advice(report: Report, error: Error) -> str:
+    types, text = set(error.types), error.chain or error.message
+    if types & {"MemoryError", "OutOfMemoryError"} or _OUT_OF_MEMORY.search(text):
+        return f"It ran out of memory. {_SMALLER}"
+    if "ImportError" in types:
+        if "relative import" in text:
+            return "Run it as a module, with -m."
+        return f"Install what is missing into {report.request.python}, or {_OTHER_PYTHON}."
+    if "FileNotFoundError" in types or re.search(r"No such file|not found|does not exist", text):
+        return (
+            f"It ran in {report.request.folder}. "
+            f"Put the data in place, pass its path as an argument, or {_CALL}."
+        )
+    if "PermissionError" in types or re.search(r"Permission denied|[Rr]ead-?only", text):
+        return (
+            "The probe refuses a write that it cannot redirect. "
+            f"Pass an argument that turns it off, or {_CALL}."
+        )
+    if "EOFError" in types and "reading a line" in text:
+        return f"The probe has no input to give. {_ARGUMENTS}"
+    if "SyntaxError" in types:
+        return f"Correct it, or if {report.request.python} is too old for it {_OTHER_PYTHON}."
+    if _NEEDS_LAUNCHER.search(text):
+        return "It expects torchrun. Set RANK=0, LOCAL_RANK=0 and WORLD_SIZE=1 to run it as one process."
+    if report.device != "cuda" and _NEEDS_GPU.search(text):
+        return f"It needs more of a GPU than the probe can stand in for. Probe it on one, or {_CALL}."
+    if "IndexError" in types and not report.request.args and "list index" in text and not report.backwards:
+        return f"Mend it if it is the program's own error. It may also lack arguments. {_ARGUMENTS}"
+    return "That is none of the faults that gradsight knows. Mend it or the set-up, and probe again."

@@ -1,0 +1,161 @@
+"""What to run for a file, which may be a library."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from pathlib import Path
+
+from gradsight.ide.analysis import Analysis
+from gradsight.ide.settings import Settings
+from gradsight.probe.request import DEFAULT_TIMEOUT, Request
+from gradsight.probe.static import predicts_crash
+from gradsight.project.callers import MAX_PROJECT_ENTRIES
+from gradsight.project.discovery import nearby_files
+from gradsight.project.files import Project
+from gradsight.source.files import SourceFile, own_nodes
+from gradsight.source.magics import as_script
+from gradsight.source.notebooks import is_notebook
+from gradsight.source.text import UnreadableSource
+
+IMPORT_LEVELS = 4
+MAX_IMPORTERS = 60
+_TRAINS = {"backward", "manual_backward", "fit", "step"}
+
+
+def script_for(project: Project, path: Path, entry: Path | None = None) -> Path | None:
+    """The file itself if it trains, else the configured entry, else the likeliest script that imports it."""
+    file = _parsed(project, path)
+    if file is None or is_notebook(path) or (_is_script(file) and _trains(file)):
+        return path
+    if entry is not None:
+        return entry
+    scripts = [other for other in _importers(project, path) if _is_script(other)]
+    # A library's own `__main__` is mostly a demonstration, which runs no backward.
+    scripts += [file] if _is_script(file) else []
+    best = min(scripts, key=lambda script: (_is_test(script.path), not _trains(script)), default=None)
+    return best.path if best else None
+
+
+def request_for(
+    analysis: Analysis,
+    target: Path | str,
+    settings: Settings,
+    python: Path,
+    folder: Path,
+    call: str | None = None,
+    forces_args: bool = False,
+) -> Request:
+    """For a file, or the name of a module, with the project's unsaved texts. May raise UnreadableSource."""
+    project, probe, roots = analysis.project, settings.probe, list(settings.src)
+    script, module = (target, None) if isinstance(target, Path) else (None, target)
+    unsaved = {path: text for path, text in project.unsaved.items() if not is_notebook(path)}
+    # The configured arguments are the entry's, if there is one.
+    takes_args = forces_args or (not call and (probe.entry in (None, script) or script is None))
+    if script is not None:
+        roots += [root for root in project.import_roots(script) if not (root / "__init__.py").exists()]
+        if is_notebook(script):
+            notebook = project.file(script).notebook
+            unsaved[script] = as_script(notebook) if notebook else ""
+        elif levels := _relative_levels(project, script):  # then it runs only as a module
+            root = script.parents[min(levels, len(script.parents) - 1)]
+            while (root / "__init__.py").exists() and root != root.parent:
+                root = root.parent
+            module = ".".join(script.with_suffix("").relative_to(root).parts)
+            script, roots = None, [root, *roots]
+    args = probe.args if takes_args else ()
+    choices = probe.device or "auto", probe.replicas or 1, probe.timeout or DEFAULT_TIMEOUT
+    file = target if isinstance(target, Path) else _module_file(project, folder, target)
+    expects_crash = bool(file and not call and predicts_crash(analysis, file, settings))
+    ordered = tuple(dict.fromkeys(roots))
+    return Request(python, folder, script, module, call, args, *choices, ordered, unsaved, expects_crash)
+
+
+def _module_file(project: Project, folder: Path, name: str) -> Path | None:
+    *packages, last = name.split(".")
+    found = project.find_in(folder.joinpath(*packages), last)
+    return found if found and found.suffix == ".py" else None
+
+
+def _relative_levels(project: Project, path: Path) -> int:
+    file = _parsed(project, path)
+    nodes = own_nodes(file.tree) if file else ()
+    return max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
+
+
+def _parsed(project: Project, path: Path) -> SourceFile | None:
+    try:
+        return project.file(path)
+    except UnreadableSource:
+        return None
+
+
+def _is_test(path: Path) -> bool:
+    return path.name.startswith("test_") or path.stem.endswith("_test") or path.parent.name == "tests"
+
+
+def _called_name(node: ast.AST) -> str:
+    callee = getattr(node, "func", None)
+    return str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
+
+
+def _trains(file: SourceFile) -> bool:
+    names = (_called_name(node).lower() for node in ast.walk(file.tree))
+    return any(name in _TRAINS or "train" in name.replace("pretrained", "") for name in names)
+
+
+def _is_script(file: SourceFile) -> bool:
+    """Whether running it does more than define things."""
+    defined = {node.name for node in file.tree.body if isinstance(node, ast.FunctionDef)}
+    for node in own_nodes(file.tree):
+        name = _called_name(node)
+        if isinstance(node, ast.Constant) and node.value == "__main__":
+            return True
+        if name in _TRAINS or name.startswith(("train", "run", "main")):
+            return True
+        if isinstance(node, ast.Expr) and _called_name(node.value) in defined:
+            return True
+    return False
+
+
+def _importers(project: Project, path: Path) -> Iterator[SourceFile]:
+    """The files that import `path`, the direct ones first."""
+    seen, level = {path}, [path]
+    candidates = list(nearby_files(project.root, MAX_PROJECT_ENTRIES))
+    for _ in range(IMPORT_LEVELS):
+        words = {file.parent.name if file.stem == "__init__" else file.stem for file in level}
+        found = []
+        for other in candidates:
+            if other in seen or len(seen) > MAX_IMPORTERS:
+                continue
+            file = _parsed(project, other) if any(project.mentions(other, word) for word in words) else None
+            if file is not None and not set(level).isdisjoint(_imported(project, file)):
+                seen.add(other)
+                found.append(other)
+                yield file
+        level = found
+
+
+def _imported(project: Project, file: SourceFile) -> Iterator[Path]:
+    for node in ast.walk(file.tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _along(project, file, 0, alias.name)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                yield from _along(project, file, node.level, f"{node.module or ''}.{alias.name}".lstrip("."))
+
+
+def _along(project: Project, file: SourceFile, level: int, name: str) -> Iterator[Path]:
+    """Every module that importing a dotted name runs."""
+    first, *rest = name.split(".")
+    if level > len(file.path.parents):
+        return
+    if level:
+        found = project.find_in(file.path.parents[level - 1], first)
+    else:
+        found = project.find_import(first, file.path, file.path)
+    while found is not None:
+        yield found
+        package = found.parent if found.name == "__init__.py" else found
+        found = project.find_in(package, rest.pop(0)) if rest and package.suffix != ".py" else None

@@ -1,0 +1,77 @@
+"""From an instruction that ran to the code that it stands for."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+
+from gradsight.probe.report import Place
+from gradsight.project.files import Project
+from gradsight.source.files import Located, Site
+from gradsight.source.text import UnreadableSource
+
+Wanted = Callable[[Located], bool]
+_OPERATIONS = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript, ast.Compare, ast.UnaryOp)
+
+
+def calling(*names: str) -> Wanted:
+    def is_wanted(node: Located) -> bool:
+        callee = getattr(node, "func", None)
+        return (getattr(callee, "attr", None) or getattr(callee, "id", None)) in names
+
+    return is_wanted
+
+
+def is_write(node: Located) -> bool:
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.ctx, ast.Store)
+    name = getattr(getattr(node, "func", None), "attr", "")
+    return isinstance(node, ast.AugAssign) or name.endswith("_") or name == "step"
+
+
+def site_at(project: Project, place: Place, wanted: Wanted | None = None) -> Site | None:
+    """`wanted` chooses among the code of a line, where the interpreter gave no columns."""
+    try:
+        file = project.file(place.path)
+    except UnreadableSource:
+        return None
+    around = _around(file.tree, place.line)
+    same_end = [n for n in around if (n.end_lineno, n.end_col_offset) == (place.end_line, place.end_column)]
+    exact = [node for node in same_end if (node.lineno, node.col_offset) == (place.line, place.column)]
+    # Of a method call over several lines, Python gives the part from the method's name on.
+    tails = [node for node in same_end if isinstance(node, ast.Call | ast.Attribute)]
+    simple = [node for node in around if not hasattr(node, "body") or isinstance(node, ast.expr)]
+    chosen = [node for node in simple if wanted is not None and wanted(node)]
+    operations = [node for node in simple if isinstance(node, _OPERATIONS)]
+    starting = [node for node in operations if node.lineno == place.line]
+    node = next(
+        iter([*exact[::-1], *tails[::-1], *chosen, *starting, *operations, *simple, *around[::-1]]), None
+    )
+    return Site(file, _header(node)) if node is not None else None
+
+
+def _around(tree: ast.AST, line: int) -> list[Located]:
+    """The nodes that cover a line, the outer ones first."""
+    found: list[ast.AST] = [tree]
+    for node in found:
+        found += [
+            child
+            for child in ast.iter_child_nodes(node)
+            if _first_line(child, line) <= line <= (getattr(child, "end_lineno", None) or line)
+        ]
+    return [node for node in found if isinstance(node, ast.expr | ast.stmt)]
+
+
+def _first_line(node: ast.AST, otherwise: int) -> int:
+    return int(getattr(next(iter(getattr(node, "decorator_list", ())), node), "lineno", otherwise))
+
+
+def _header(node: Located) -> Located:
+    """Python 3.11 places the test of a condition at its whole statement."""
+    if isinstance(node, ast.If | ast.While | ast.Assert | ast.IfExp):
+        return node.test
+    if isinstance(node, ast.For):
+        return node.iter
+    if isinstance(node, ast.With):
+        return node.items[0].context_expr
+    return node

@@ -1,0 +1,123 @@
+"""What a run told of itself, read from the lines of JSON that `probe_runtime/channel.py` writes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from gradsight.probe.request import Request
+
+Json = dict[str, Any]
+Ending = Literal["stopped", "finished", "crashed", "unprepared", "died", "timeout", "cancelled"]
+
+
+class Place(NamedTuple):
+    """An instruction of the user's. Python before 3.11 gives no columns, which count bytes from 0."""
+
+    path: Path
+    line: int
+    end_line: int
+    column: int | None = None
+    end_column: int | None = None
+
+
+class Loss(NamedTuple):
+    place: Place
+    shape: tuple[int, ...]
+    value: float  # of many, their mean
+    reduction: str
+    requires_grad: bool
+    function: str  # "mse_loss", "backward", or "" where the program computes it
+
+
+class Fault(NamedTuple):
+    kind: str
+    stack: list[Place]  # the innermost first
+    error: str  # what PyTorch raised, if it did
+    links: dict[str, list[Place]]
+    facts: Json
+
+
+class Error(NamedTuple):
+    """The exception that ended the program, or what kept it from starting."""
+
+    types: list[str]  # its class, then the bases
+    message: str
+    stack: list[Place] = []  # noqa: RUF012
+    chain: str = ""  # with the messages of its causes
+
+
+@dataclass
+class Report:
+    request: Request
+    ending: Ending | None = None
+    error: Error | None = None
+    status: int | None = None  # of a process that died
+    script: Path | None = None
+    device: str = ""
+    torch: str = ""
+    simulated_replicas: int = 0
+    backwards: int = 0  # that completed
+    steps: int = 0
+    is_evaluation: bool = False  # it computed losses with grad mode off, and made no optimizer
+    losses: dict[tuple[Place, str], Loss] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
+    evidence: set[tuple[str, Path, int]] = field(default_factory=set)  # that a rule's bug is at a line
+    lines: dict[Path, set[int]] = field(default_factory=dict)  # that called torch
+    notes: list[str] = field(default_factory=list)
+    own_errors: list[str] = field(default_factory=list)  # tracebacks of the runtime's own faults
+    output: str = ""  # the end of what the program printed
+    seconds: float = 0.0
+
+    @property
+    def progress(self) -> str:
+        if not self.device:
+            return "loading PyTorch"
+        done = f": {self.work}" if self.backwards else ""
+        return f"running on {self.device}{done}"
+
+    @property
+    def work(self) -> str:
+        parts = [(self.backwards, "backward call"), (self.steps, "optimizer step")]
+        return " and ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in parts if count)
+
+    def take(self, event: Json) -> None:
+        match event["event"]:
+            case "started":
+                self.device, self.torch = event["device"], event["torch"]
+            case "script":
+                self.script = Path(event["path"])
+            case "simulated":
+                self.simulated_replicas = event["replicas"]
+            case "progress":
+                self.backwards = max(self.backwards, event["backwards"])
+                self.steps = max(self.steps, event["steps"])
+            case "note" if event["text"] not in self.notes:
+                self.notes.append(event["text"])
+            case "evaluation":
+                self.is_evaluation = True
+            case "internal":
+                self.own_errors.append(event["text"])
+            case "loss":
+                (place,) = _places([event["place"]])
+                facts = event["value"], event["reduction"], event["requires_grad"], event["function"]
+                self.losses[place, event["function"]] = Loss(place, tuple(event["shape"]), *facts)
+            case "fault":
+                links = {role: _places(places) for role, places in event["links"].items()}
+                stack = _places(event["stack"])
+                self.faults.append(Fault(event["kind"], stack, event["error"], links, event["facts"]))
+            case "evidence":
+                self.evidence.update((event["rule"], at.path, at.line) for at in _places(event["places"]))
+            case "lines":
+                for place in _places(event["places"]):
+                    self.lines.setdefault(place.path, set()).add(place.line)
+            case "end" if self.ending is None:
+                self.ending, self.status = event["how"], event.get("status")
+                if error := event.get("error"):
+                    stack = _places(error.get("stack", []))
+                    self.error = Error(error["types"], error["message"], stack, error.get("chain", ""))
+
+
+def _places(rows: list[list[Any]]) -> list[Place]:
+    return [Place(Path(path), *numbers) for path, *numbers in rows]

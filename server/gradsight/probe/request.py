@@ -1,0 +1,42 @@
+"""What to run, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+DEFAULT_TIMEOUT = 120.0
+EXTRA_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """Either `script` or `module` is given."""
+
+    python: Path
+    folder: Path  # the working directory
+    script: Path | None = None
+    module: str | None = None
+    call: str | None = None  # an expression, evaluated among the names of the script or module
+    args: tuple[str, ...] = ()
+    device: str = "auto"
+    replicas: int = 1
+    timeout: float = DEFAULT_TIMEOUT
+    import_roots: tuple[Path, ...] = ()  # searched after the interpreter's own
+    unsaved: Mapping[Path, str] = field(default_factory=dict, hash=False)
+    expects_crash: bool = False  # then a run that goes well for two steps goes a little further
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "script": self.script and str(self.script),
+            "module": self.module,
+            "folder": str(self.folder),
+            "call": self.call,
+            "args": self.args,
+            "device": self.device,
+            "replicas": self.replicas,
+            "extra_seconds": min(EXTRA_SECONDS, self.timeout / 4) if self.expects_crash else 0,
+            "import_roots": [str(root) for root in self.import_roots],
+            "unsaved": {str(path): text for path, text in self.unsaved.items()},
+        }

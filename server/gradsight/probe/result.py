@@ -1,0 +1,194 @@
+"""What a run means: its verdict, its findings with their fixes, and what it observed."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from gradsight.ide.analysis import Analysis
+from gradsight.ide.fixes import verified_fixes
+from gradsight.ide.settings import Settings
+from gradsight.ide.suppressions import reported
+from gradsight.probe.causes import why_inconclusive
+from gradsight.probe.findings import finding_of
+from gradsight.probe.places import calling, site_at
+from gradsight.probe.report import Fault, Loss, Place, Report
+from gradsight.probe.static import Status, status_of, twin_of
+from gradsight.project.files import Project
+from gradsight.rules import rewrites
+from gradsight.rules.findings import Finding, Fix, Severity, distinct
+from gradsight.source.faults import internal_error
+from gradsight.source.files import Site
+from gradsight.source.text import Span
+
+Verdict = Literal["passed", "failed", "inconclusive"]
+_FOLLOWS_FROM = {
+    "non-finite-value": ("wrong-loss-input",),
+    "parameter-without-gradient": ("unused-loss", "detached-loss", "step-order"),
+}
+
+
+class Observed(NamedTuple):
+    finding: Finding
+    severity: Severity  # as the settings have it
+    fixes: list[Fix]
+    static: Finding | None  # the analysis's finding that this one confirms, at the same span
+
+
+class Marked(NamedTuple):
+    finding: Finding
+    severity: Severity
+    status: Status
+
+
+class ObservedLoss(NamedTuple):
+    span: Span  # the code that computes it, or the backward call
+    name: str  # the variable, or else the code
+    name_span: Span | None  # of the variable, where it is assigned or given to backward
+    shape: tuple[int, ...]
+    value: float  # at the first pass; of many, their mean
+    reduction: str  # "mean", "sum", "batchmean", "none" or "unknown"
+    requires_grad: bool
+    is_backward: bool
+
+    @property
+    def summary(self) -> str:
+        value = f"{'mean' if self.shape else 'value'} {self.value:.4g}"
+        grad = "requires grad" if self.requires_grad else "no grad"
+        return f"shape {self.shape} · {value} · reduction: {self.reduction} · {grad}"
+
+
+@dataclass
+class Result:
+    verdict: Verdict
+    reason: str  # for an inconclusive run, the cause and what to try
+    device: str = ""  # empty if the run never got that far
+    simulated_replicas: int = 0
+    findings: list[Observed] = field(default_factory=list)
+    static: list[Marked] = field(default_factory=list)
+    losses: list[ObservedLoss] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    files: frozenset[Path] = frozenset()  # an edit to one of these outdates the result
+
+
+def result_of(
+    report: Report, analysis: Analysis, settings_of: Callable[[Path], Settings] = lambda _: Settings()
+) -> Result:
+    """`analysis` is of the texts that ran. Call it on the analysis's thread."""
+    project = analysis.project
+    script = report.script or report.request.script
+    for text in report.own_errors:
+        report.notes.append(f"Part of the run was not observed: {internal_error(RuntimeError(text))}")
+    static = _static_findings(report, analysis, script)
+    twins: dict[Finding, Finding | None] = {}
+    for finding in _findings(report, project, script):
+        twin = twins[finding] = twin_of(finding, static)
+        if twin is not None and twin.span != finding.span:
+            finding.span, finding.message, finding.related = twin.span, twin.message, list(twin.related)
+    statuses: dict[Finding, Status] = {
+        finding: "confirmed" if finding in twins.values() else status_of(finding, report, project)
+        for finding in static
+    }
+    twins |= {f: f for f, status in statuses.items() if status == "confirmed" and f not in twins.values()}
+    observed = []
+    for finding, severity in reported(_causes(distinct(twins)), project, settings_of):
+        twin = twins[finding]
+        fixes = verified_fixes(analysis, twin) if twin else verified_fixes(analysis, finding, script)
+        observed.append(Observed(finding, severity, fixes, twin))
+    return Result(
+        *_verdict(report, observed, has_crashed=any(finding.severity == "error" for finding in twins)),
+        report.device,
+        report.simulated_replicas,
+        observed,
+        [Marked(*kept, statuses[kept.finding]) for kept in reported(static, project, settings_of)],
+        _losses(report, project),
+        _notes(report),
+        frozenset([*report.lines, *filter(None, [script])]),
+    )
+
+
+def _static_findings(report: Report, analysis: Analysis, script: Path | None) -> list[Finding]:
+    if script is None or not report.device:
+        return []
+    ran = [path for path in sorted(report.lines) if path.suffix == ".py"]
+    return distinct([*analysis.findings([script, *ran]), *analysis.rehearsed(script).findings])
+
+
+def _findings(report: Report, project: Project, script: Path | None) -> list[Finding]:
+    fallback = Place(script or report.request.folder, 1, 1)
+    found = (finding_of(project, fault, fallback) for fault in report.faults if _counts(fault, report))
+    return distinct(finding for finding in found if finding is not None)
+
+
+def _causes(findings: list[Finding]) -> list[Finding]:
+    """One cause gives one finding, so what follows from another is left out."""
+    rules = {finding.rule for finding in findings}
+    return [finding for finding in findings if rules.isdisjoint(_FOLLOWS_FROM.get(finding.rule, ()))]
+
+
+def _counts(fault: Fault, report: Report) -> bool:
+    """An error may be caught on purpose. It counts if it ended the program, or kept it from training."""
+    if not fault.error:
+        return True
+    if report.error is not None and fault.error in report.error.chain:
+        last = next(other for other in reversed(report.faults) if other.error == fault.error)
+        return fault is last or fault.kind == "overwritten"  # which names every write at once
+    return not report.backwards and bool(fault.facts.get("in_backward")) and report.error is None
+
+
+def _verdict(report: Report, observed: list[Observed], has_crashed: bool) -> tuple[Verdict, str]:
+    grave = sorted((o for o in observed if o.severity != "hint"), key=lambda o: o.severity != "error")
+    if grave:
+        first = grave[0].finding
+        more = f", and {len(grave) - 1} more" if len(grave) > 1 else ""
+        reason = f"{first.rule} at {first.span.path.name}:{first.span.start.line}{more}."
+        is_cut_short = report.ending not in ("stopped", "finished") and not has_crashed
+        return "failed", f"{reason} {why_inconclusive(report)}" if is_cut_short else reason
+    if has_crashed:
+        return "failed", "PyTorch raised an error, under a rule that is silenced or set to be a hint."
+    if report.ending in ("stopped", "finished") and report.backwards:
+        return "passed", f"{report.work} ran without a fault."
+    if report.ending == "finished" and report.is_evaluation:
+        return "passed", "It only evaluates: its losses ran without a fault, and it has no backward to check."
+    return "inconclusive", why_inconclusive(report)
+
+
+def _notes(report: Report) -> list[str]:
+    wanted, simulated = report.request.replicas, report.simulated_replicas
+    if simulated:
+        return [f"DataParallel was simulated: {simulated} replicas ran in turn on one device.", *report.notes]
+    is_unused = wanted > 1 and report.device not in ("", "cuda") and report.backwards
+    unused = ["No DataParallel over several devices ran, so there were no replicas."] if is_unused else []
+    return [*unused, *report.notes]
+
+
+def _losses(report: Report, project: Project) -> list[ObservedLoss]:
+    found: dict[Span, ObservedLoss] = {}
+    # Of several at one place, the one that names torch's function knows best.
+    for loss in sorted(report.losses.values(), key=lambda loss: bool(loss.function)):
+        site = site_at(project, loss.place, calling(loss.function))
+        observed = site and _observed_loss(site, loss)
+        if observed is not None and (loss.function or observed.name_span):  # not each part of a formula
+            found[observed.span] = observed
+    return [found[span] for span in sorted(found)]
+
+
+def _observed_loss(site: Site, loss: Loss) -> ObservedLoss:
+    is_backward, statement = loss.function == "backward", site.statement
+    named: Site | None = None
+    if is_backward and calling("backward", "manual_backward")(site.node):
+        named = rewrites.argument(site, 0, "loss") if loss.shape == () else None
+        named = named or rewrites.receiver(site)
+    elif isinstance(statement, ast.Assign) and statement.value is site.node:
+        named = site.at(statement.targets[0])
+    elif (isinstance(statement, ast.AugAssign) and statement is site.node) or (
+        isinstance(statement, ast.AnnAssign) and statement.value is site.node
+    ):
+        named = site.at(statement.target)
+    if named is not None and isinstance(named.node, ast.Tuple | ast.List):
+        named = None
+    facts = loss.shape, loss.value, loss.reduction, loss.requires_grad, is_backward
+    return ObservedLoss(site.span, (named or site).quoted(40)[1:-1], named and named.span, *facts)

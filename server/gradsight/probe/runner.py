@@ -1,0 +1,205 @@
+"""Starting, following and ending a run."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from gradsight.probe import supervisor
+from gradsight.probe.report import Error, Json, Report
+from gradsight.probe.request import Request
+
+RUNTIME = Path(__file__).parent.parent / "probe_runtime" / "main.py"
+STANDBY_SECONDS = 600.0
+KEPT_OUTPUT = 20_000
+_POLL_SECONDS = 0.01
+_EXIT_SECONDS = 30.0
+
+Listener = Callable[[str], object]
+
+
+class _Process:
+    """An interpreter that loads torch, and then runs one request."""
+
+    def __init__(self, python: Path, folder: Path, is_standby: bool) -> None:
+        self.python, self.folder, self.environment = python, folder, dict(os.environ)
+        self.on_output: Listener | None = None
+        self.output = ""
+        # The name is short since sockets are made below it, whose paths are limited.
+        self.scratch = os.path.realpath(tempfile.mkdtemp(prefix="gs-"))
+        self._events = open(os.path.join(self.scratch, "events"), "a+b")  # noqa: SIM115
+        self._unread = b""
+        self._closing = threading.Lock()
+        program = [str(python), str(RUNTIME), self.scratch, *["--standby"] * is_standby]
+        try:
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-B", supervisor.__file__, self.scratch, *program],
+                cwd=folder,
+                env=_environment_of(python),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                # Out of reach of a signal for gradsight's whole group, which it has to outlive.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            )
+        except OSError:
+            self._events.close()
+            supervisor.remove_scratch(self.scratch)
+            raise
+        self._reader = threading.Thread(target=self._read_output, daemon=True)
+        self._reader.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._supervisor.poll() is None
+
+    def fits(self, request: Request) -> bool:
+        wanted = request.python, request.folder, dict(os.environ)
+        return self.is_alive and (self.python, self.folder, self.environment) == wanted
+
+    def send(self, request: Request) -> None:
+        assert self._supervisor.stdin is not None
+        with contextlib.suppress(OSError):  # if it has ended, its events say why
+            self._supervisor.stdin.write(json.dumps(request.as_json()).encode() + b"\n")
+            self._supervisor.stdin.flush()
+
+    def new_events(self) -> Iterator[Json]:
+        *lines, self._unread = (self._unread + self._events.read()).split(b"\n")
+        for line in lines:
+            try:
+                yield json.loads(line)
+            except ValueError:
+                continue  # its writer was killed halfway
+
+    def close(self) -> None:
+        """Returns once every process of the run has ended."""
+        assert self._supervisor.stdin is not None
+        with self._closing:
+            with contextlib.suppress(OSError):
+                self._supervisor.stdin.close()
+            try:
+                self._supervisor.wait(_EXIT_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._supervisor.kill()
+            self._reader.join(1)
+            self._events.close()
+            supervisor.remove_scratch(self.scratch)
+
+    def _read_output(self) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        assert isinstance(self._supervisor.stdout, io.BufferedReader)
+        with self._supervisor.stdout as stream:
+            while chunk := stream.read1():
+                text = decoder.decode(chunk)
+                self.output = (self.output + text)[-KEPT_OUTPUT:]
+                if self.on_output is not None:
+                    self.on_output(text)
+
+
+def _environment_of(python: Path) -> dict[str, str]:
+    """As if the interpreter's environment were active, for the programs that the script starts."""
+    path = os.pathsep.join(filter(None, (str(python.parent), os.environ.get("PATH"))))
+    fixed = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:replace"}
+    return {**os.environ, **fixed, "PATH": path}
+
+
+class Prober:
+    """Runs requests, from any thread. With `standby`, each run leaves a process ready for the next."""
+
+    def __init__(self, standby: bool = False, standby_seconds: float = STANDBY_SECONDS) -> None:
+        self._wants_standby, self._standby_seconds = standby, standby_seconds
+        self._standby: tuple[_Process, threading.Timer] | None = None
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+
+    def run(
+        self,
+        request: Request,
+        cancel: threading.Event | None = None,
+        on_progress: Listener | None = None,
+        on_output: Listener | None = None,
+    ) -> Report:
+        """Blocks until the run and all its processes have ended. `on_output` is called on another thread."""
+        report, start = Report(request), time.monotonic()
+        try:
+            process = self._process_for(request)
+        except OSError as error:
+            report.ending, report.error = "unprepared", Error([type(error).__name__], str(error))
+            return report
+        try:
+            process.on_output = on_output
+            process.send(request)
+            self._follow(process, report, start + request.timeout, cancel or self._closed, on_progress)
+        finally:
+            process.close()
+        report.output, report.seconds = process.output, time.monotonic() - start
+        if self._wants_standby and report.device:
+            self._stand_by(request)
+        return report
+
+    def close(self) -> None:
+        """Cancels the runs, and ends the standby. Should gradsight die first, they end by themselves."""
+        self._closed.set()
+        self._dismiss()
+
+    def _follow(
+        self,
+        process: _Process,
+        report: Report,
+        deadline: float,
+        cancel: threading.Event,
+        on_progress: Listener | None,
+    ) -> None:
+        shown = ""
+        while report.ending is None:
+            was_alive = process.is_alive
+            for event in process.new_events():
+                report.take(event)
+            if report.ending is not None:
+                break
+            if on_progress is not None and report.progress != shown:
+                on_progress(shown := report.progress)
+            if not was_alive:
+                report.ending = "died"
+            elif time.monotonic() > deadline:
+                report.ending = "timeout"
+            elif cancel.wait(_POLL_SECONDS) or self._closed.is_set():
+                report.ending = "cancelled"
+
+    def _process_for(self, request: Request) -> _Process:
+        if (ready := self._take_standby()) is not None:
+            if ready.fits(request):
+                return ready
+            ready.close()
+        return _Process(request.python, request.folder, is_standby=False)
+
+    def _stand_by(self, request: Request) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._standby is None and not self._closed.is_set():
+                timer = threading.Timer(self._standby_seconds, self._dismiss)
+                timer.daemon = True
+                self._standby = _Process(request.python, request.folder, is_standby=True), timer
+                timer.start()
+
+    def _take_standby(self) -> _Process | None:
+        with self._lock:
+            standby, self._standby = self._standby, None
+        if standby is None:
+            return None
+        standby[1].cancel()
+        return standby[0]
+
+    def _dismiss(self) -> None:
+        if (process := self._take_standby()) is not None:
+            process.close()

@@ -1,0 +1,90 @@
+"""What a run says about the findings of the analysis."""
+
+from __future__ import annotations
+
+import ast
+from pathlib import Path
+from typing import Literal
+
+from gradsight.ide.analysis import Analysis
+from gradsight.ide.settings import Settings
+from gradsight.ide.suppressions import reported
+from gradsight.probe.places import site_at
+from gradsight.probe.report import Place, Report
+from gradsight.project.files import Project
+from gradsight.rules import rewrites
+from gradsight.rules.findings import Finding
+from gradsight.source.files import Site
+from gradsight.source.text import Span
+
+Status = Literal["confirmed", "not reproduced", "not reached"]
+_JUMPS = (ast.Return, ast.Raise, ast.Break, ast.Continue)
+
+
+def _lines(span: Span) -> set[tuple[Path, int]]:
+    return {(span.path, line) for line in range(span.start.line, span.end.line + 1)}
+
+
+def _all_lines(finding: Finding) -> set[tuple[Path, int]]:
+    return _lines(finding.span).union(*(_lines(related.span) for related in finding.related))
+
+
+def predicts_crash(analysis: Analysis, script: Path, settings: Settings) -> bool:
+    """Whether the analysis expects an error that this run could show."""
+    has_replicas = (settings.probe.replicas or 1) > 1
+    return any(
+        ' raises "' in finding.message and (has_replicas or "two or more GPUs" not in finding.message)
+        for finding, _ in reported(analysis.rehearsed(script).findings, analysis.project, lambda _: settings)
+    )
+
+
+def twin_of(observed: Finding, static: list[Finding]) -> Finding | None:
+    """The static finding about the same fault."""
+    same_rule = [finding for finding in static if finding.rule == observed.rule]
+    at_place = [finding for finding in same_rule if _lines(finding.span) & _lines(observed.span)]
+    # A saver or a backward may be shared by two different writes.
+    if not at_place and observed.rule != "inplace-modifies-saved":
+        at_place = [
+            finding
+            for finding in same_rule
+            if _lines(finding.span) & _all_lines(observed) or _all_lines(finding) & _lines(observed.span)
+        ]
+    return min(at_place, key=lambda finding: finding.span != observed.span, default=None)
+
+
+def status_of(finding: Finding, report: Report, project: Project) -> Status:
+    """For a finding that has no observed twin."""
+    line = finding.span.start.line
+    site = site_at(project, Place(finding.span.path, line, line))
+    if site is None or not _ran(rewrites.statement_of(site), report):
+        return "not reached"
+    if finding.rule == "deprecated-reduction":
+        return "confirmed"  # it is a fact of the text
+    if any((finding.rule, path, line) in report.evidence for path, line in _all_lines(finding)):
+        return "confirmed"
+    if finding.rule == "graph-retained" and any(rule == "loss-kept" for rule, _, _ in report.evidence):
+        return "confirmed"  # the run sees that a step's loss lives on, but not in which list
+    # A run that broke off has not shown that the rest would have worked.
+    is_complete = report.ending in ("stopped", "finished")
+    return "not reproduced" if is_complete or report.steps > 1 else "not reached"
+
+
+def _ran(statement: Site, report: Report) -> bool:
+    """The run tells only of lines that called torch. The others follow from their neighbours."""
+    lines = report.lines.get(statement.file.path, set())
+
+    def called_torch(node: ast.stmt) -> bool:
+        return any(line in lines for line in range(node.lineno, (node.end_lineno or node.lineno) + 1))
+
+    block = rewrites.siblings(statement)
+    index = block.index(statement.statement) if statement.statement in block else 0
+    if any(
+        called_torch(node) for node in block[index:] if not isinstance(node, ast.FunctionDef | ast.ClassDef)
+    ):
+        return True
+    for earlier in reversed(block[:index] if report.backwards and report.ending != "crashed" else []):
+        if hasattr(earlier, "body") or isinstance(earlier, _JUMPS):
+            break
+        if called_torch(earlier):
+            return isinstance(statement.file.parents[earlier], ast.For | ast.While | ast.If)
+    return False

@@ -1,0 +1,105 @@
+"""Which fault an error of PyTorch's stands for. It counts only if the program does not catch it."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import losses, places
+from .places import Place
+from .saves import ERROR, Write
+from .tape import Operation, operation_of, storage_key, tensors_in, walk
+
+if TYPE_CHECKING:
+    from .training import Call, Training
+
+_READS = {"item": "item", "__bool__": "bool", "__float__": "float", "__int__": "int", "__format__": "format"}
+_READS.update({"__getitem__": "index", "numpy": "numpy", "__array__": "numpy"})
+
+
+def of_operation(run: Training, operation: Operation, args: Any, keywords: Any, error: str) -> None:
+    stack: list[Any] = places.stack(sys._getframe())
+    tensors = list(tensors_in([*args, *keywords.values()]))
+    how = _READS.get(operation.name)
+    if not tensors:
+        return
+    first = tensors[0]
+    if "its base or another view of its base has been modified inplace" in error:
+        write = next(
+            filter(None, (run.saves.last_write.get(storage_key(tensor)) for tensor in tensors)), None
+        )
+        target = "the base of a view that cannot follow such a change"
+        at = [write.place] if write else stack
+        places.send_fault("leaf-write", at, error, {"used": stack[:1]}, target=target, is_trained=False)
+    elif "leaf Variable that requires grad" in error or "is being modified inplace" in error:
+        base = first if first._base is None else first._base
+        is_trained = isinstance(base, torch.nn.Parameter) or (base.is_leaf and base.grad is not None)
+        target = "a parameter" if isinstance(base, torch.nn.Parameter) else "a leaf that requires grad"
+        if "leaf Variable" not in error:
+            target = "a view that autograd does not allow to be changed"
+        Write(operation.name, run.modules).send("leaf-write", error, {}, target=target, is_trained=is_trained)
+    elif operation.reduction:
+        run.losses.check_call(operation, args, keywords, error)
+    elif how is not None and _is_bad_read(how, first, error):
+        links, facts = losses.origin(first, run.origins.get(first))
+        places.send_fault("read", stack, error, links, how=how, is_float=first.is_floating_point(), **facts)
+
+
+def _is_bad_read(how: str, tensor: torch.Tensor, error: str) -> bool:
+    if how == "index":
+        return tensor.dim() == 0
+    return "requires grad" in error if how == "numpy" else tensor.numel() > 1
+
+
+def of_backward(run: Training, call: Call, error: str) -> None:
+    def send(kind: str, index: int = 0, links: Any = (), **more: Any) -> None:
+        facts = {"function": call.function, "index": index, "roots": len(call.roots), "in_backward": True}
+        has_gradient = any(gradient is not None for gradient in call.gradients)
+        places.send_fault(kind, [*call.stack], error, links, has_gradient=has_gradient, **facts, **more)
+
+    for index, (root, gradient) in enumerate(zip(call.roots, call.gradients)):
+        if "only for scalar outputs" in error and gradient is None and root.numel() != 1:
+            links, facts = losses.origin(root, None)
+            return send("non-scalar", index, links, **facts)
+        if "Mismatch in shape" in error and gradient is not None and gradient.shape != root.shape:
+            return send("gradient-shape", index, shape=list(root.shape), gradient=list(gradient.shape))
+        if "does not require grad and does not have a grad_fn" in error and not root.requires_grad:
+            cut = run.origins.get(root)
+            return send("detached", index, {"cut": cut and cut.place}, cut=cut.name if cut else "")
+    if "a second time" in error:
+        operations = map(operation_of, walk(root.grad_fn for root in call.roots))
+        freed = [operation for operation in operations if operation and operation.freed_by]
+        shared = next((operation for operation in freed if operation.has_saved), freed[0] if freed else None)
+        place, steps = shared.freed_by if shared and shared.freed_by else (None, run.steps)
+        links = {"shared": shared and shared.place, "freed": place}
+        return send("twice", 0, links, stepped_since=run.steps > steps, carried=_carried())
+    if ERROR in error:  # of a tensor that was saved under other hooks than the probe's
+        return send("overwritten", saves=[], savers=0)
+    is_of_the_set_up = any(words in error for words in ("memory", "CUDA", "cuDNN", "CUBLAS", "NCCL", "gloo"))
+    return None if is_of_the_set_up else send("backward-fails")
+
+
+def _carried() -> list[tuple[str, str]]:
+    """The variables at the backward that hold a graph."""
+    frame = next(filter(places.is_users, places.frames()), None)
+    found = []
+    for name, value in frame.f_locals.items() if frame else ():
+        parts = value if type(value) is tuple else (value,)
+        if parts and all(isinstance(part, torch.Tensor) and part.grad_fn and part.dim() for part in parts):
+            found.append((name, "tuple" if parts is value else "tensor"))
+    return found
+
+
+def of_missing_backward(error: AttributeError, stack: list[Place]) -> None:
+    if "has no attribute 'backward'" not in str(error) or not stack:
+        return
+    value: Any = getattr(error, "obj", None)
+    items = (
+        value.items() if isinstance(value, dict) else enumerate(value) if type(value) in (list, tuple) else ()
+    )
+    keys = [
+        key for key, item in items if isinstance(item, torch.Tensor) and item.grad_fn and item.numel() == 1
+    ]
+    places.send_fault("non-tensor", [*stack], str(error), type=str(error).split("'")[1], keys=keys)

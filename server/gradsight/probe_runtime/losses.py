@@ -1,0 +1,253 @@
+"""What a loss really is, and what its inputs' values give away."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from . import channel, places
+from .places import Place
+from .tape import Operation, has_values, operation_of, parents, walk
+
+_UNSUFFIXED = {"cross_entropy", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
+_ELEMENTWISE = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "kl_div"}
+_ELEMENTWISE |= {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
+_DISTANCES = ("PowBackward", "AbsBackward", "MulBackward")
+_TO_LOG = ".clamp_min(1e-12).log()"
+_TOLERANCE = 0.03  # bfloat16 has three digits
+MAX_TERMS = 200
+MAX_CHECKS = 8  # of the values at one place
+
+
+def is_loss(function: Any, name: str) -> bool:
+    is_functional = getattr(function, "__module__", "") == "torch.nn.functional"
+    return is_functional and (name in _UNSUFFIXED or name.endswith("_loss"))
+
+
+def reduction_given(keywords: dict[str, Any]) -> str:
+    if keywords.get("reduce") is False:
+        return "none"
+    if keywords.get("size_average") is not None or keywords.get("reduce") is not None:
+        return "sum" if keywords.get("size_average") is False else "mean"
+    return str(keywords.get("reduction", "mean"))
+
+
+def _own_reduction(node: Any) -> str:
+    operation = operation_of(node)
+    if operation is not None and operation.reduction:
+        return operation.reduction
+    return {"Mean": "mean", "SumB": "sum"}.get(node.name()[:4], "")
+
+
+def _is_scalar_arithmetic(node: Any) -> bool:
+    operation = operation_of(node)
+    return not _own_reduction(node) and operation is not None and operation.value is not None
+
+
+def reduction_of(node: Any) -> str:
+    """That of all the terms of a scalar, if they agree."""
+    found = {_own_reduction(term) for term in walk([node], _is_scalar_arithmetic)[:MAX_TERMS]} - {""}
+    return found.pop() if len(found) == 1 else "unknown"
+
+
+def origin(tensor: torch.Tensor, without_graph: Operation | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Where the many values of a tensor come from: links and facts."""
+    made = operation_of(tensor.grad_fn) or without_graph
+    nearby = filter(
+        None, map(operation_of, walk([tensor.grad_fn], lambda node: not _own_reduction(node))[:40])
+    )
+    operations = [*filter(None, [made]), *nearby]
+    gather = next((op for op in operations if op.is_gather and op.shape == tuple(tensor.shape)), None)
+    loss = next((op for op in operations if op.reduction and (gather or op.reduction == "none")), None)
+    reduction = gather.reduction if gather else loss.reduction if loss else "unknown"
+    links = {"made": made and made.place, "gathered": gather and gather.place, "loss": loss and loss.place}
+    return links, {"shape": list(tensor.shape), "gathered": gather is not None, "reduction": reduction}
+
+
+def spare_axis(left: Any, right: Any) -> int | None:
+    """For `(N, 1)` against `(N,)`, or `(N, 1, H, W)` against `(N, H, W)`: the axis too many, from the end."""
+    longer, shorter = sorted((tuple(left), tuple(right)), key=len, reverse=True)
+    if len(longer) != len(shorter) + 1 or not shorter or shorter[0] == 1:
+        return None
+    axes = (axis for axis in (1, len(longer) - 1) if longer[axis] == 1)
+    return next((axis - len(longer) for axis in axes if longer[:axis] + longer[axis + 1 :] == shorter), None)
+
+
+def _mismatch(left: torch.Tensor, right: torch.Tensor) -> dict[str, Any]:
+    try:
+        result = list(torch.broadcast_shapes(left.shape, right.shape))
+    except RuntimeError:
+        result = []
+    axis = spare_axis(left.shape, right.shape)
+    return {"shape": list(left.shape), "other": list(right.shape), "result": result, "axis": axis}
+
+
+def outer_difference(left: torch.Tensor, right: torch.Tensor) -> dict[str, Any] | None:
+    """A prediction minus a target that compares all pairs, though nothing asked for that."""
+    if left.requires_grad == right.requires_grad or spare_axis(left.shape, right.shape) is None:
+        return None
+    column = left if left.dim() > right.dim() else right
+    if column._base is not None and column._base.dim() < column.dim():
+        return None
+    facts = _mismatch(left, right)
+    return facts if facts["result"] else None
+
+
+class Losses:
+    def __init__(self) -> None:
+        self._sent: set[tuple[object, ...]] = set()
+        self._grad_modes: set[bool] = set()  # under which torch's losses ran
+        self._checks: dict[Place | None, int] = {}
+
+    @property
+    def were_only_evaluated(self) -> bool:
+        return self._grad_modes == {False}
+
+    def is_new(self, *key: object) -> bool:
+        is_new = key not in self._sent
+        self._sent.add(key)
+        return is_new
+
+    def evidence(self, rule: str, *at: Place | None) -> None:
+        if new := [place for place in at if place and self.is_new(rule, place)]:
+            channel.send("evidence", rule=rule, places=new)
+
+    def observe(self, place: Place | None, function: str, loss: Any, reduction: str, has_grad: bool) -> None:
+        # A validation pass may come first, but it is training that counts.
+        if place is None or ("loss", place, function, True) in self._sent or not has_values(loss):
+            return
+        if self.is_new("loss", place, function, has_grad):
+            facts = {"shape": list(loss.shape), "value": loss.detach().float().mean().item()}
+            channel.send(
+                "loss", place=place, function=function, reduction=reduction, requires_grad=has_grad, **facts
+            )
+
+    def observe_root(
+        self, root: torch.Tensor, backward: Place | None, without_graph: Operation | None
+    ) -> None:
+        """The loss that a backward starts from, and the scalars that it is made of."""
+        node, has_grad = root.grad_fn, root.requires_grad
+        if root.numel() == 1:
+            reduction = reduction_of(node)
+        else:
+            reduction = origin(root, without_graph)[1]["reduction"].replace("unknown", "none")
+        self.observe(backward, "backward", root, reduction, has_grad)
+        made = operation_of(node) or without_graph
+        self.observe(made.place if made else None, "", root, reduction, has_grad)
+        for term in walk([node], _is_scalar_arithmetic)[:MAX_TERMS]:
+            operation = operation_of(term)
+            if operation is None or operation.value is None:
+                continue
+            if ("loss", operation.place, "", True) not in self._sent:
+                self.observe(operation.place, "", operation.value, reduction_of(term), True)
+            if _own_reduction(term) and not operation.reduction:
+                self._check_distance(term)
+            if operation.name == "__getitem__":
+                self.evidence("partial-backward", backward, operation.place)
+
+    def _check_distance(self, reduction: Any) -> None:
+        for node in walk(parents(reduction), lambda node: node.name().startswith(_DISTANCES))[:8]:
+            operation = operation_of(node)
+            if operation and operation.outer_difference and self.is_new("broadcast", operation.place):
+                facts = operation.outer_difference
+                places.send_fault("broadcast", [operation.place], is_direct=True, **facts)
+
+    def check_call(self, operation: Operation, args: Any, keywords: dict[str, Any], error: str = "") -> None:
+        """One of torch's losses, before it runs and again if it raises."""
+        name, place = operation.name, operation.place
+        self._grad_modes.add(torch.is_grad_enabled())
+        self._checks[place] = self._checks.get(place, 0) + 1
+        if (
+            len(args) < 2
+            or not all(map(has_values, args[:2]))
+            or (self._checks[place] > MAX_CHECKS and not error)
+        ):
+            return
+        given, target = args[:2]
+        if name == "kl_div" and operation.reduction == "mean":
+            self.evidence("kl-div-reduction", place)
+        if name in _ELEMENTWISE and given.shape != target.shape:
+            self.evidence("loss-broadcast", place)
+            facts = _mismatch(given, target)
+            is_outer = facts["axis"] is not None and facts["result"] and "binary" not in name
+            if (facts["axis"] is not None and "size" in error) or (
+                is_outer and self.is_new("broadcast", place)
+            ):
+                self._send("broadcast", error, {}, facts)
+        elif given.numel() and target.numel() and given.is_floating_point():
+            if _looks_wrong(name, given.detach().float(), target, keywords):
+                self.evidence("wrong-loss-input", place)
+            problem = _wrong_input(name, given.detach().float(), target.detach().float(), keywords)
+            # On a GPU the range is asserted later, in some other call.
+            is_due = name == "kl_div" or error or given.is_cuda
+            if problem is not None and is_due and (error or self.is_new("input", place)):
+                made = operation_of((given if problem["role"] == "input" else target).grad_fn)
+                self._send("loss-input", error, {"made": made and made.place}, {"function": name, **problem})
+
+    def _send(self, kind: str, error: str, links: dict[str, Any], facts: dict[str, Any]) -> None:
+        between = []
+        for frame in places.frames():
+            if places.is_users(frame):
+                break
+            between.append(frame.f_code.co_name)
+        is_direct = between.count("forward") < 2  # the user's arguments are the loss's own
+        places.send_fault(kind, [*places.stack(sys._getframe())], error, links, is_direct=is_direct, **facts)
+
+
+def _normalised_axes(values: torch.Tensor) -> list[tuple[int, ...]]:
+    choices: list[tuple[int, ...]] = [(axis,) for axis in range(values.dim()) if values.shape[axis] > 1]
+    choices += [tuple(range(first, values.dim())) for first in range(1, values.dim() - 1)]
+    return [axes for axes in choices if ((values.sum(axes) - 1).abs() < _TOLERANCE).all()]
+
+
+def _looks_wrong(name: str, given: torch.Tensor, target: torch.Tensor, keywords: dict[str, Any]) -> bool:
+    """Enough to confirm what the analysis found, and too little to report by itself."""
+    are_probabilities = bool(given.min() >= 0 and given.max() <= 1)
+    if name == "cross_entropy":
+        return are_probabilities and bool(_normalised_axes(given))
+    if name in ("binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"):
+        return are_probabilities
+    if name == "kl_div":
+        target = target.detach().float()
+        return not (
+            _normalised_axes(given.exp())
+            and _normalised_axes(target.exp() if keywords.get("log_target") else target)
+        )
+    return name in ("nll_loss", "ctc_loss") and not _normalised_axes(given.exp())
+
+
+def _wrong_input(
+    name: str, given: torch.Tensor, target: torch.Tensor, keywords: Any
+) -> dict[str, str] | None:
+    """Only what no slice or mask of a distribution can show."""
+
+    def problem(role: str, needs: str, values: torch.Tensor, suffix: str) -> dict[str, str]:
+        found = f"its values go from {values.min().item():.3g} to {values.max().item():.3g}"
+        return {"role": role, "needs": needs, "found": found, "suffix": suffix}
+
+    if name == "binary_cross_entropy" and (given.min() < 0 or given.max() > 1):
+        return problem("input", "probabilities", given, ".sigmoid()")
+    if name != "kl_div":
+        return None
+    for role, values in [("input", given), *[("target", target)] * bool(keywords.get("log_target"))]:
+        if values.max() > 1e-3:
+            are_probabilities = values.min() >= 0 and values.max() <= 1
+            return problem(
+                role, "log-probabilities", values, _TO_LOG if are_probabilities else ".log_softmax(dim=-1)"
+            )
+    if keywords.get("log_target"):
+        target = target.exp()
+    elif target.min() < -1e-3 or target.max() > 1 + _TOLERANCE:
+        suffix = ".exp()" if target.max() <= 0 else ".softmax(dim=-1)" if target.min() < 0 else ""
+        return problem("target", "a distribution", target, suffix)
+    sums = [target.sum(axes).max().item() for axes in _normalised_axes(given.exp())]
+    if sums and min(sums) > 1 + _TOLERANCE:
+        return {
+            "role": "target",
+            "needs": "a distribution",
+            "found": f"it sums to as much as {min(sums):.3g}",
+            "suffix": "",
+        }
+    return None

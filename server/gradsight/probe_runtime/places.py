@@ -1,0 +1,108 @@
+"""Where in the user's own code the program is."""
+
+from __future__ import annotations
+
+import os
+import sys
+from itertools import islice
+from types import CodeType, FrameType, TracebackType
+from typing import Any, Iterator, Optional, Tuple
+
+from . import channel
+
+# A path, the first and last line, and from Python 3.11 on the columns.
+Place = Tuple[str, int, int, Optional[int], Optional[int]]
+
+_LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.abspath(__file__)) + os.sep)
+_INSTALLED = (os.sep + "site-packages" + os.sep, os.sep + "dist-packages" + os.sep)
+_users: list[str] = []  # the program may itself be installed
+_paths: dict[str, str] = {}  # empty for a library
+_places: dict[tuple[int, int], tuple[Place, CodeType]] = {}
+_unsent: list[Place] = []
+
+
+def count_as_users(script: str | None, module: str | None) -> None:
+    name = module.partition(".")[0] if module else None
+    _users.extend(
+        [script] if script else [f"{folder}{name}{end}" for folder in _INSTALLED for end in (os.sep, ".py")]
+    )
+
+
+def _path_of(filename: str) -> str:
+    if filename not in _paths:
+        path = os.path.abspath(filename)
+        is_library = path.startswith(_LIBRARIES) or any(folder in path for folder in _INSTALLED)
+        is_users = not is_library or any(part in path for part in _users)
+        _paths[filename] = path if is_users and "<" not in filename[:1] and os.path.isfile(path) else ""
+    return _paths[filename]
+
+
+def is_users(frame: FrameType) -> bool:
+    return bool(_path_of(frame.f_code.co_filename))
+
+
+def _place(code: CodeType, instruction: int, line: int | None) -> Place:
+    first, last, column, end_column = None, None, None, None
+    if hasattr(code, "co_positions") and instruction >= 0:
+        first, last, column, end_column = next(islice(code.co_positions(), instruction // 2, None))
+    line = first or line or code.co_firstlineno
+    return _paths[code.co_filename], line, last or line, column, end_column
+
+
+def of_frame(frame: FrameType, code: CodeType) -> Place:
+    key = id(code), frame.f_lasti
+    known = _places.get(key)
+    if known is None:
+        known = _places[key] = _place(code, frame.f_lasti, frame.f_lineno), code
+        _unsent.append(known[0])
+        stack(frame.f_back)  # its callers' lines have run too
+    return known[0]
+
+
+def here(frame: FrameType | None) -> Place | None:
+    """The innermost place of the user's from `frame` outwards. Every traced operation asks."""
+    while frame is not None:
+        code = frame.f_code
+        path = _paths.get(code.co_filename)
+        if path or (path is None and _path_of(code.co_filename)):
+            return of_frame(frame, code)
+        frame = frame.f_back
+    return None
+
+
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def stack(frame: FrameType | None) -> list[Place]:
+    """The innermost first."""
+    return [of_frame(outer, outer.f_code) for outer in frames(frame) if is_users(outer)] if frame else []
+
+
+def of_traceback(traceback: TracebackType | None) -> list[Place]:
+    found: list[Place] = []
+    while traceback is not None:
+        if is_users(traceback.tb_frame):
+            found.insert(0, _place(traceback.tb_frame.f_code, traceback.tb_lasti, traceback.tb_lineno))
+        traceback = traceback.tb_next
+    return found
+
+
+def send_lines() -> None:
+    if _unsent:
+        count = len(_unsent)
+        channel.send("lines", places=_unsent[:count])
+        del _unsent[:count]
+
+
+def send_fault(kind: str, at: list[Place | None], error: str = "", links: Any = (), **facts: Any) -> None:
+    """`links` has a place, None or a list of places for each role."""
+    listed = {role: place if isinstance(place, list) else [place] for role, place in dict(links).items()}
+    known = {role: [place for place in found if place] for role, found in listed.items()}
+    send_lines()
+    channel.send(
+        "fault", kind=kind, stack=[place for place in at if place], error=error, links=known, facts=facts
+    )

@@ -1,0 +1,174 @@
+"""Who saved a tensor for backward, and who then wrote to it.
+
+Hooks on saved tensors turn torch's own version check off, so the same check is made here.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+import torch
+
+from . import places
+from .places import Place
+from .tape import ByIdentity, Operation, storage_key
+
+ERROR = "one of the variables needed for gradient computation has been modified by an inplace operation"
+MAX_WRITES = 5
+MAX_SAVERS = 4
+_TIDY_EVERY = 50_000
+
+
+class Write:
+    """A write, as seen from inside it. Made only for one that does harm."""
+
+    def __init__(self, operation: str, modules: ByIdentity) -> None:
+        self.operation, self.stack = operation, places.stack(sys._getframe(1))
+        layers: list[Any] = []  # between the write and the user's code
+        for frame in places.frames():
+            if places.is_users(frame):
+                break
+            if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), torch.nn.Module):
+                layers.append(frame.f_locals["self"])
+        self.has_switch = bool(layers) and getattr(layers[0], "inplace", False) is True
+        self.layer: Place | None = modules.get(layers[0]) if layers else None
+        self.in_container = len(layers) > 1
+
+    def send(self, kind: str, error: str, links: dict[str, Any], **facts: Any) -> None:
+        outside = links.pop("outside", ())
+        caller = next((place for place in self.stack[1:] if place not in outside), None)
+        facts.update(operation=self.operation, in_container=self.in_container, has_switch=self.has_switch)
+        places.send_fault(
+            kind, [*self.stack], error, {**links, "layer": self.layer, "caller": caller}, **facts
+        )
+
+
+class Saved:
+    __slots__ = (
+        "__weakref__",
+        "is_direct",
+        "is_result",
+        "key",
+        "names",
+        "operation",
+        "tensor",
+        "version",
+        "write",
+    )
+
+    def __init__(self, tensor: torch.Tensor, operation: Operation) -> None:
+        # A result would hold its own node. A leaf stays itself, so that a new `.data` shows as in torch.
+        self.tensor = tensor if tensor.is_leaf else tensor.detach()
+        self.version, self.key, self.operation = tensor._version, storage_key(tensor), operation
+        self.is_result, self.is_direct = False, True
+        self.write: Write | None = None
+        self.names: list[str] = []
+
+
+class Saves:
+    def __init__(self, modules: ByIdentity) -> None:
+        self.modules = modules
+        self.intact: dict[int, list[Any]] = {}  # weak references, by storage
+        self.last_write: dict[int, Operation] = {}
+        self.damaged: list[Saved] | None = None  # a list while a backward runs
+        self._count = 0
+
+    def add(self, tensor: torch.Tensor, operation: Operation) -> Saved:
+        saved = Saved(tensor, operation)
+        operation.has_saved = True
+        self.intact.setdefault(saved.key, []).append(weakref.ref(saved))
+        self._count += 1
+        if self._count % _TIDY_EVERY == 0:
+            self.tidy()
+        return saved
+
+    def unpack(self, saved: Saved) -> torch.Tensor:
+        with torch._C.DisableTorchFunction():
+            if saved.tensor._version != saved.version:
+                if self.damaged is None:
+                    raise self.report([saved], places.stack(sys._getframe()))
+                self.damaged.append(saved)  # and on, to find the others too
+        return saved.tensor
+
+    def tidy(self) -> None:
+        alive = ((key, [ref for ref in refs if ref() is not None]) for key, refs in list(self.intact.items()))
+        self.intact = {key: refs for key, refs in alive if refs}
+        self.last_write = dict(list(self.last_write.items())[-_TIDY_EVERY:])
+
+    def alive(self) -> list[Saved]:
+        found = (reference() for references in list(self.intact.values()) for reference in references)
+        return [saved for saved in found if saved is not None]
+
+    def blame(self, tensor: torch.Tensor, operation: Operation, is_step: bool) -> None:
+        key = storage_key(tensor)
+        self.last_write[key] = operation
+        write, left = None, []
+        for reference in self.intact.pop(key, ()):
+            saved = reference()
+            if saved is None:
+                continue
+            if saved.tensor._version == saved.version:
+                left.append(reference)
+                continue
+            write = saved.write = write or Write("step" if is_step else operation.name, self.modules)
+            saved.names = [] if is_step else _names_of(saved)
+        if left:
+            self.intact[key] = left
+
+    def report(self, damaged: list[Saved], backward: list[Place]) -> RuntimeError:
+        """Sends a fault for each place that wrote, and gives the error that torch would have raised."""
+        first = damaged[0]
+        error = (
+            f"{ERROR}: [{first.tensor.type()} {list(first.tensor.shape)}] is at version "
+            f"{first.tensor._version}; expected version {first.version} instead."
+        )
+        by_write: dict[Any, list[Saved]] = {}
+        for saved in damaged:
+            write = saved.write
+            by_write.setdefault(write and (*write.stack[:1], write.layer), []).append(saved)
+        for group in list(by_write.values())[:MAX_WRITES]:
+            self._send(group, error, backward)
+        return RuntimeError(error)
+
+    def _send(self, group: list[Saved], error: str, backward: list[Place]) -> None:
+        write = group[0].write
+        ordered = sorted(group, key=lambda saved: saved.operation.number)
+        savers = list({s.operation.place: s for s in reversed(ordered) if s.operation.place}.values())
+        savers.sort(key=lambda saved: saved.operation.number)
+        links = {"saved": [saved.operation.place for saved in savers[:MAX_SAVERS]], "backward": backward[:1]}
+        saves = [
+            {
+                "operation": saved.operation.name.strip("_"),
+                "is_result": saved.is_result,
+                "is_write": saved.operation.is_write,
+                "is_direct": saved.is_direct
+                and write is not None
+                and saved.operation.place not in write.stack,
+                "names": saved.names,
+            }
+            for saved in savers[:MAX_SAVERS]
+        ]
+        facts: dict[str, Any] = {"saves": saves, "savers": len(savers), "in_backward": True}
+        facts["is_result"] = (savers or group)[0].is_result
+        if write is None:
+            places.send_fault("overwritten", [*backward], error, links, **facts)
+        else:
+            write.send("overwritten", error, {**links, "outside": backward}, **facts)
+
+
+def _names_of(saved: Saved) -> list[str]:
+    """The variables that hold the saved tensor, in the function that saved it if that is still running."""
+    place = saved.operation.place
+    for frame in places.frames():
+        code = frame.f_code
+        if (
+            place
+            and places.is_users(frame)
+            and code.co_filename == place[0]
+            and code.co_firstlineno <= place[1]
+        ):
+            tensors = [(name, value) for name, value in frame.f_locals.items() if type(value) is torch.Tensor]
+            return [name for name, tensor in tensors if storage_key(tensor) == saved.key]
+    return []

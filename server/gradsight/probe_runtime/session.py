@@ -1,0 +1,147 @@
+"""One process of a run, from the guard to the program's end."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import json
+import os
+import sys
+import tokenize
+from typing import Any
+
+from . import channel, landlock, places
+from .guard import Guard
+from .overlay import Overlay, is_below, real
+from .patching import when_imported
+
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+# For each variable that names a root, the folders in it that hold only downloads and compiled kernels.
+_CACHES = {
+    "XDG_CACHE_HOME": ("huggingface", "torch", "torch_extensions"),
+    "HF_HOME": ("hub", "xet", "datasets", "modules"),
+    "HF_HUB_CACHE": ("",),
+    "HF_DATASETS_CACHE": ("",),
+    "TORCH_HOME": ("hub",),
+    "TRITON_CACHE_DIR": ("",),
+    "CUDA_CACHE_PATH": ("",),
+}
+_DEFAULT_ROOTS = {
+    "XDG_CACHE_HOME": "~/.cache",
+    "TRITON_CACHE_DIR": "~/.triton/cache",
+    "CUDA_CACHE_PATH": "~/.nv/ComputeCache",
+}
+_UNSAVED_TIME = 315_619_200  # which no cached bytecode of the saved text has
+
+
+def serve(scratch: str, is_standby: bool) -> None:
+    """The first process: gets ready, then waits for its request."""
+    channel.connect(scratch)
+    temporary = os.path.join(scratch, "t")
+    os.mkdir(temporary)
+    os.environ.update(
+        dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary), MPLBACKEND="Agg", PYTHONBREAKPOINT="0"
+    )
+    caches = _caches()
+    landlock.allow_writes_only_in([scratch, "/dev", "/proc", *caches])
+    direct = [folder for folders in caches.values() for folder in folders]
+    guard = _guard(scratch, direct)
+    _load_torch(is_standby)
+    from . import devices, program
+
+    line = sys.stdin.buffer.readline()
+    if not line:
+        return
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    request = json.loads(line)
+    _lay_unsaved(guard, request.pop("unsaved"))
+    request.update(device=devices.choose(request["device"]), direct=direct)
+    with open(os.path.join(scratch, "request"), "w") as file:
+        json.dump(request, file)
+    channel.send("started", device=request["device"], torch=sys.modules["torch"].__version__)
+    program.run(request, _trace(request))
+
+
+def join(scratch: str) -> None:
+    """A Python process that the program started. It may well be the one that trains."""
+    channel.connect(scratch)
+    try:
+        with open(os.path.join(scratch, "request")) as file:
+            request = json.load(file)
+    except FileNotFoundError:  # torch started it while loading
+        _guard(scratch, [])
+        return
+    _guard(scratch, request["direct"])
+    when_imported("torch", lambda _: _trace(request))
+
+
+def _caches() -> dict[str, list[str]]:
+    """These are written for real, or each probe would download the model again."""
+    found = {}
+    for variable, names in _CACHES.items():
+        given = os.environ.get(variable) or _DEFAULT_ROOTS.get(variable)
+        root = os.path.realpath(os.path.expanduser(given)) if given else ""
+        if os.path.isdir(root) and not is_below(os.getcwd(), root):
+            found[root] = [os.path.realpath(os.path.join(root, name)) for name in names]
+            found.update({folder: [] for folder in found[root] if not is_below(folder, root)})
+    return found
+
+
+def _guard(scratch: str, direct: list[str]) -> Guard:
+    sys.dont_write_bytecode = True
+    guard = Guard(Overlay(scratch, direct))
+    guard.install()
+    # Only now, so that the modules which these import get the guard's functions.
+    from . import commands, native_files, trackers
+
+    inherited = {"GRADSIGHT_PROBE": scratch, "PYTHONPATH": _STARTUP, "PYTHONDONTWRITEBYTECODE": "1"}
+    os.environ.update(commands.with_inherited(os.environ, inherited))
+    commands.install(guard, inherited)
+    native_files.install(guard)
+    trackers.install(scratch)
+    return guard
+
+
+def _load_torch(is_standby: bool) -> None:
+    try:
+        import torch
+    except Exception as error:
+        channel.give_up("NoTorch", str(error))
+    version = getattr(torch, "__version__", "0")
+    if int(version.split(".")[0]) < 2:
+        channel.give_up(
+            "TooOld", f"{sys.executable} has PyTorch {version}, and the probe needs 2.0 or newer."
+        )
+    if is_standby:
+        importlib.import_module("torch._dynamo")  # which the first optimizer would wait for
+
+
+def _lay_unsaved(guard: Guard, texts: dict[str, str]) -> None:
+    """In the overlay, where imports, tracebacks, TorchScript and child processes all find them."""
+    for path, text in texts.items():
+        try:
+            encoding, _ = tokenize.detect_encoding(io.BytesIO(text.encode(errors="replace")).readline)
+        except SyntaxError:
+            encoding = "utf-8"
+        content = (text[1:] if text.startswith("\ufeff") else text).encode(encoding, "replace")
+        entry = guard.find(path)
+        if entry.lower is not None:
+            with open(path, "rb") as saved:
+                if saved.read() == content:
+                    continue
+        # Never through `open`, which would write for real if the file lay in a cache.
+        upper = guard.overlay.make_room(entry.path)
+        with real.FileIO(upper, "w") as file:
+            file.write(content)
+        real.utime(upper, (_UNSAVED_TIME, _UNSAVED_TIME))
+    importlib.invalidate_caches()
+
+
+def _trace(request: dict[str, Any]) -> Any:
+    from . import devices, replicas, tracer
+
+    places.count_as_users(request["script"], request["module"])
+    stand_in = devices.install(request["device"], request["replicas"])
+    run = tracer.install(stand_in, request["device"], request["extra_seconds"])
+    replicas.install(run, request["device"], request["replicas"])
+    return run

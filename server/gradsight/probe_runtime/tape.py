@@ -1,0 +1,98 @@
+"""What is remembered of each operation, and reading it back from autograd's graph."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Any, Iterable, Iterator
+
+import torch
+
+from .places import Place
+
+KEY = "gradsight"
+_numbers = itertools.count()
+
+
+class Operation:
+    """One call into torch. A node's metadata holds it, so it holds no tensor with a graph."""
+
+    shape: tuple[int, ...] | None = None  # of a loss, or of what DataParallel gathered
+    value: Any = None  # a copy of a scalar result
+    total: Any = None  # the sum of a result that may be NaN
+    reduction = ""  # of one of torch's losses
+    outer_difference: dict[str, Any] | None = None
+    freed_by: tuple[Place | None, int] | None = None  # a backward, and the steps before it
+    is_gather = is_write = has_saved = False
+
+    def __init__(self, name: str, place: Place | None) -> None:
+        self.name, self.place, self.number = name, place, next(_numbers)
+
+
+def operation_of(node: Any) -> Operation | None:
+    return None if node is None else node.metadata.get(KEY)
+
+
+def parents(node: Any) -> list[Any]:
+    return [parent for parent, _ in node.next_functions if parent is not None]
+
+
+def walk(roots: Iterable[Any], goes_past: Any = None) -> list[Any]:
+    """The nodes behind `roots`, the nearest first."""
+    nodes = [root for root in roots if root is not None]
+    known = set(nodes)
+    for node in nodes:
+        if goes_past is None or goes_past(node):
+            for parent, _ in node.next_functions:
+                if parent is not None and parent not in known:
+                    known.add(parent)
+                    nodes.append(parent)
+    return nodes
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif type(value) in (list, tuple) and value and isinstance(value[0], torch.Tensor):
+            yield from tensors_in(value)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """The same for all views of a tensor. 0 for one without a storage, such as a sparse one."""
+    try:
+        return int(tensor.untyped_storage()._cdata)
+    except (RuntimeError, NotImplementedError):
+        return 0
+
+
+def has_values(tensor: Any) -> bool:
+    """Whether reading it is possible, and leaves the program alone."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_complex())
+        and torch._C._functorch.peek_interpreter_stack() is None
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and torch._C._get_tracing_state() is None
+        and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+class ByIdentity:
+    """A weak dictionary for keys whose `==` means something else."""
+
+    def __init__(self) -> None:
+        self.entries: dict[int, tuple[Any, Any]] = {}
+
+    def set(self, key: Any, value: Any) -> None:
+        identity, entries = id(key), self.entries
+        entries[identity] = weakref.ref(key, lambda _: entries.pop(identity, None)), value
+
+    def get(self, key: Any) -> Any:
+        entry = self.entries.get(id(key))
+        return entry and entry[1]
+
+    def items(self) -> list[tuple[Any, Any]]:
+        pairs = ((reference(), value) for reference, value in list(self.entries.values()))
+        return [(key, value) for key, value in pairs if key is not None]

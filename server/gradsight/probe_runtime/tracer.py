@@ -1,0 +1,303 @@
+"""Sees every call into torch, and notes on autograd's graph where it came from."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from . import channel, errors, losses, places
+from .devices import StandIn
+from .patching import Function, wrap
+from .saves import Saved
+from .tape import KEY, Operation, has_values, storage_key, tensors_in
+from .training import MAX_DERIVATIVES, Training
+
+_QUIET, _PLAIN, _WRITES, _MAY_WRITE, _LOSS, _BACKWARD = range(6)
+_ASKS_ONLY = set(
+    "size dim ndimension numel nelement stride is_contiguous is_floating_point is_complex element_size "
+    "data_ptr untyped_storage storage_offset get_device __len__ __hash__ __set__ __repr__ _set_grad_enabled "
+    "device _parse_to _has_compatible_shallow_copy_type register_hook retain_grad".split()
+)
+_OPERATORS = "add sub mul div truediv floordiv pow mod and or xor lshift rshift matmul".split()
+_WRITERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
+# These, or their derivatives, turn finite numbers into others.
+_SINGULAR = set(
+    "log log2 log10 log1p sqrt rsqrt pow div true_divide truediv rdiv rtruediv rpow ipow idiv itruediv "
+    "reciprocal exp expm1 acos asin arccos arcsin acosh atanh atan2 logit norm std var logsumexp softmax "
+    "log_softmax cdist lgamma digamma logdet xlogy linalg_norm "
+    "linalg_vector_norm linalg_eigh linalg_svd".split()
+)
+_thread = threading.local()
+_kinds: dict[Any, tuple[int, str, bool]] = {}
+
+
+def _classify(function: Any) -> tuple[int, str, bool]:
+    """Its kind, its name, and whether it is singular."""
+    name = getattr(function, "__name__", "")
+    backwards = {torch.Tensor.backward: "backward", torch.autograd.backward: "autograd.backward"}
+    if function in backwards or function is torch.autograd.grad:
+        return _BACKWARD, backwards.get(function, "grad"), False
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", "")
+        return _PLAIN if name == "data" else _QUIET, name, False
+    if name in _ASKS_ONLY:
+        kind = _QUIET
+    elif losses.is_loss(function, name):
+        kind = _LOSS
+    elif name in _WRITERS or (name.endswith("_") and not name.endswith("__")):
+        kind = _WRITES
+    else:
+        kind = _MAY_WRITE if isinstance(function, FunctionType) else _PLAIN
+    return kind, name, name.strip("_") in _SINGULAR
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class Tracer(TorchFunctionMode):
+    """One for each thread. On a GPU, autograd's threads borrow that of the thread that called backward."""
+
+    def __init__(self, run: Training, stand_in: StandIn | None) -> None:
+        super().__init__()
+        self.run, self.stand_in = run, stand_in
+        self.current: Operation | None = None
+        self.packed: list[Saved] = []
+        self.hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, run.saves.unpack)
+        self.has_hooks = False
+
+    def start(self) -> None:
+        _thread.tracer = self
+        self.__enter__()
+        self.set_hooks(True)
+
+    def set_hooks(self, wanted: bool) -> None:
+        if wanted != self.has_hooks:
+            self.hooks.__enter__() if wanted else self.hooks.__exit__()
+            self.has_hooks = wanted
+
+    def _pack(self, tensor: torch.Tensor) -> Saved:
+        operation = self.current
+        with torch._C.DisableTorchFunction():
+            saved = self.run.saves.add(tensor, operation or Operation("it", places.here(sys._getframe(1))))
+        if operation is None:  # a custom Function, or TorchScript
+            saved.is_direct = False
+        else:
+            self.packed.append(saved)
+        return saved
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
+        known = _kinds.get(function)
+        if known is None:
+            known = _kinds[function] = _classify(function)
+        kind, name, is_singular = known
+        keywords = keywords or {}
+        if self.stand_in is not None:
+            function, args, keywords = self.stand_in.rewrite(function, name, args, keywords)
+        if kind == _QUIET:
+            return function(*args, **keywords)
+        run = self.run
+        if kind == _BACKWARD:
+            return run.backward(name, function, args, keywords)
+        operation = Operation(name, places.here(sys._getframe(1)))
+        watched: Any = ()
+        if kind > _PLAIN or keywords:
+            watched = self._before(operation, kind, args, keywords)
+        outer, self.current = self.current, operation
+        try:
+            result = function(*args, **keywords)
+        except Exception as error:
+            self.packed = []
+            try:
+                errors.of_operation(run, operation, args, keywords, str(error))
+            except Exception:
+                channel.own_error()
+            raise
+        finally:
+            self.current = outer
+        try:
+            with torch._C.DisableTorchFunction():
+                for tensor, version in watched:
+                    if _version(tensor) != version:
+                        operation.is_write = True
+                        run.saves.blame(
+                            tensor, operation, is_step=run.stepping > 0 and not torch.is_grad_enabled()
+                        )
+                self._after(operation, is_singular, args, args[0] if name == "__setitem__" else result)
+        except Exception:
+            channel.own_error()
+        return result
+
+    def _before(self, operation: Operation, kind: int, args: Any, keywords: Any) -> list[tuple[Any, int]]:
+        """The tensors that the call may write to, with their versions."""
+        try:
+            if kind == _LOSS:
+                operation.reduction = losses.reduction_given(keywords)
+                self.run.losses.check_call(operation, args, keywords)
+                return []
+            written = [
+                keywords.get("out"),
+                *(args[:1] if kind == _WRITES else args if kind == _MAY_WRITE else ()),
+            ]
+            if kind > _PLAIN and not args:
+                written += keywords.values()
+            with torch._C.DisableTorchFunction():
+                return [(tensor, _version(tensor)) for tensor in tensors_in(written)]
+        except Exception:
+            channel.own_error()
+            return []
+
+    def _after(self, operation: Operation, is_singular: bool, args: Any, result: Any) -> None:
+        is_one = isinstance(result, torch.Tensor)
+        outputs = (
+            (result,) if is_one else list(tensors_in(result)) if isinstance(result, (tuple, list)) else ()
+        )
+        if self.packed:
+            packed, self.packed = self.packed, []
+            keys = [storage_key(output) for output in outputs]
+            for saved in packed:
+                saved.is_result, saved.is_direct = saved.key in keys, is_one or saved.key not in keys
+        if self.stand_in is not None:
+            self.stand_in.follow(operation.name, args, outputs)
+        for output in outputs:
+            try:
+                node: Any = output.grad_fn
+            except RuntimeError:  # a view that may no longer be used, which the program need not do
+                continue
+            if node is None:
+                self._without_graph(operation, args, output)
+            elif node.metadata.setdefault(KEY, operation) is operation and is_one:
+                self._with_graph(operation, is_singular, args, output, node)
+        if operation.reduction and is_one:
+            operation.shape = tuple(result.shape)
+            self.run.losses.observe(
+                operation.place, operation.name, result, operation.reduction, result.requires_grad
+            )
+
+    def _with_graph(self, operation: Operation, is_singular: bool, args: Any, output: Any, node: Any) -> None:
+        run = self.run
+        is_scalar = not output.is_nested and output.numel() == 1
+        if (is_scalar or is_singular or operation.reduction) and has_values(output):
+            run.unused[operation.place] = None
+            if is_scalar:
+                operation.value = output.detach().clone()
+            else:
+                operation.total = output.detach().sum(dtype=torch.float32)
+            if is_singular or operation.reduction:
+                node.register_hook(functools.partial(_note_derivative, run, operation))
+        if len(args) > 1 and isinstance(args[1], torch.Tensor) and operation.name in ("sub", "__sub__"):
+            if isinstance(args[0], torch.Tensor) and args[0].dim() != args[1].dim():
+                operation.outer_difference = losses.outer_difference(args[0], args[1])
+        if is_scalar and operation.name in ("add", "add_", "sub", "sub_", "__iadd__", "__radd__"):
+            for cut in filter(None, map(run.origins.get, tensors_in(args))):
+                run.losses.evidence("detached-loss", cut.place, operation.place)
+
+    def _without_graph(self, operation: Operation, args: Any, output: torch.Tensor) -> None:
+        if output.requires_grad or (self.run.stepping and not torch.is_grad_enabled()):
+            return
+        origins, origin = self.run.origins, None
+        for tensor in tensors_in(args):
+            origin = origin or origins.get(tensor)
+            if tensor.requires_grad and origin is None and not operation.name.endswith("_like"):
+                is_off = not torch.is_grad_enabled() and operation.name not in ("detach", "data")
+                origin = Operation("no_grad", operation.place) if is_off else operation
+        if origin is not None and not operation.is_write:
+            origins.set(output, origin)
+
+
+def _note_derivative(run: Training, operation: Operation, gradients: Any, _: Any) -> None:
+    with torch._C.DisableTorchFunction():
+        for gradient in gradients:
+            if len(run.derivatives) < MAX_DERIVATIVES and has_values(gradient):
+                if not torch._C._functorch.is_legacy_batchedtensor(gradient):
+                    run.derivatives.append((operation, gradient.detach().sum(dtype=torch.float32)))
+
+
+class _Engine:
+    """A mode is off while it handles `backward`. Hooks and checkpointed blocks need it on again."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **keywords: Any) -> Any:
+        tracer = getattr(_thread, "tracer", None)
+        if tracer is None or tracer in torch.overrides._get_current_function_mode_stack():
+            return self._engine.run_backward(*args, **keywords)
+        with tracer:
+            return self._engine.run_backward(*args, **keywords)
+
+
+def install(stand_in: StandIn | None, device: str, extra_seconds: float) -> Training:
+    run = Training(device, extra_seconds)
+
+    def in_thread(original: Function, thread: Any) -> None:
+        Tracer(run, stand_in).start()
+        try:
+            original(thread)
+        finally:  # torch cannot release them once the thread has left Python
+            _thread.tracer.set_hooks(False)
+            _thread.tracer.__exit__(None, None, None)
+
+    def module_made(original: Function, module: Any, /, *args: Any, **keywords: Any) -> None:
+        original(module, *args, **keywords)
+        frame = sys._getframe(2)
+        while frame.f_back and frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is module:
+            frame = frame.f_back
+        run.modules.set(module, places.here(frame))
+
+    def optimizer_made(original: Function, optimizer: Any, /, *args: Any, **keywords: Any) -> None:
+        original(optimizer, *args, **keywords)
+        places.here(sys._getframe())
+        run.optimizers.set(optimizer, 0)
+        run.has_had_optimizer = True
+
+    wrap(threading.Thread, "_bootstrap_inner", in_thread)
+    wrap(torch.nn.Module, "__init__", module_made)
+    wrap(torch.optim.Optimizer, "__init__", optimizer_made)
+    optimizers = sys.modules["torch.optim.optimizer"]
+    optimizers.register_optimizer_step_pre_hook(run.before_step)
+    optimizers.register_optimizer_step_post_hook(run.after_step)
+    variable: Any = torch.autograd.Variable
+    variable._execution_engine = _Engine(variable._execution_engine)
+    _give_way_to_transforms()
+    wrap(torch, "compile", _eagerly)
+    Tracer(run, stand_in).start()
+    return run
+
+
+def _give_way_to_transforms() -> None:
+    """`torch.func.grad` refuses to run under hooks. Torch's own check is on again meanwhile."""
+
+    def disable(original: Function, *args: Any) -> None:
+        if hasattr(_thread, "tracer"):
+            _thread.tracer.set_hooks(False)
+        original(*args)
+
+    def enable(original: Function) -> None:
+        original()
+        if hasattr(_thread, "tracer"):
+            _thread.tracer.set_hooks(True)
+
+    wrap(torch._C._autograd, "_saved_tensors_hooks_disable", disable)
+    wrap(torch._C._autograd, "_saved_tensors_hooks_enable", enable)
+
+
+def _eagerly(compile: Function, model: Any = None, **_: Any) -> Any:
+    """Compiling would take minutes, and hide the lines."""
+    channel.note("torch.compile was switched off: the program ran eagerly.")
+    if model is None:
+        return functools.partial(_eagerly, compile)
+    if not isinstance(model, torch.nn.Module):
+        return model
+    wrapper = compile(model, backend="eager")  # for its `_orig_mod`, and the keys of its state
+    wrapper.forward = model.__call__
+    return wrapper

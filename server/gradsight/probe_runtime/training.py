@@ -1,0 +1,361 @@
+"""Backward calls and optimizer steps: what they show, and when the probe has seen enough."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import weakref
+from collections import Counter
+from typing import Any, NoReturn
+
+import torch
+
+from . import channel, errors, places
+from .losses import Losses
+from .patching import Function
+from .places import Place
+from .saves import Saves
+from .tape import ByIdentity, Operation, has_values, operation_of, walk
+
+STEPS = 2  # the second shows carried state
+STEPS_FOR_OTHERS = 12  # a critic may step several times before the generator's first
+BACKWARDS_WITHOUT_OPTIMIZER = 4  # at one place
+BACKWARDS_WITHOUT_STEP = 64
+EXTRA_ROUNDS = 30
+MAX_DERIVATIVES = 10_000
+_SMALL_LEAF = 10_000  # a larger one that is no parameter is a batch, which must not be kept
+_SIGNATURES = {
+    "backward": ("self", "gradient", "retain_graph", "create_graph"),
+    "autograd.backward": ("tensors", "grad_tensors", "retain_graph", "create_graph"),
+    "grad": ("outputs", "inputs", "grad_outputs", "retain_graph", "create_graph"),
+}
+
+
+class Call:
+    """A call of `Tensor.backward`, `autograd.backward` or `autograd.grad`."""
+
+    def __init__(self, function: str, args: Any, keywords: dict[str, Any]) -> None:
+        names = _SIGNATURES[function]
+        given = {**dict(zip(names, args)), **keywords}
+        roots, gradients = (_listed(given.get(name)) for name in (names[0], names[-3]))
+        pairs = zip(roots, [*gradients, *[None] * len(roots)])
+        known = [(root, gradient) for root, gradient in pairs if isinstance(root, torch.Tensor)]
+        self.function, self.stack = function, places.stack(sys._getframe())
+        self.place = self.stack[0] if self.stack else None
+        self.roots = [root for root, _ in known]
+        self.gradients = [gradient if isinstance(gradient, torch.Tensor) else None for _, gradient in known]
+        self.creates_graph = bool(given.get("create_graph"))
+        self.frees = not (self.creates_graph if given.get("retain_graph") is None else given["retain_graph"])
+        # A derivative that goes into a loss is part of the forward pass.
+        self.trains = function != "grad" or not self.creates_graph
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _non_finite(tensor: Any) -> str:
+    if not has_values(tensor) or torch.isfinite(tensor).all():
+        return ""
+    return "NaN" if torch.isnan(tensor).any() else "infinite"
+
+
+class Training:
+    def __init__(self, device: str, extra_seconds: float) -> None:
+        self.device, self.extra_seconds = device, extra_seconds
+        self._extra_rounds: int | None = None  # that are left, once it has seen enough
+        self.modules = ByIdentity()  # to where each was made
+        self.origins = ByIdentity()  # from a tensor without a graph to what cut it off, or gathered it
+        self.optimizers = ByIdentity()  # to the number of steps
+        self.saves, self.losses = Saves(self.modules), Losses()
+        self.backwards = self.steps = self.stepping = 0
+        self.may_stop = True
+        self.has_had_optimizer = False
+        self.derivatives: list[tuple[Operation, Any]] = []  # sums, in the order of the backward
+        self.unused: dict[Place | None, None] = {}  # places that made a scalar with a graph
+        self._reached: set[Place | None] = set()
+        self._since_step: Counter[Place | None] = Counter()
+        self._last: Call | None = None
+        self._weights: dict[int, tuple[Any, int]] = {}  # each leaf that was reached, with its version then
+        self._stepped: dict[int, tuple[Any, Place | None]] = {}  # and where
+        self._had_gradient: set[int] = set()
+        self._fresh: dict[int, Place | None] = {}  # gradients that no step has used, and their backward
+        self._inner: list[Any] = []  # optimizers that have stepped inside the step that is running
+        self._old_losses: list[tuple[Any, Place | None, int]] = []  # weakly, with place and step
+        self._has_seen_non_finite = False
+
+    def backward(self, function: str, original: Function, args: Any, keywords: dict[str, Any]) -> Any:
+        if self.saves.damaged is not None or torch._C._functorch.peek_interpreter_stack() is not None:
+            return original(*args, **keywords)  # inside another backward, or a transform
+        call, nodes = Call(function, args, keywords), []
+        try:
+            nodes = self._before(call)
+        except Exception:
+            channel.own_error()
+        damaged = self.saves.damaged = []
+        try:
+            result = original(*args, **keywords)
+        except Exception as error:
+            if not damaged:
+                self._explain(call, error)
+                self._count(call)
+                raise
+        finally:
+            self.saves.damaged = None
+        if damaged:
+            failure = self.saves.report(damaged, call.stack)
+            self._count(call)
+            raise failure
+        self.backwards += 1
+        try:
+            for gradient in result if isinstance(result, tuple) and not call.creates_graph else ():
+                if gradient is not None:
+                    self.origins.set(gradient, Operation("grad", call.place))
+            self._after(call, nodes)
+        except Exception:
+            channel.own_error()
+        self._count(call)
+        return result
+
+    def _explain(self, call: Call, error: Exception) -> None:
+        try:
+            errors.of_backward(self, call, str(error))
+        except Exception:
+            channel.own_error()
+
+    def _before(self, call: Call) -> list[Any]:
+        nodes = walk(root.grad_fn for root in call.roots)
+        for root, gradient in zip(call.roots, call.gradients):
+            if call.trains and (gradient is None or call.function != "grad"):
+                self.losses.observe_root(root, call.place, self.origins.get(root))
+            if gradient is None and call.trains and not self._has_seen_non_finite:
+                self._check_loss(root, call, nodes)
+            if root.device.type != self.device and not root.is_meta:
+                channel.note(
+                    f"The program kept its loss on the {root.device.type}, though {self.device} was there."
+                )
+        if call.function != "grad":
+            self._look_at_old_gradients(call, [node.variable for node in nodes if hasattr(node, "variable")])
+        return nodes
+
+    def _look_at_old_gradients(self, call: Call, leaves: list[Any]) -> None:
+        for leaf in leaves[:8]:
+            holds_gradient = has_values(leaf.grad) and bool(leaf.grad.any())
+            was_updated = id(leaf) in self._weights and (
+                id(leaf) not in self._fresh or leaf._version != self._weights[id(leaf)][1]
+            )
+            if holds_gradient and (
+                was_updated or (id(leaf) in self._weights and not self.optimizers.entries)
+            ):
+                self.losses.evidence(
+                    "missing-zero-grad", call.place, self._stepped.get(id(leaf), (0, None))[1]
+                )
+            elif not holds_gradient and id(leaf) in self._fresh and not was_updated:
+                self.losses.evidence("step-order", call.place, self._fresh[id(leaf)])
+
+    def _after(self, call: Call, nodes: list[Any]) -> None:
+        leaves = []
+        for node in nodes:
+            operation = operation_of(node)
+            if operation is not None:
+                self._reached.add(operation.place)
+                if call.frees:
+                    operation.freed_by = call.place, self.steps
+            elif hasattr(node, "variable"):
+                leaves.append(node.variable)
+        for leaf in leaves:
+            if isinstance(leaf, torch.nn.Parameter) or leaf.numel() < _SMALL_LEAF:
+                self._weights[id(leaf)] = leaf, leaf._version
+                self._fresh[id(leaf)] = call.place
+        self._last = call
+        self._note_kept_losses(call)
+        if self._since_step[call.place] and call.trains:
+            self.losses.evidence("unscaled-accumulation", call.place)
+        # With an optimizer, what counts is what it gets: a gradient scaler or the program may sort it out.
+        if not self.optimizers.entries and call.function != "grad":
+            self._check_gradients([leaf for leaf in leaves if leaf.dtype != torch.float16])
+        call.roots, call.gradients = [], []
+        self.saves.tidy()
+
+    def _note_kept_losses(self, call: Call) -> None:
+        for loss, place, step in self._old_losses:
+            if place == call.place and step < self.steps and loss() is not None:
+                self.losses.evidence("loss-kept", place)
+        self._old_losses += [
+            (weakref.ref(root), call.place, self.steps) for root in call.roots if root.grad_fn
+        ]
+
+    def _count(self, call: Call) -> None:
+        self._tell()
+        if not call.trains:
+            return
+        self._since_step[call.place] += 1
+        limit = BACKWARDS_WITHOUT_STEP if self.optimizers.entries else BACKWARDS_WITHOUT_OPTIMIZER
+        if self._since_step[call.place] >= limit:
+            if self.optimizers.entries and self.backwards:
+                channel.note(
+                    f"No optimizer stepped within {limit} backward calls, so the probe stopped there."
+                )
+            self._seen_enough()
+
+    def _tell(self) -> None:
+        places.send_lines()
+        channel.send("progress", backwards=self.backwards, steps=self.steps)
+
+    def before_step(self, *_: Any) -> None:
+        self.stepping += 1
+
+    def after_step(self, optimizer: Any, *_: Any) -> None:
+        self.stepping = max(self.stepping - 1, 0)
+        with torch._C.DisableTorchFunction():
+            try:
+                self._look_at_step(optimizer, places.here(sys._getframe()))
+            except Exception:
+                channel.own_error()
+            if self.stepping:
+                self._inner.append(optimizer)
+                return  # one optimizer inside another, or a subclass's `super().step()`
+            for stepped in {id(one): one for one in (*self._inner, optimizer)}.values():
+                self.optimizers.set(stepped, (self.optimizers.get(stepped) or 0) + 1)
+            self._inner.clear()
+            self.steps += 1
+            self._since_step.clear()
+            self._tell()
+            counts = [count for _, count in self.optimizers.items()]
+            if min(counts) >= STEPS or max(counts) >= STEPS_FOR_OTHERS:
+                self._seen_enough()
+
+    def _look_at_step(self, optimizer: Any, place: Place | None) -> None:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        with_gradient = [weight for weight in weights if weight.grad is not None]
+        self._had_gradient.update(map(id, with_gradient))
+        if not any(not has_values(weight.grad) or weight.grad.any() for weight in with_gradient):
+            backward = self._last.place if self._last else None
+            self.losses.evidence("step-order", place, backward)
+            self.losses.evidence("detached-loss", backward)
+        for weight in weights:
+            self._fresh.pop(id(weight), None)
+            if weight.requires_grad:
+                self._stepped[id(weight)] = weight, place
+        if getattr(optimizer, "found_inf", None) is None:  # a fused step skips by itself what overflowed
+            self._check_gradients(with_gradient)
+
+    def _check_loss(self, root: torch.Tensor, call: Call, nodes: list[Any]) -> None:
+        value = _non_finite(root)
+        if not value:
+            return
+        operations = {op for op in map(operation_of, nodes) if op is not None}
+        made = [(op, "makes") for op in operations if _non_finite(op.value if op.total is None else op.total)]
+        saved = [saved for saved in self.saves.alive() if saved.operation in operations]
+        received = [
+            (s.operation, "makes" if s.is_result else "receives")
+            for s in saved
+            if _non_finite(s.tensor) == "NaN"
+        ]
+        first, how = min([*received, *made], key=lambda pair: pair[0].number, default=(None, ""))
+        self._send_non_finite(first, how, call, "the loss", [], value, self.backwards + 1)
+
+    def _check_gradients(self, weights: list[Any]) -> None:
+        derivatives, self.derivatives = self.derivatives, []
+        readable = [weight for weight in weights if has_values(weight.grad)]
+        if self._has_seen_non_finite or self._last is None:
+            return
+        # One sum for each is far quicker, and finite whenever there is nothing to find.
+        sums = [weight.grad.detach().sum(dtype=torch.float32) for weight in readable]
+        suspects = [weight for weight, total in zip(readable, sums) if not math.isfinite(total)]
+        if bad := [weight for weight in suspects if _non_finite(weight.grad)]:
+            first = next((operation for operation, total in derivatives if _non_finite(total)), None)
+            names = [name for name, _ in filter(None, map(self._names().get, map(id, bad)))]
+            origin, value = "derivative" if first else "", _non_finite(bad[0].grad)
+            self._send_non_finite(first, origin, self._last, "a gradient", names, value, self.backwards)
+
+    def _send_non_finite(
+        self,
+        first: Operation | None,
+        origin: str,
+        call: Call,
+        subject: str,
+        names: Any,
+        value: str,
+        number: int,
+    ) -> None:
+        self._has_seen_non_finite = True
+        facts = {"subject": subject, "names": names, "value": value, "backward": number}
+        place = first.place if first else None
+        at = [place, *call.stack]
+        places.send_fault(
+            "non-finite", at, "", {"backward": call.place}, origin=origin if place else "", **facts
+        )
+
+    def _names(self) -> dict[int, tuple[str, Place | None]]:
+        """For each parameter its longest name, and where its own module is made."""
+        names: dict[int, str] = {}
+        made: dict[int, Place | None] = {}
+        for module, place in self.modules.items():
+            if "_parameters" not in vars(module):
+                continue
+            for name, weight in torch.nn.Module.named_parameters(module):
+                names[id(weight)] = max(name, names.get(id(weight), ""), key=len)
+                if "." not in name or id(weight) not in made:
+                    made[id(weight)] = place
+        return {key: (name, made[key]) for key, name in names.items()}
+
+    def expect_gradients(self, weights: Any) -> None:
+        """For parameters that no optimizer has."""
+        self._stepped.update({id(weight): (weight, None) for weight in weights if weight.requires_grad})
+
+    def _report_idle_parameters(self) -> None:
+        idle = [
+            (key, step)
+            for key, (weight, step) in self._stepped.items()
+            if key not in self._had_gradient and key not in self._weights and weight.grad is None
+        ]
+        # If nothing has a gradient the fault is elsewhere, and is not each parameter's.
+        names = self._names() if 0 < len(idle) < len(self._stepped) else {}
+        by_place: dict[tuple[Any, Any], list[str]] = {}
+        for key, step in idle:
+            if key in names:
+                by_place.setdefault((names[key][1], step), []).append(names[key][0])
+        for (place, step), listed in list(by_place.items())[:20]:
+            places.send_fault("no-gradient", [place, step], "", {"step": step}, names=listed)
+
+    def conclude(self) -> None:
+        """What only the whole of a run that went well can show."""
+        try:
+            with torch._C.DisableTorchFunction():
+                if self.backwards:
+                    self._report_idle_parameters()
+                    unused = [place for place in self.unused if place not in self._reached]
+                    self.losses.evidence("unused-loss", *unused)
+                    self.losses.evidence("graph-retained", *unused)
+                elif self.losses.were_only_evaluated and not self.has_had_optimizer:
+                    channel.send("evaluation")
+                if self._last is not None and not all(count for _, count in self.optimizers.items()):
+                    self.losses.evidence("step-order", *self._since_step, *self._fresh.values())
+        except Exception:
+            channel.own_error()
+        places.send_lines()
+
+    def _seen_enough(self) -> None:
+        """A crash that the analysis expects may need a later batch, or the end of the epoch."""
+        if self._extra_rounds is None and self.extra_seconds:
+            channel.note("The analysis expects an error, so the probe went on beyond the first steps.")
+            self._extra_rounds = EXTRA_ROUNDS
+            timer = threading.Timer(self.extra_seconds, self.stop)
+            timer.daemon = True
+            timer.start()
+        elif self._extra_rounds in (None, 1):
+            self.stop()
+        elif self._extra_rounds:
+            self._extra_rounds -= 1
+
+    def stop(self) -> NoReturn:
+        if not self.may_stop:
+            channel.give_up(
+                "Unusable",
+                "The file trains as soon as it is imported, so the call was never made. "
+                'Put that code under `if __name__ == "__main__":`, or probe the file without --call.',
+            )
+        self.conclude()
+        channel.end("stopped")
