@@ -28,6 +28,7 @@ QUIET_SETTINGS = {
     "git.enabled": False,
     "json.schemaDownload.enable": False,
     "security.workspace.trust.startupPrompt": "never",
+    "workbench.editor.useModal": "off",
     "workbench.reduceMotion": "on",
     "workbench.secondarySideBar.defaultVisibility": "hidden",
     "workbench.startupEditor": "none",

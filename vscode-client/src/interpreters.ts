@@ -47,7 +47,7 @@ export class Interpreters {
     const configured = expand(setting(folder), trustedFolder);
     const candidates = new Set([
       configured,
-      configured ? undefined : await this.pythonExtension.interpreter(folder),
+      await this.pythonExtension.interpreter(folder),
       ...environments(trustedFolder),
       ...ON_PATH,
     ]);

@@ -1,5 +1,6 @@
 // The interpreter chosen in Microsoft's Python extension, which need not be installed.
 
+import { stat } from "node:fs/promises";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { PythonExtension } from "@vscode/python-extension";
 import * as vscode from "vscode";
@@ -24,7 +25,10 @@ export class PythonExtensionChoice implements vscode.Disposable {
     if (!active || active.path === "python") {
       return undefined;
     }
-    // The path may be an environment's folder.
+    // It may be an environment's folder. Resolving one can take seconds, so a file is taken as it is.
+    if ((await stat(active.path).catch(() => undefined))?.isFile()) {
+      return active.path;
+    }
     const environment = await Promise.race([
       this.environments?.resolveEnvironment(active).catch(() => undefined),
       sleep(PATIENCE_MS),

@@ -11,8 +11,9 @@ const CANCEL = { title: "cancel", command: CANCEL_PROBE };
 const RESTART = { title: "restart it", command: "gradsight.restart" };
 export const OPEN_SETTING = {
   title: "choose an interpreter",
-  command: "workbench.action.openSettings",
-  arguments: ["gradsight.interpreter"],
+  // In a remote window, the user's own settings do not list what belongs to a machine.
+  command: `workbench.action.${vscode.env.remoteName ? "openRemoteSettings" : "openSettings"}`,
+  arguments: [{ query: "gradsight.interpreter" }],
 };
 
 type Look = [text: string, click: vscode.Command];
