@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 
 import pytest
-from command_samples import COMMAND, NOT_SCALAR, write
+from command_samples import COMMAND, HINT, NOT_SCALAR, write
 
 EAGER = "from gradsight.cli import main, progress; progress.QUIET_SECONDS = 0; exit(main.main())"
 WITH_BAR = [sys.executable, "-c", EAGER]
@@ -72,6 +72,14 @@ def test_a_closed_pipe_is_quiet(words, colour, tmp_path):
     )
     os.close(writer)
     assert ended.returncode in (0, 1) and ended.stderr == b""
+
+
+def test_closed_streams_leave_the_status_alone(tmp_path):
+    write(tmp_path, {"a.py": HINT})
+    assert (
+        subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *COMMAND, "check"], cwd=tmp_path).returncode
+        == 0
+    )
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")

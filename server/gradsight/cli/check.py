@@ -41,6 +41,10 @@ def _names(listed: str) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise WrongUse("the working directory no longer exists") from None
     configuration = Configuration(arguments.select, arguments.ignore)
     piped = _read_stdin(arguments.paths, arguments.stdin_filename)
     selection = Selection(list(piped) or _given(arguments.paths), configuration, arguments.force_exclude)
@@ -65,7 +69,7 @@ def _read_stdin(names: list[str], filename: str | None) -> dict[Path, bytes]:
         raise WrongUse("stdin cannot be checked together with other paths")
     if os.path.isdir(path := Path(os.path.abspath(STDIN if filename is None else filename))):
         raise WrongUse(f"--stdin-filename: {shown(path)} is a folder")
-    content = sys.stdin.buffer.read(MAX_NOTEBOOK_BYTES + 1) if sys.stdin else b""
+    content = sys.stdin.buffer.read(MAX_NOTEBOOK_BYTES + 1)
     if len(content) > MAX_NOTEBOOK_BYTES:
         raise WrongUse(f"stdin holds more than {MAX_NOTEBOOK_BYTES // 1_000_000} MB")
     return {path: content}
