@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
-from gradsight.rules.catalog import RULES
+from gradsight.ide.rule_pages import body, summaries
 
 PAGE = Path(__file__).parents[2] / "docs" / "rules.md"
 INTRODUCTION = """\
 <!-- Written by server/tools/write_rule_pages.py. Edit the rule's docstring, then run `make docs`. -->
 
 # Rules
+
+`gradsight explain RULE` prints one of these pages.
+[Settings and comments](command-line.md#settings) turn rules off.
 
 | Severity | Meaning |
 |---|---|
@@ -34,8 +37,9 @@ x, y = torch.randn(8, 4), torch.randint(3, (8,))
 
 
 def render() -> str:
-    index = "".join(f"- [{name}](#{name})\n" for name in RULES)
-    return "\n".join([INTRODUCTION, index, *(f"## {name}\n\n{rule.__doc__}" for name, rule in RULES.items())])
+    rows = "".join(f"| [{name}](#{name}) | {summary} |\n" for name, summary in summaries().items())
+    pages = (f"## {name}\n\n{body(name)}" for name in summaries())
+    return "\n".join([INTRODUCTION, f"| Rule | The fault |\n|---|---|\n{rows}", *pages])
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from command_samples import IN_PLACE, IN_PLACE_FIXED, NOT_SCALAR, write
 
 from gradsight.cli import fixing
 from gradsight.rules.findings import Fix
-from gradsight.source.text import Edit
+from gradsight.source.text import Edit, Position, Span
 from harness import PRELUDE, run
 
 LOOP = PRELUDE + "for _ in range(3):\n    F.cross_entropy(model(x), y).backward()\n    optimizer.step()\n"
@@ -148,6 +148,23 @@ def test_a_file_that_changed_meanwhile_is_left(moment, check, tmp_path, monkeypa
     status, _, err = check({"a.py": IN_PLACE, "b.py": IN_PLACE}, "--fix")
     assert status == 1 and "a.py: a fix was not applied: it changed while" in err
     assert [(tmp_path / name).read_text() for name in ("a.py", "b.py")] == [edited, IN_PLACE_FIXED]
+
+
+def test_a_fix_that_spans_files_goes_in_whole_or_not_at_all(check, tmp_path, monkeypatch):
+    verified, save, other = fixing.verified_fixes, fixing.Fixer.save, tmp_path / "b.py"
+
+    def spanning(analysis, finding):
+        fix, top = verified(analysis, finding)[0], Position(1, 1)
+        return [Fix(fix.title, (*fix.edits, Edit(Span(other, top, top), "pass\n")), safe=True)]
+
+    def after_an_edit(fixer):
+        other.write_text("# edited\n")
+        return save(fixer)
+
+    monkeypatch.setattr(fixing, "verified_fixes", spanning)
+    monkeypatch.setattr(fixing.Fixer, "save", after_an_edit)
+    status, out, _ = check({"a.py": IN_PLACE, "b.py": "\n"}, "--fix")
+    assert status == 1 and "Applied" not in out and (tmp_path / "a.py").read_text() == IN_PLACE
 
 
 @pytest.mark.parametrize(("fault", "status"), [(OSError(28, "No space left"), 1), (KeyboardInterrupt(), 130)])

@@ -132,6 +132,10 @@ def test_a_clean_install_works(python, source, repository, request, tmp_path):
     assert [found["code"] for found in first_diagnostics(command, project / "a.py")] == [
         "non-scalar-backward"
     ]
+    if source == "wheel":  # a git URL is built into the same wheel
+        probe = [command, "probe", "a.py", "--python", sys.executable, "--output-format", "json"]
+        (finding,) = json.loads(call(probe, project, status=1))["findings"]
+        assert (finding["rule"], finding["line"]) == ("non-scalar-backward", 8)
 
 
 def test_the_hook_under_real_pre_commit(repository, tmp_path):
