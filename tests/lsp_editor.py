@@ -1,8 +1,10 @@
 """A stand-in for an editor: a pytest-lsp client that keeps buffers and talks to a real server process."""
 
 import asyncio
+import os
 import re
 import sys
+import tempfile
 from contextlib import asynccontextmanager
 
 from lsprotocol import types
@@ -11,7 +13,13 @@ from pytest_lsp import ClientServerConfig, LanguageClient, client_capabilities
 from pytest_lsp.client import DEFAULT_CLIENT_FEATURES, register_lsp_features
 
 PATIENCE_SECONDS = 60
+_CACHE = tempfile.TemporaryDirectory(prefix="gradsight-cache-")
 CODECS = {"utf-8": ("utf-8", 1), "utf-16": ("utf-16-le", 2), "utf-32": ("utf-32-le", 4)}
+NOTED = (
+    types.CLIENT_REGISTER_CAPABILITY,
+    types.WORKSPACE_INLAY_HINT_REFRESH,
+    types.WORKSPACE_CODE_LENS_REFRESH,
+)
 
 PER_SAMPLE = """\
 import torch
@@ -53,6 +61,28 @@ def codes(diagnostics):
     return [diagnostic.code for diagnostic in diagnostics]
 
 
+def server_environment(**more):
+    return {**os.environ, "XDG_CACHE_HOME": _CACHE.name, **more}
+
+
+def modern_capabilities(watches_files=False):
+    """What today's editors offer beyond pytest-lsp's profile."""
+    capabilities = client_capabilities("visual-studio-code")
+    capabilities.workspace.inlay_hint = types.InlayHintWorkspaceClientCapabilities(refresh_support=True)
+    capabilities.workspace.code_lens = types.CodeLensWorkspaceClientCapabilities(refresh_support=True)
+    capabilities.workspace.did_change_watched_files.dynamic_registration = watches_files
+    return capabilities
+
+
+async def until(condition):
+    """The first true value of `condition()`."""
+    for _ in range(PATIENCE_SECONDS * 100):
+        if value := condition():
+            return value
+        await asyncio.sleep(0.01)
+    raise TimeoutError("it never happened")
+
+
 class Editor:
     def __init__(self, root, encoding):
         self.root = root
@@ -62,17 +92,84 @@ class Editor:
         self.published = []
         self.client = None
         self.capabilities = None
+        self.settings = {}  # by folder URI, or None for all
+        self.statuses = []
+        self.requests = []  # the server's, as method and parameters
         self._seen = {}
 
     def make_client(self):
         def record(params):
             self.published.append(params)
 
+        def configuration(params):
+            return [self.settings.get(item.scope_uri, self.settings.get(None)) for item in params.items]
+
+        def status(params):
+            self.statuses.append(params.probe)
+
+        def noting(method):
+            def note(*params):
+                self.requests.append((method, *params))
+
+            return note
+
         client = LanguageClient(converter_factory=default_converter)
-        register_lsp_features(
-            client, {**DEFAULT_CLIENT_FEATURES, types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS: record}
-        )
+        features = {
+            types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS: record,
+            types.WORKSPACE_CONFIGURATION: configuration,
+            "gradsight/status": status,
+            **{method: noting(method) for method in NOTED},
+        }
+        register_lsp_features(client, {**DEFAULT_CLIENT_FEATURES, **features})
         return client
+
+    def configure(self, settings, folder=None):
+        self.settings[folder and folder.as_uri()] = settings
+        self.client.workspace_did_change_configuration(types.DidChangeConfigurationParams(None))
+
+    def shown(self, name):
+        """The diagnostics that are on the screen now, or None before the first."""
+        latest = (params for params in reversed(self.published) if params.uri == self.uri(name))
+        return next((list(params.diagnostics) for params in latest), None)
+
+    async def shows(self, name, expected, view=codes):
+        """Waits until `view` of the file's diagnostics is as expected, and gives them."""
+        try:
+            await until(lambda: self.shown(name) is not None and view(self.shown(name)) == expected)
+        except TimeoutError:
+            raise AssertionError(f"{name} shows {self.shown(name)}") from None
+        return self.shown(name)
+
+    async def settled(self):
+        """Time for what must not happen to happen: past the debounce, and past the work that was queued."""
+        await asyncio.sleep(0.3)
+        for name in list(self.buffers):
+            await self.actions(name, types.Position(0, 0))
+
+    async def message(self):
+        """The next message that is shown to the user."""
+        await until(lambda: self.client.messages)
+        return self.client.messages.pop(0).message
+
+    async def hints(self, name):
+        """Each with the text before it on its line."""
+        everywhere = types.Range(types.Position(0, 0), types.Position(10_000, 0))
+        params = types.InlayHintParams(self._identifier(name), everywhere)
+        found = await asyncio.wait_for(self.client.text_document_inlay_hint_async(params), PATIENCE_SECONDS)
+        before = (types.Range(types.Position(hint.position.line, 0), hint.position) for hint in found)
+        return [
+            (self.covered(name, span).strip(), hint.label) for span, hint in zip(before, found, strict=True)
+        ]
+
+    async def lenses(self, name):
+        request = self.client.text_document_code_lens_async(types.CodeLensParams(self._identifier(name)))
+        return list(await asyncio.wait_for(request, PATIENCE_SECONDS))
+
+    async def execute(self, command, *arguments):
+        params = types.ExecuteCommandParams(command, list(arguments))
+        return await asyncio.wait_for(
+            self.client.workspace_execute_command_async(params), 3 * PATIENCE_SECONDS
+        )
 
     def uri(self, name):
         return name if ":" in name else (self.root / name).as_uri()
@@ -125,7 +222,7 @@ class Editor:
         request = self.client.text_document_hover_async(types.HoverParams(self._identifier(name), position))
         return await asyncio.wait_for(request, PATIENCE_SECONDS)
 
-    async def actions(self, name, start, end=None, only=None):
+    async def actions(self, name, start, end=None, only=("quickfix",)):
         context = types.CodeActionContext(diagnostics=[], only=only)
         params = types.CodeActionParams(self._identifier(name), types.Range(start, end or start), context)
         request = self.client.text_document_code_action_async(params)
@@ -163,21 +260,32 @@ class Editor:
 
 
 @asynccontextmanager
-async def editing(root, command=None, encoding="utf-16", capabilities=None, folders=None, env=None):
+async def editing(
+    root,
+    command=None,
+    encoding="utf-16",
+    capabilities=None,
+    folders=None,
+    env=None,
+    settings=None,
+    options=None,
+):
     editor = Editor(root, encoding)
-    capabilities = capabilities or client_capabilities("visual-studio-code")
+    editor.settings[None] = settings
+    env = {**(env or server_environment()), "XDG_CACHE_HOME": _CACHE.name}
+    capabilities = capabilities or modern_capabilities()
     capabilities.general = types.GeneralClientCapabilities(position_encodings=[encoding])
     command = command or [sys.executable, "-m", "gradsight", "server", "--stdio"]
     client = editor.client = await ClientServerConfig(command, editor.make_client, server_env=env).start()
     try:
         named = [types.WorkspaceFolder(f.as_uri(), f.name) for f in ([root] if folders is None else folders)]
-        params = types.InitializeParams(capabilities, workspace_folders=named)
+        params = types.InitializeParams(capabilities, workspace_folders=named, initialization_options=options)
         result = await asyncio.wait_for(client.initialize_session(params), PATIENCE_SECONDS)
         editor.capabilities = result.capabilities
         yield editor
         await asyncio.wait_for(client.shutdown_session(), PATIENCE_SECONDS)
         assert client.error is None
-        assert client.messages == [], "pygls shows a message when a handler raises"
+        assert client.messages == [], "no test expected these"
         assert client._server.returncode == 0
     finally:
         if client._server.returncode is None:

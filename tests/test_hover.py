@@ -87,6 +87,8 @@ def test_a_saved_tensor_names_the_operation(workspace):
     opened = workspace.open("raw = model(x)\nout = torch.relu(raw)\nout.sum().backward()")
     assert "`torch.relu(raw)`, train.py:8, saves it" in opened.hover("$out = ")
     assert opened.hover("$raw = ") is None
+    written = workspace.open("out = model(x).relu()\nout += 1\nout.square().sum().backward()")
+    assert "`model(x).relu()`, train.py:7, saves it" in written.hover("$out += 1")
 
 
 def test_anything_else_gets_nothing(workspace):
@@ -126,3 +128,17 @@ def test_a_mean_under_the_same_condition_as_data_parallel_is_a_scalar(workspace)
     loss.backward()
     """
     assert workspace.open(code).hover("$loss.backward").startswith("**loss**: scalar")
+
+
+def test_the_users_text_stays_text(workspace):
+    from markdown_it import MarkdownIt
+
+    reduction = "` ![x](y) <b>\\n# `[z](w)"
+    name = "[a](b) <img src=x> *c* `d` ~~e~~ &amp;.py"
+    opened = workspace.open(TRAIN.format(f'reduction="{reduction}"') + "model(x).backward()", name=name)
+    for place in ("$criterion(", ".$backward"):
+        _, inline, _ = MarkdownIt().enable("strikethrough").parse(opened.hover(place))
+        kinds = [token.type for token in inline.children]
+        assert kinds.count("strong_open") == 1
+        assert set(kinds) <= {"text", "code_inline", "hardbreak", "strong_open", "strong_close"}
+    assert r"\[a\](b) \<img src=x> \*c\*" in opened.hover("$criterion(")

@@ -71,7 +71,7 @@ rule.check, Analysis.roots = check, roots
 
 async def test_odd_uris_and_positions_get_empty_answers(tmp_path):
     async with editing(tmp_path) as editor:
-        for uri in ("untitled:Untitled-1", "git:/train.py?ref", "file://"):
+        for uri in ("git:/train.py?ref", "file:///a%00.py", "file://[", "train.py:"):
             editor.open(uri, PER_SAMPLE)
             editor.change(uri, PER_SAMPLE + "\n")
             editor.save(uri)

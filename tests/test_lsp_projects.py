@@ -55,8 +55,7 @@ shifted(hidden).sum().backward()
     async with editing(tmp_path) as editor:
         editor.open("main.py", caller)
         editor.open("shifts.py", "def shifted(x):\n    x += 1\n    return x\n")
-        (found,) = await editor.diagnostics("shifts.py")
-        assert found.code == "inplace-modifies-saved"
+        (found,) = await editor.shows("shifts.py", ["inplace-modifies-saved"])
         fix = (await editor.actions("shifts.py", found.range.start))[0]
         assert "x = x + 1" in editor.edited("shifts.py", fix)
 

@@ -1,43 +1,44 @@
-"""What hover says, as Markdown. Anywhere else it says nothing, to sit well beside a type checker."""
+"""What hover says. Anywhere else it says nothing, to sit well beside a type checker."""
 
 from __future__ import annotations
 
 import ast
-import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gradsight.domain import shapes
-from gradsight.domain.choices import options, tensor_behind
+from gradsight.domain.choices import options
 from gradsight.domain.events import Backward, LossCall, Reduction, Sighting, Trace
 from gradsight.domain.guards import KNOWN, UNSURE
 from gradsight.domain.tensors import Snapshot
 from gradsight.domain.values import Function, Instance, constant
 from gradsight.ide import hover_backward
 from gradsight.ide.analysis import Analysis
+from gradsight.ide.hover_facts import (
+    is_loss,
+    most_telling,
+    reductions_of,
+    shapes_of,
+    tells_shape,
+    traces_of,
+    verdict_on,
+)
+from gradsight.ide.hover_text import Hover
 from gradsight.models.torch.losses import SPECS, Spec, spec_of
 from gradsight.rules import losses, rewrites
 from gradsight.source.files import Site, SourceFile
 from gradsight.source.text import Position, Span, UnreadableSource
 
 
-@dataclass(frozen=True)
-class Hover:
-    span: Span
-    markdown: str
-
-
 def hover(analysis: Analysis, path: Path, position: Position) -> Hover | None:
     try:
         found = _name_at(analysis.project.file(path), position)
-    except UnreadableSource:
+    except (UnreadableSource, RecursionError):
         return None
     if found is None:
         return None
-    site, span = found
-    traces = [trace for root in analysis.roots(path) if (trace := analysis.rehearsed(root).trace)]
-    parent = site.file.parents[site.node]
-    call = site.at(parent) if isinstance(parent, ast.Call) and parent.func is site.node else None
+    site, span, call = found
+    traces = traces_of(analysis, path)
     seen = [sighting for trace in traces for sighting in trace.sightings.get(site.node, [])]
     lines = (
         (call and _on_call(analysis, traces, call))
@@ -45,39 +46,53 @@ def hover(analysis: Analysis, path: Path, position: Position) -> Hover | None:
         or _on_loss(site, seen, traces)
     )
     lines = [*(lines or []), *_on_saved(site, seen, has_title=bool(lines))]
-    # Two spaces before the line end make a line break in Markdown.
-    return Hover(span, "  \n".join(lines)) if lines else None
+    return Hover(span, tuple(lines)) if lines else None
 
 
-def _name_at(file: SourceFile, position: Position) -> tuple[Site, Span] | None:
-    for node in ast.walk(file.tree):
-        if isinstance(node, ast.Name | ast.Attribute | ast.arg) and position.line in (
-            node.lineno,
-            node.end_lineno,
-        ):
-            span = rewrites.name_span(Site(file, node))
+def _nodes_on_line(tree: ast.AST, line: int) -> Iterator[tuple[ast.AST, ast.AST]]:
+    """Each node that touches a line, with its parent, without a walk through the whole file."""
+    for child in ast.iter_child_nodes(tree):
+        decorators = getattr(child, "decorator_list", None)
+        first = decorators[0].lineno if decorators else getattr(child, "lineno", line)
+        if first <= line <= getattr(child, "end_lineno", line):
+            yield child, tree
+            yield from _nodes_on_line(child, line)
+
+
+def _name_at(file: SourceFile, position: Position) -> tuple[Site, Span, Site | None] | None:
+    """The name, its last part, and the call if it is the one called."""
+    for node, parent in _nodes_on_line(file.tree, position.line):
+        if isinstance(node, ast.Name | ast.Attribute | ast.arg):
+            site = Site(file, node)
+            span = rewrites.name_span(site)
             if isinstance(node, ast.arg):
                 span = span._replace(end=Position(span.start.line, span.start.column + len(node.arg)))
             if span.start <= position < span.end:
-                return Site(file, node), span
+                return (
+                    site,
+                    span,
+                    site.at(parent) if isinstance(parent, ast.Call) and parent.func is node else None,
+                )
     return None
 
 
 def _title(site: Site) -> str:
     node = site.node
-    name = (
+    return (
         node.arg if isinstance(node, ast.arg) else node.attr if isinstance(node, ast.Attribute) else site.text
     )
-    return f"**{_escaped(name)}**"
 
 
-def _escaped(text: str) -> str:
-    """An underscore inside a word is no emphasis in Markdown, and stays as it is."""
-    return re.sub(r"\*|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+def _either(names: Iterable[str]) -> str:
+    return " or ".join(f"`{name}`" for name in names)
+
+
+def _shapes(values: list[Snapshot]) -> str:
+    return _either(shapes_of(values))
 
 
 def _cited(site: Site) -> str:
-    return f"{site.quoted()}, {_escaped(site.place())}"
+    return f"{site.quoted()}, {site.place()}"
 
 
 def _on_call(analysis: Analysis, traces: list[Trace], call: Site) -> list[str] | None:
@@ -93,7 +108,7 @@ def _on_call(analysis: Analysis, traces: list[Trace], call: Site) -> list[str] |
     ):
         return lines
     if reductions := [
-        event for event in events if isinstance(event, Reduction) and _is_loss(event.before, event.after)
+        event for event in events if isinstance(event, Reduction) and is_loss(event.before, event.after)
     ]:
         return _on_reduction(call, reductions)
     callee = call.at(call.node.func) if isinstance(call.node, ast.Call) else call
@@ -105,33 +120,13 @@ def _on_call(analysis: Analysis, traces: list[Trace], call: Site) -> list[str] |
     return _on_criterion(callee, [seen for seen in built if getattr(seen.value, "site", None) == call])
 
 
-def _is_loss(*values: Snapshot) -> bool:
-    return any((value.loss and value.loss.function) or value.tensor.is_differentiated for value in values)
-
-
-def _verdict(values: list[Snapshot]) -> str:
-    kinds = {
-        "scalar" if shapes.is_single(v.shape) else "not a scalar" if shapes.has_many(v.shape) else "unknown"
-        for v in values
-    }
-    return kinds.pop() if len(kinds) == 1 else "depends" if {"scalar", "not a scalar"} <= kinds else "unknown"
-
-
-def _shapes(values: list[Snapshot]) -> str:
-    by_rank: dict[int | None, shapes.Shape] = {}
-    for value in values:
-        rank = shapes.rank(value.shape)
-        by_rank[rank] = shapes.common(by_rank.get(rank, value.shape), value.shape)
-    return " or ".join(f"`{shapes.render(shape)}`" for shape in sorted(by_rank.values(), key=len))
-
-
 def _on_reduction(call: Site, events: list[Reduction]) -> list[str]:
     before, how = [event.before for event in events], events[0].operation
     name, verdict = (
         losses.named(rewrites.receiver(call) if not rewrites.argument(call, 0) else None),
-        _verdict(before),
+        verdict_on(before),
     )
-    title = f"**.{how}()**"
+    title = f".{how}()"
     if verdict == "scalar":
         return [f"{title}: changes nothing, because {name} is already a scalar", *_facts(before)]
     if verdict == "unknown":
@@ -146,20 +141,11 @@ def _on_reduction(call: Site, events: list[Reduction]) -> list[str]:
     return lines
 
 
-def _most_telling(seen: list[Sighting]) -> list[Snapshot]:
-    """What a real caller passes says more than an argument that was made up."""
-    values = [sighting.snapshot for sighting in seen if sighting.snapshot]
-    values += [Snapshot.of(t) for s in seen if not s.snapshot and (t := tensor_behind(s.value))]
-    known = [value for value in values if _verdict([value]) != "unknown"]
-    made_up = all(s.entry.function is not None for s in seen if s.snapshot and s.snapshot not in known)
-    return known if known and made_up else values
-
-
 def _on_loss(site: Site, seen: list[Sighting], traces: list[Trace]) -> list[str] | None:
-    values = _most_telling(seen)
-    if not _is_loss(*values):
+    values = most_telling(seen)
+    if not is_loss(*values):
         return None
-    verdict = _verdict(values)
+    verdict = verdict_on(values)
     many = next((value for value in values if shapes.has_many(value.shape)), None)
     leading = many or values[0]
     if many is not None and many.loss is not None and many.loss.gathered_at is not None:
@@ -201,15 +187,8 @@ def _advice(value: Snapshot, traces: list[Trace]) -> str:
 
 
 def _facts(values: list[Snapshot]) -> list[str]:
-    reductions = {
-        v.loss.reduction if v.loss else "none" if shapes.has_many(v.shape) else "unknown" for v in values
-    }
-    parts = (
-        [f"shape {_shapes(values)}"]
-        if any(value.shape not in (shapes.ANY, shapes.ANY_BATCH) for value in values)
-        else []
-    )
-    parts.append("reduction: " + " or ".join(f"`{name}`" for name in sorted(reductions)))
+    parts = [f"shape {_shapes(values)}"] if tells_shape(values) else []
+    parts.append(f"reduction: {_either(reductions_of(values))}")
     if all(value.grad & KNOWN for value in values):
         parts.append("requires grad")
     elif not any(value.grad for value in values):
@@ -228,9 +207,9 @@ def _on_criterion(site: Site, seen: list[Sighting]) -> list[str] | None:
             chosen = criterion.attributes.get("reduction", criterion)
             reductions = {str(constant(option, "unknown")) for _, option in options(chosen, sighting.guard)}
             return _criterion_lines(site, spec, reductions, criterion.state)
-        if criterion.returned and _is_loss(*criterion.returned):
+        if criterion.returned and is_loss(*criterion.returned):
             return [
-                f"{_title(site)}: returns a loss: {_verdict(criterion.returned)}",
+                f"{_title(site)}: returns a loss: {verdict_on(criterion.returned)}",
                 *_facts(criterion.returned),
             ]
     return None
@@ -244,18 +223,26 @@ def _criterion_lines(site: Site, spec: Spec, reductions: set[str], chosen_at: Si
     }
     lines = [
         f"{_title(site)}: returns {' or '.join(sorted(results))}",
-        "reduction: " + " or ".join(f"`{name}`" for name in sorted(reductions)),
+        f"reduction: {_either(sorted(reductions))}",
     ]
     if chosen_at is not None:
         lines.append(f"From {_cited(chosen_at)}")
     return [*lines, f"Its input must be {spec.expects}."] if spec.expects else lines
 
 
+def _is_target(site: Site, write: Site) -> bool:
+    return isinstance(write.node, ast.AugAssign) and write.node.target is site.node
+
+
 def _on_saved(site: Site, seen: list[Sighting], has_title: bool) -> list[str]:
     for sighting in seen:
-        value = sighting.snapshot
-        for saved in value.tensor.storage.saves if value else ():
-            if value and saved.version == value.version and saved.guard & sighting.guard & ~UNSURE:
+        if (value := sighting.snapshot) is None:
+            continue
+        storage = value.tensor.storage
+        # The `x` of `x += y` is seen after the write, but what matters is who saved it before.
+        is_written = value.version > 0 and _is_target(site, storage.writes[value.version - 1].at.site)
+        for saved in storage.saves:
+            if saved.version == value.version - is_written and saved.guard & sighting.guard & ~UNSURE:
                 what = f"{_cited(saved.site)}, saves it for backward"
                 advice = "Writing to it in place between there and the backward is not safe."
                 return [f"{what}." if has_title else f"{_title(site)}: {what}", advice]

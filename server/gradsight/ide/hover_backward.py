@@ -36,7 +36,7 @@ def describe(analysis: Analysis, call: Site, events: list[Backward]) -> list[str
     faults = [fault for fault in faults if events or fault.rule == "backward-on-non-tensor"]
     if faults:
         fault = min(faults, key=lambda finding: finding.severity)
-        return [f"**backward**: {'will' if fault.severity == 'error' else 'can'} fail", fault.message]
+        return [f"backward: {'will' if fault.severity == 'error' else 'can'} fail", fault.message]
     if not events:
         return None
     known = [event for event in events if _is_fully_known(event)]
@@ -45,7 +45,7 @@ def describe(analysis: Analysis, call: Site, events: list[Backward]) -> list[str
         if len(known) == len(events)
         else "no fault found, though part of the graph is out of sight"
     )
-    return [f"**backward**: {status}", *_explicit_gradient(events[0]), *_accumulation(events)]
+    return [f"backward: {status}", *_explicit_gradient(events[0]), *_accumulation(events)]
 
 
 def _is_fully_known(event: Backward) -> bool:

@@ -1,18 +1,22 @@
-"""Findings, fixes and hovers as the LSP types that this client understands."""
+"""Places, findings, fixes and hovers as the LSP types that this client understands."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from lsprotocol import types
 
-from gradsight.ide.hover import Hover
+from gradsight.ide.hover_text import Hover
+from gradsight.lsp.cache import page_uri
+from gradsight.lsp.client import Dialect
 from gradsight.lsp.documents import Document
-from gradsight.lsp.positions import Positions
-from gradsight.rules.findings import Finding, Fix
+from gradsight.lsp.positions import Lines
+from gradsight.project.files import Project
+from gradsight.rules.findings import Finding, Severity
+from gradsight.source.notebooks import Notebook
+from gradsight.source.text import Edit, Position, Span
 
 SOURCE = "gradsight"
 _SEVERITIES = {
@@ -20,98 +24,115 @@ _SEVERITIES = {
     "warning": types.DiagnosticSeverity.Warning,
     "hint": types.DiagnosticSeverity.Hint,
 }
-# Code comes first, so that the `**` in `x ** 2` is not taken for bold.
-_MARKUP = re.compile(r"`([^`]*)`|\\([_*])|\*\*| +(?=\n)")
 
 
-@dataclass(frozen=True)
-class Dialect:
-    """What was agreed with the client at start-up."""
-
-    encoding: str = types.PositionEncodingKind.Utf16
-    markdown: bool = False
-    versioned_edits: bool = False
-
-    @classmethod
-    def of(cls, capabilities: types.ClientCapabilities, encoding: str | None) -> Dialect:
-        hover = capabilities.text_document.hover if capabilities.text_document else None
-        edits = capabilities.workspace.workspace_edit if capabilities.workspace else None
-        return cls(
-            encoding or types.PositionEncodingKind.Utf16,
-            markdown=bool(hover and types.MarkupKind.Markdown in (hover.content_format or ())),
-            versioned_edits=bool(edits and edits.document_changes),
-        )
+class Placed(NamedTuple):
+    uri: str  # of the file or the cell
+    diagnostic: types.Diagnostic
 
 
-@dataclass(frozen=True)
+class _Target(NamedTuple):
+    """A file or a cell, as the editor knows it."""
+
+    uri: str
+    version: int | None
+    lines: Lines
+
+
 class Converter:
-    dialect: Dialect
-    positions: Positions
-    documents: Mapping[Path, Document]
+    """Converts against the very text that was analysed, whether its file is open or not."""
 
-    def diagnostic(self, finding: Finding) -> types.Diagnostic:
+    def __init__(self, dialect: Dialect, project: Project, documents: Mapping[Path, Document]) -> None:
+        self._dialect = dialect
+        self._project = project
+        self._documents = documents
+        self._targets: dict[tuple[Path, int], _Target] = {}
+        self._notebooks: dict[Path, Notebook] = {}
+
+    def from_client(self, document: Document, uri: str, position: types.Position) -> Position:
+        number = 1 + [buffer.uri for buffer in document.buffers].index(uri)
+        at = self._target(document.path, number).lines.from_client(position)
+        if (notebook := self._notebook(document.path)) is None:
+            return at
+        lines = next(cell.lines for cell in notebook.cells if cell.number == number)
+        # What lies past the end of a cell is not the next cell.
+        return notebook.to_joined(number, min(at, Position(len(lines), len(lines[-1]) + 1)))
+
+    def location(self, span: Span) -> types.Location:
+        notebook = self._notebook(span.path)
+        number, span = notebook.to_cell(span) if notebook else (1, span)
+        target = self._target(span.path, number)
+        return types.Location(target.uri, target.lines.range_of(span))
+
+    def diagnostic(self, finding: Finding, severity: Severity, remark: str = "") -> Placed:
+        place, page = self.location(finding.span), page_uri(finding.rule)
         related = [
-            types.DiagnosticRelatedInformation(
-                types.Location(self._uri(span.path), self.positions.to_client(span)), message
-            )
+            types.DiagnosticRelatedInformation(self.location(span), message)
             for span, message in finding.related
         ]
-        return types.Diagnostic(
-            range=self.positions.to_client(finding.span),
-            message=finding.message,
-            severity=_SEVERITIES[finding.severity],
+        diagnostic = types.Diagnostic(
+            range=place.range,
+            message=f"{finding.message} {remark}".rstrip(),
+            severity=_SEVERITIES[severity],
             code=finding.rule,
+            code_description=types.CodeDescription(page) if page else None,
             source=SOURCE,
             related_information=related or None,
         )
+        return Placed(place.uri, diagnostic)
 
-    def notice(self, path: Path, message: str) -> types.Diagnostic:
+    def remark(self, span: Span, message: str, severity: types.DiagnosticSeverity) -> Placed:
+        """A diagnostic that belongs to no rule."""
+        place = self.location(span)
+        return Placed(place.uri, types.Diagnostic(place.range, message, severity, source=SOURCE))
+
+    def notice(self, document: Document, message: str) -> Placed:
         """A remark on the whole file."""
-        return types.Diagnostic(
-            range=self.positions.whole_line(path, 1),
-            message=message,
-            severity=types.DiagnosticSeverity.Information,
-            source=SOURCE,
-        )
+        first = document.python_buffers[0]
+        lines = Lines(first.text[:200], self._dialect.encoding)
+        start = lines.range_of(Span(document.path, Position(1, 1), Position(1, 200)))
+        severity = types.DiagnosticSeverity.Information
+        return Placed(first.uri, types.Diagnostic(start, message, severity, source=SOURCE))
 
     def hover(self, hover: Hover) -> types.Hover:
-        if self.dialect.markdown:
+        if self._dialect.markdown:
             contents = types.MarkupContent(types.MarkupKind.Markdown, hover.markdown)
         else:
-            plain = _MARKUP.sub(lambda match: match[1] or match[2] or "", hover.markdown)
-            contents = types.MarkupContent(types.MarkupKind.PlainText, plain)
-        return types.Hover(contents, self.positions.to_client(hover.span))
+            contents = types.MarkupContent(types.MarkupKind.PlainText, hover.plain)
+        return types.Hover(contents, self.location(hover.span).range)
 
-    def code_actions(self, finding: Finding, fixes: list[Fix]) -> list[types.CodeAction]:
-        return [
-            types.CodeAction(
-                title=fix.title,
-                kind=types.CodeActionKind.QuickFix,
-                diagnostics=[self.diagnostic(finding)],
-                is_preferred=index == 0,
-                edit=self._workspace_edit(fix),
-            )
-            for index, fix in enumerate(fixes)
-        ]
-
-    def _workspace_edit(self, fix: Fix) -> types.WorkspaceEdit:
-        by_file: dict[Path, list[types.TextEdit]] = {}
+    def workspace_edit(self, edits: Iterable[Edit]) -> types.WorkspaceEdit:
+        by_target: dict[_Target, list[types.TextEdit]] = {}
         # Insertions at one place apply in list order in LSP, but last first in `apply_edits`,
         # which made the text that was verified.
-        for edit in sorted(fix.edits, key=lambda edit: edit.span, reverse=True)[::-1]:
-            converted = types.TextEdit(self.positions.to_client(edit.span), edit.text)
-            by_file.setdefault(edit.span.path, []).append(converted)
-        if not self.dialect.versioned_edits:
-            return types.WorkspaceEdit(changes={self._uri(path): edits for path, edits in by_file.items()})
+        for edit in sorted(edits, key=lambda edit: edit.span, reverse=True)[::-1]:
+            notebook = self._notebook(edit.span.path)
+            number, edit = notebook.edit_in_cell(edit) if notebook else (1, edit)
+            target = self._target(edit.span.path, number)
+            by_target.setdefault(target, []).append(
+                types.TextEdit(target.lines.range_of(edit.span), edit.text)
+            )
+        if not self._dialect.versioned_edits:
+            return types.WorkspaceEdit(changes={target.uri: found for target, found in by_target.items()})
         return types.WorkspaceEdit(
             document_changes=[
-                types.TextDocumentEdit(self._identifier(path), edits) for path, edits in by_file.items()
+                types.TextDocumentEdit(types.OptionalVersionedTextDocumentIdentifier(uri, version), found)
+                for (uri, version, _), found in by_target.items()
             ]
         )
 
-    def _identifier(self, path: Path) -> types.OptionalVersionedTextDocumentIdentifier:
-        version = self.documents[path].version if path in self.documents else None
-        return types.OptionalVersionedTextDocumentIdentifier(self._uri(path), version)
+    def _notebook(self, path: Path) -> Notebook | None:
+        document = self._documents.get(path)
+        if document and document.is_notebook and path not in self._notebooks:
+            self._notebooks[path] = Notebook(document.text)
+        return self._notebooks.get(path)
 
-    def _uri(self, path: Path) -> str:
-        return self.documents[path].uri if path in self.documents else path.as_uri()
+    def _target(self, path: Path, number: int) -> _Target:
+        if (path, number) not in self._targets:
+            if path in self._documents:
+                buffer = self._documents[path].buffers[number - 1]
+                target = _Target(buffer.uri, buffer.version, Lines(buffer.text, self._dialect.encoding))
+            else:
+                target = _Target(path.as_uri(), None, Lines(self._project.text(path), self._dialect.encoding))
+            self._targets[path, number] = target
+        return self._targets[path, number]

@@ -3,43 +3,41 @@
 from __future__ import annotations
 
 from itertools import accumulate
-from pathlib import Path
 
 from lsprotocol import types
 
-from gradsight.project.files import Project
 from gradsight.source.text import Position, Span, split_lines
 
 
-class Positions:
-    """Converts against the very text that was analysed, whether its file is open or not."""
+class Lines:
+    """Converts positions in one text."""
 
-    def __init__(self, project: Project, encoding: str) -> None:
-        self._project = project
+    def __init__(self, text: str, encoding: str) -> None:
+        self._text = text
         self._encoding = encoding
-        self._lines: dict[Path, list[str]] = {}
+        self._lines = split_lines(text)
 
-    def from_client(self, path: Path, position: types.Position) -> Position:
+    def from_client(self, position: types.Position) -> Position:
         """A column inside a character means that character, and one past the line's end means its end."""
-        ends = accumulate(map(self._width, self._line(path, position.line)))
+        ends = accumulate(map(self._width, self._line(position.line)))
         return Position(position.line + 1, sum(end <= position.character for end in ends) + 1)
 
-    def to_client(self, span: Span) -> types.Range:
-        return types.Range(self._position(span.path, span.start), self._position(span.path, span.end))
-
-    def whole_line(self, path: Path, line: int) -> types.Range:
-        end = len(self._line(path, line - 1)) + 1
-        return self.to_client(Span(path, Position(line, 1), Position(line, end)))
-
-    def _position(self, path: Path, position: Position) -> types.Position:
-        before = self._line(path, position.line - 1)[: position.column - 1]
+    def to_client(self, position: Position) -> types.Position:
+        before = self._line(position.line - 1)[: position.column - 1]
         return types.Position(position.line - 1, sum(map(self._width, before)))
 
-    def _line(self, path: Path, index: int) -> str:
-        if path not in self._lines:
-            self._lines[path] = split_lines(self._project.text(path))
-        lines = self._lines[path]
-        return lines[index].rstrip("\r\n") if index < len(lines) else ""
+    def range_of(self, span: Span) -> types.Range:
+        return types.Range(self.to_client(span.start), self.to_client(span.end))
+
+    def changed(self, replaced: types.Range, text: str) -> str:
+        start, end = sorted((self._offset(replaced.start), self._offset(replaced.end)))
+        return self._text[:start] + text + self._text[end:]
+
+    def _offset(self, position: types.Position) -> int:
+        return sum(map(len, self._lines[: position.line])) + self.from_client(position).column - 1
+
+    def _line(self, index: int) -> str:
+        return self._lines[index].rstrip("\r\n") if index < len(self._lines) else ""
 
     def _width(self, character: str) -> int:
         if self._encoding == types.PositionEncodingKind.Utf8:

@@ -1,106 +1,184 @@
-"""What the editor has open, and when it gets new diagnostics. Lives on the event loop."""
+"""The present state of the editor, and what has to be done again when it changes. Lives on the event loop."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lsprotocol import types
-from pygls.lsp.server import LanguageServer
 
-from gradsight.ide.analysis import NOT_CHECKED
-from gradsight.lsp.conversion import Dialect
-from gradsight.lsp.documents import Document, path_of
-from gradsight.lsp.snapshot import Snapshot
-from gradsight.lsp.worker import Worker
+from gradsight.ide.settings import settings_for
+from gradsight.lsp import disk
+from gradsight.lsp.client import Dialect
+from gradsight.lsp.configuration import Configuration
+from gradsight.lsp.connection import Connection
+from gradsight.lsp.documents import Document, Documents
+from gradsight.lsp.publisher import Publisher
+from gradsight.lsp.snapshot import History, Snapshot
+from gradsight.lsp.worker import Urgency, Worker
 from gradsight.source.faults import internal_error
 
+if TYPE_CHECKING:
+    from gradsight.lsp.observed import Probed
+
 DEBOUNCE_SECONDS = 0.15
+STATUS = "gradsight/status"
 
 T = TypeVar("T")
 
 
-class Session:
-    def __init__(self, server: LanguageServer) -> None:
-        self._server = server
-        self._worker = Worker()
-        self._dialect = Dialect()
-        self._documents: dict[Path, Document] = {}  # the one touched last comes last
-        self._problems: dict[Path, str] = {}  # as last logged
-        self._snapshot = Snapshot(self._dialect, [], {})
-        self._refresh: asyncio.Task[None] | None = None
+class Outdated(Exception):
+    """The document changed before the answer was ready."""
 
-    def start(self, capabilities: types.ClientCapabilities) -> None:
-        self._dialect = Dialect.of(capabilities, self._server.workspace.position_encoding)
+
+class Session:
+    def __init__(self, connection: Connection, dialect: Dialect, configuration: Configuration) -> None:
+        self.connection = connection
+        self.dialect = dialect
+        self.configuration = configuration
+        self.documents = Documents(dialect.encoding)
+        self.worker = Worker()
+        self.publisher = Publisher(connection, self.worker)
+        self.is_configured = asyncio.Event()  # until then, a diagnostic might be one that is switched off
+        self.wanted_refreshes: set[str] = set()  # of the decorations that the editor has asked for
+        self._history = History(self.worker.checkpoint)
+        self._probed: Probed | None = None
+        self.snapshot = Snapshot(dialect, configuration, {}, self._history)
+        self._round: asyncio.Task[None] | None = None
+        self._questions: set[asyncio.Future[Any]] = set()
+        self._decorations_are_stale = False
+        self._pollers = [
+            connection.spawn(self._follow_disk(listing))
+            for listing in (self._files_read, self._unwatched_files)
+        ]
 
     def stop(self) -> None:
-        self._drop_refresh()
-        self._worker.stop()
+        for task in filter(None, (self._round, *self._pollers)):
+            task.cancel()
 
-    def update(self, uri: str, version: int, text: str, delay: float = 0) -> None:
-        if path := path_of(uri):
-            self._documents.pop(path, None)
-            self._documents[path] = Document(uri, path, version, text)
-            self.refresh(delay)
+    def touched(self, document: Document | None) -> None:
+        """It was opened, saved or closed."""
+        if document is not None:
+            self._decorations_are_stale = True
+            self._refresh([document.path], self._is_unsaved, touched=document.path)
 
-    def save(self, uri: str) -> None:
-        if (path := path_of(uri)) in self._documents:
-            self._documents[path] = self._documents.pop(path)
-        self.refresh()
+    def edited(self, document: Document | None) -> None:
+        if document is not None:
+            # The editor asks again by itself only for the text that changed.
+            self._decorations_are_stale |= len(self.documents.by_path) > 1 or document.is_notebook
+            touched = None if self._runs_on_save(document.path) else document.path
+            self._refresh([document.path], self._runs_on_save, DEBOUNCE_SECONDS, touched)
 
-    def close(self, uri: str) -> None:
-        if (path := path_of(uri)) in self._documents:
-            del self._documents[path]
-            self._problems.pop(path, None)
-            self._server.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, []))
-            # The other files now see the text on disk instead.
-            self.refresh()
+    def changed_on_disk(self, paths: Iterable[Path], delay: float = DEBOUNCE_SECONDS) -> None:
+        if closed := [path for path in paths if path not in self.documents.by_path]:
+            self._decorations_are_stale = True
+            is_typing = any(map(self._is_unsaved, self.documents.by_path))
+            self._refresh(closed, lambda path: is_typing and self._runs_on_save(path), delay)
 
-    def refresh(self, delay: float = 0) -> None:
-        """Requests see the new state at once. Only the diagnostics wait for `delay`."""
-        self._snapshot = Snapshot(self._dialect, self._folders(), self._documents, self._snapshot)
-        self._drop_refresh()
-        self._refresh = asyncio.create_task(self._publish(self._snapshot, delay))
+    def configure(self, configuration: Configuration) -> None:
+        self.publisher.report_editor_settings(configuration.problems())
+        if configuration != self.configuration:
+            self.configuration = configuration
+            self._decorations_are_stale = True
+            self._refresh([], lambda _: False)
 
-    async def ask(self, question: Callable[[Snapshot, Path], T], uri: str) -> T | None:
-        """The answer for the current text of an open file. A fault costs this answer only."""
-        if (path := path_of(uri)) not in self._documents:
+    def observe(self, probed: Probed | None) -> None:
+        """Show what a probe found, in place of what the last one did."""
+        if probed is not self._probed:
+            self._probed = probed
+            self._decorations_are_stale = True
+            self._refresh([], lambda _: False)
+
+    def tell_status(self, probe: str, message: str = "") -> None:
+        self.connection.notify(STATUS, {"probe": probe, "message": message})
+
+    def refresh_decorations(self) -> None:
+        self._decorations_are_stale = False
+        for method in sorted(self.wanted_refreshes):
+            self.connection.request(method)
+
+    async def ask(self, uri: str, question: Callable[[Snapshot, Document], T], urgency: Urgency) -> T | None:
+        """The answer for the present text of an open file or cell. A fault costs this answer only."""
+        document = self.documents.holding(uri)
+        if document is None or not any(buffer.uri == uri for buffer in document.python_buffers):
             return None
-        try:
-            return await self._worker.run(question, self._snapshot, path)
-        except Exception as error:
-            self._log(types.MessageType.Error, path, internal_error(error))
-            return None
-
-    async def _publish(self, snapshot: Snapshot, delay: float) -> None:
-        await asyncio.sleep(delay)
-        # One job a file, so that a request never queues behind all of them.
-        for document in reversed(snapshot.documents.values()):
+        while True:
+            # Code actions do more than analyse their file, so other work may interrupt them.
+            subject = document.path if urgency is not Urgency.ACTIONS else None
+            answer = self.worker.run(partial(question, self.snapshot, document), urgency, subject)
+            self._questions.add(answer)
             try:
-                diagnostics, problem = await self._worker.run(snapshot.check, document.path)
-            except Exception as error:
-                diagnostics, problem = [], f"{NOT_CHECKED}: {internal_error(error)}"
-            if problem and problem != self._problems.get(document.path):
-                kind = (
-                    types.MessageType.Warning if problem.startswith(NOT_CHECKED) else types.MessageType.Info
-                )
-                self._log(kind, document.path, problem)
-            self._problems[document.path] = problem
-            self._server.text_document_publish_diagnostics(
-                types.PublishDiagnosticsParams(document.uri, diagnostics, document.version)
-            )
+                await asyncio.wait([answer])
+            finally:
+                self._questions.discard(answer)
+                answer.cancel()
+            if not answer.cancelled():
+                break
+            current = self.documents.holding(uri)
+            if current is None or current.buffers != document.buffers:
+                raise Outdated
+        try:
+            return answer.result()
+        except Exception as error:
+            self.connection.log(types.MessageType.Error, f"{document.path}: {internal_error(error)}")
+            return None
 
-    def _drop_refresh(self) -> None:
-        if self._refresh is not None:
-            self._refresh.cancel()
-            self._refresh = None
+    def _refresh(
+        self,
+        changed: list[Path],
+        is_held: Callable[[Path], bool],
+        delay: float = 0,
+        touched: Path | None = None,
+    ) -> None:
+        """Work on the old state ends, and requests see the new one. Only diagnostics wait for `delay`."""
+        documents = self.documents.by_path
+        if self._probed and self._probed.is_outdated(changed, documents):
+            self._probed, self._decorations_are_stale = None, True
+            self.tell_status("idle")
+        self.snapshot = Snapshot(self.dialect, self.configuration, documents, self._history, self._probed)
+        for stale in filter(None, (self._round, *self._questions)):
+            stale.cancel()
+        self.publisher.owe(reversed(documents), is_held, touched)
+        self._round = self.connection.spawn(self._publish(delay, is_held))
 
-    def _folders(self) -> list[Path]:
-        workspace = self._server.workspace
-        uris = [folder.uri for folder in workspace.folders.values()] or [workspace.root_uri or ""]
-        return [path for uri in uris if (path := path_of(uri))]
+    async def _publish(self, delay: float, is_held: Callable[[Path], bool]) -> None:
+        await asyncio.sleep(delay)
+        await self.is_configured.wait()
+        await self.publisher.publish(self.snapshot, is_held)
+        if self._decorations_are_stale:
+            self.refresh_decorations()
 
-    def _log(self, kind: types.MessageType, path: Path, message: str) -> None:
-        self._server.window_log_message(types.LogMessageParams(kind, f"{path}: {message}"))
+    def _runs_on_save(self, path: Path) -> bool:
+        return self.configuration.editor_settings(path).run == "onSave"
+
+    def _is_unsaved(self, path: Path) -> bool:
+        """Whether its diagnostics wait for a save."""
+        document = self.documents.by_path.get(path)
+        return document is not None and document.is_dirty and self._runs_on_save(path)
+
+    async def _follow_disk(self, listing: Callable[[], Iterable[Path]]) -> None:
+        async for paths in disk.changes(listing):
+            # Most of these are only new to the list, which is no reason to start an analysis over.
+            while self._round and not self._round.done():
+                await asyncio.wait([self._round])
+            self.changed_on_disk(paths, delay=0)
+
+    def _files_read(self) -> set[Path]:
+        folders = {folder for path in self.documents.by_path for folder in path.parents}
+        return self.publisher.files_read | {folder / "pyproject.toml" for folder in folders}
+
+    def _unwatched_files(self) -> Iterable[Path]:
+        """Any of these may be new, and be imported by an open file or call it."""
+        configuration, documents = self.configuration, list(self.documents.by_path.values())
+        watched = configuration.folders if self.dialect.watches_files else ()
+
+        def listing() -> Iterable[Path]:
+            roots = {configuration.root(document) for document in documents}
+            sources = {src for document in documents for src in settings_for(document.path.parent).src}
+            roots.update(src for src in sources if roots.isdisjoint(src.parents))
+            yield from disk.files_under(roots.difference(watched))
+
+        return listing()

@@ -1,27 +1,69 @@
-"""Answers about the open files as they stood at one moment."""
+"""The analysis of the open files as they stood at one moment."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
-
-from lsprotocol import types
+from typing import TYPE_CHECKING, NamedTuple
 
 from gradsight.ide.analysis import NOT_CHECKED, Analysis
 from gradsight.ide.fixes import verified_fixes
-from gradsight.ide.hover import hover
-from gradsight.lsp.conversion import Converter, Dialect
+from gradsight.ide.settings import Settings
+from gradsight.ide.suppressions import reported
+from gradsight.lsp.client import Dialect
+from gradsight.lsp.configuration import Configuration
+from gradsight.lsp.conversion import Converter
 from gradsight.lsp.documents import Document
-from gradsight.lsp.positions import Positions
-from gradsight.project.files import Project, root_of
-from gradsight.rules.findings import Finding, Fix, distinct
+from gradsight.project.files import Project
+from gradsight.rules.findings import Finding, Fix, Severity
 from gradsight.source.faults import internal_error
+from gradsight.source.text import Span
+
+if TYPE_CHECKING:
+    from gradsight.lsp.observed import Probed
+
+# What brings findings to light: an open file, or None for the probe.
+Source = Path | None
+_GRAVITY = ("hint", "warning", "error")
+
+
+class _ProjectKey(NamedTuple):
+    root: Path
+    src: tuple[Path, ...]
+    interpreter: Path | None
+
+
+class View(NamedTuple):
+    """One project."""
+
+    analysis: Analysis
+    convert: Converter
+
+
+class Shown(NamedTuple):
+    finding: Finding
+    severity: Severity
+    view: View
+    remark: str  # what the probe made of it
+    observed_fixes: list[Fix] | None = None  # None unless the probe found it
 
 
 class Checked(NamedTuple):
-    diagnostics: list[types.Diagnostic]
-    problem: str  # why the file could not be analysed, or not in full
+    """What one source shows, in any file."""
+
+    shown: list[Shown]
+    problem: str = ""  # why the file could not be analysed, or not in full
+    read: frozenset[Path] = frozenset()
+
+
+@dataclass
+class History:
+    """The last analysis of each open file's project, which the next one builds on. The worker's alone."""
+
+    checkpoint: Callable[[], None]
+    keys: dict[Path, _ProjectKey] = field(default_factory=dict)
+    analyses: dict[_ProjectKey, Analysis] = field(default_factory=dict)
 
 
 class Snapshot:
@@ -30,75 +72,104 @@ class Snapshot:
     def __init__(
         self,
         dialect: Dialect,
-        folders: Iterable[Path],
+        configuration: Configuration,
         documents: Mapping[Path, Document],
-        earlier: Snapshot | None = None,
+        history: History,
+        probed: Probed | None = None,
     ) -> None:
         self.documents = dict(documents)
+        self.configuration = configuration
+        self.probed = probed
         self._dialect = dialect
-        self._folders = list(folders)
-        # The last project of each root, whose parsed files the next one takes over.
-        self._projects: dict[Path, Project] = earlier._projects if earlier else {}
-        self._opened: dict[Path, tuple[Analysis, Converter]] = {}
+        self._history = history
+        self._settings: dict[Path, Settings] = {}
+        self._views: dict[_ProjectKey, View] = {}
+        self._checked: dict[Source, Checked] = {}
         # Editors ask for code actions at every move of the cursor.
         self._fixes: dict[Finding, list[Fix]] = {}
 
-    def check(self, path: Path) -> Checked:
-        analysis, convert = self._open(path)
-        try:
-            diagnostics = [convert.diagnostic(finding) for finding in self._findings(analysis, path)]
-            problem = analysis.rehearsed(path).problem
-        except Exception as error:
-            diagnostics, problem = [], f"{NOT_CHECKED}: {internal_error(error)}"
-        # Silence would pass for a clean file. A half-typed line needs no second underline from us.
-        if problem.startswith(NOT_CHECKED):
-            diagnostics.insert(0, convert.notice(path, problem))
-        return Checked(diagnostics, problem)
+    def settings(self, path: Path) -> Settings:
+        if path not in self._settings:
+            self._settings[path] = self.configuration.settings(path)
+        return self._settings[path]
 
-    def hover(self, path: Path, position: types.Position) -> types.Hover | None:
-        analysis, convert = self._open(path)
-        found = hover(analysis, path, convert.positions.from_client(path, position))
-        return convert.hover(found) if found else None
-
-    def code_actions(self, path: Path, selection: types.Range) -> list[types.CodeAction]:
-        """The fixes of every finding on the selected lines, those under the cursor first."""
-        analysis, convert = self._open(path)
-        start, end = (convert.positions.from_client(path, at) for at in (selection.start, selection.end))
-        # A selection of whole lines ends at the start of the next one.
-        last_line = end.line - 1 if end.column == 1 and end.line > start.line else end.line
-        findings = [
-            finding
-            for finding in self._findings(analysis, path)
-            if finding.span.start.line <= last_line and start.line <= finding.span.end.line
-        ]
-        findings.sort(key=lambda finding: not (finding.span.start <= end and start <= finding.span.end))
-        actions: list[types.CodeAction] = []
-        for finding in findings:
-            if finding not in self._fixes:
-                self._fixes[finding] = verified_fixes(analysis, finding)
-            actions += convert.code_actions(finding, self._fixes[finding])
-        return actions
-
-    def _findings(self, analysis: Analysis, path: Path) -> list[Finding]:
-        """Also those that only an open caller shows, such as a write to a tensor that the caller saved."""
-        names = [path.stem, path.parent.name] if (path.parent / "__init__.py").exists() else [path.stem]
-        importers = (
-            other.path
-            for other in sorted(self.documents.values(), key=lambda document: document.path)
-            if other.path.is_relative_to(analysis.project.root) and any(name in other.text for name in names)
+    def view(self, document: Document) -> View:
+        path, history = document.path, self._history
+        key = _ProjectKey(
+            self.configuration.root(document), self.settings(path).src, self.configuration.interpreter(path)
         )
-        shown = (finding for importer in importers for finding in analysis.rehearsed(importer).findings)
-        return distinct([*analysis.findings([path]), *(f for f in shown if f.span.path == path)])
-
-    def _open(self, path: Path) -> tuple[Analysis, Converter]:
-        holders = (folder for folder in path.parents if folder in self._folders)
-        root = next(holders, None) or root_of(path)
-        if root not in self._opened:
-            unsaved = {document.path: document.text for document in self.documents.values()}
-            project = self._projects[root] = Project(root, unsaved, self._projects.get(root))
-            positions = Positions(project, self._dialect.encoding)
-            self._opened[root] = (
-                Analysis(project, watched=self.documents),
-                Converter(self._dialect, positions, self.documents),
+        if key not in self._views:
+            earlier = history.analyses.get(key)
+            unsaved = {other.path: other.text for other in self.documents.values()}
+            project = Project(
+                key.root, unsaved, earlier.project if earlier else None, key.src, key.interpreter
             )
-        return self._opened[root]
+            analysis = history.analyses[key] = Analysis(project, self.documents, earlier)
+            analysis.checkpoint = history.checkpoint
+            self._views[key] = View(analysis, Converter(self._dialect, project, self.documents))
+        history.keys = {p: k for p, k in history.keys.items() if p in self.documents} | {path: key}
+        history.analyses = {k: known for k, known in history.analyses.items() if k in history.keys.values()}
+        return self._views[key]
+
+    def check(self, source: Source) -> Checked:
+        if source not in self._checked:
+            try:
+                checked = self._check_file(self.documents[source]) if source else self._check_probed()
+            except Exception as error:
+                checked = Checked([], f"{NOT_CHECKED}: {internal_error(error)}")
+            self._checked[source] = checked
+        return self._checked[source]
+
+    def shown_in(self, path: Path, sources: Iterable[Source]) -> list[Shown]:
+        """One finding for each rule and place: the probe's, or else the gravest."""
+        # In a fixed order, so that the outcome does not depend on which file was opened first.
+        ordered = sorted({s for s in sources if s in self.documents and s}, key=lambda s: (s != path, s))
+        best: dict[tuple[Span, str], Shown] = {}
+        for shown in (shown for source in (*ordered, None) for shown in self.check(source).shown):
+            key = shown.finding.span, shown.finding.rule
+            if shown.finding.span.path == path and _weight(shown) > _weight(best.setdefault(key, shown)):
+                best[key] = shown
+        return [best[key] for key in sorted(best)]
+
+    def fixes(self, shown: Shown) -> list[Fix]:
+        if shown.observed_fixes is not None:
+            return shown.observed_fixes
+        if shown.finding not in self._fixes:
+            self._fixes[shown.finding] = verified_fixes(shown.view.analysis, shown.finding)
+        return self._fixes[shown.finding]
+
+    def _check_file(self, document: Document) -> Checked:
+        path, view = document.path, self.view(document)
+        analysis = view.analysis
+        if self.settings(path).is_excluded(path) or not document.python_buffers:
+            return Checked([])
+        elsewhere = (found for found in analysis.rehearsed(path).findings if found.span.path != path)
+        shown = [
+            Shown(finding, severity, view, self.probed.remark_on(finding) if self.probed else "")
+            for finding, severity in self._reported([*analysis.findings([path]), *elsewhere], view)
+        ]
+        return Checked(shown, analysis.rehearsed(path).problem, frozenset(analysis.read(path)))
+
+    def _check_probed(self) -> Checked:
+        if (probed := self.probed) is None:
+            return Checked([])
+        view = self.view(probed.document)
+        fixes = {observed.finding: observed.fixes for observed in probed.result.findings}
+        shown = [
+            Shown(finding, severity, view, probed.observed_remark, fixes[finding])
+            for finding, severity in self._reported(fixes, view)
+        ]
+        return Checked(shown, read=frozenset(probed.texts))
+
+    def _reported(self, findings: Iterable[Finding], view: View) -> list[tuple[Finding, Severity]]:
+        project = view.analysis.project
+
+        def is_wanted(path: Path) -> bool:
+            is_own = path in self.documents or not project.is_installed(path)
+            return is_own and not self.settings(path).is_excluded(path)
+
+        return list(reported((f for f in findings if is_wanted(f.span.path)), project, self.settings))
+
+
+def _weight(shown: Shown) -> tuple[bool, int]:
+    return shown.observed_fixes is not None, _GRAVITY.index(shown.severity)

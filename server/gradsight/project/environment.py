@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+_LAYOUTS = ("lib/python*/site-packages", "Lib/site-packages", "local/lib/python*/dist-packages")
+
 
 def is_environment(folder: Path) -> bool:
     return os.path.exists(folder / "pyvenv.cfg") or os.path.isdir(folder / "conda-meta")
@@ -13,15 +15,18 @@ def is_environment(folder: Path) -> bool:
 
 def site_packages(root: Path, interpreter: Path | None = None) -> list[Path]:
     """Those of the chosen interpreter, the active environment, the project's own, then gradsight's."""
-    # An interpreter lies in bin/ or Scripts/, or on Windows also in the prefix itself.
-    prefixes = list(interpreter.parents[:2]) if interpreter else []
+    prefixes = _prefixes(interpreter) if interpreter else []
     prefixes += [Path(os.environ[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)]
     prefixes += [root / ".venv", root / "venv"]
-    folders = [
-        folder
-        for prefix in prefixes
-        for pattern in ("lib/python*/site-packages", "Lib/site-packages")
-        for folder in sorted(prefix.glob(pattern))
-    ]
+    if sys.flags.no_site:  # as an editor's bundle runs, with no packages on its path
+        prefixes += _prefixes(Path(sys.executable))
+    folders = [folder for prefix in prefixes for layout in _LAYOUTS for folder in sorted(prefix.glob(layout))]
     folders += [Path(entry) for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
     return list(dict.fromkeys(folders))
+
+
+def _prefixes(interpreter: Path) -> list[Path]:
+    """It lies in bin/ or Scripts/, or on Windows in the prefix. A setting may name the prefix itself."""
+    prefixes = [interpreter, *interpreter.parents[:2]]
+    is_isolated = any(os.path.exists(prefix / "pyvenv.cfg") for prefix in prefixes)
+    return prefixes if is_isolated else [*prefixes, Path(os.path.expanduser("~/.local"))]

@@ -1,0 +1,67 @@
+"""A first draft of the expression that probes a module, for the user to correct."""
+
+from __future__ import annotations
+
+import ast
+
+from gradsight.source.files import SourceFile
+
+SIZE = "4"
+_BY_ANNOTATION = {"": SIZE, "int": SIZE, "float": "0.1", "bool": "True"}
+_RANDOM = "torch.randn(2, {})"
+# The input that each layer takes, given its first argument.
+_INPUTS = {
+    "Linear": _RANDOM,
+    "Embedding": "torch.randint({}, (2, 8))",
+    **dict.fromkeys(("LSTM", "GRU", "RNN", "MultiheadAttention", "LayerNorm"), "torch.randn(2, 8, {})"),
+    **{
+        f"{layer}{rank}d": "torch.randn(2, {}" + ", 8" * rank + ")"
+        for layer in ("Conv", "ConvTranspose", "BatchNorm")
+        for rank in (1, 2, 3)
+    },
+}
+
+
+def suggested_call(file: SourceFile, line: int) -> str | None:
+    """For the top-level class at a line."""
+    classes = (node for node in file.tree.body if isinstance(node, ast.ClassDef))
+    found = next((node for node in classes if node.lineno <= line <= (node.end_lineno or 0)), None)
+    if found is None:
+        return None
+    methods = {node.name: node for node in found.body if isinstance(node, ast.FunctionDef)}
+    maker, forward = methods.get("__init__"), methods.get("forward")
+    values: dict[str, str] = {}
+    arguments = []
+    for parameter, default, prefix in _parameters(maker):
+        annotation = ast.unparse(parameter.annotation) if parameter.annotation else ""
+        guess = _BY_ANNOTATION.get(annotation, parameter.arg)
+        values[parameter.arg] = ast.unparse(default) if default else guess
+        arguments += [] if default else [prefix + guess]
+    tensor = _input(maker, values)
+    inputs = [prefix + tensor for _, default, prefix in _parameters(forward) if not default]
+    return f"{found.name}({', '.join(arguments)})({', '.join(inputs) or tensor})"
+
+
+def _parameters(method: ast.FunctionDef | None) -> list[tuple[ast.arg, ast.expr | None, str]]:
+    """Each after `self`, with its default, and `name=` if it must be named."""
+    if method is None:
+        return []
+    given = method.args
+    positional = [*given.posonlyargs, *given.args]
+    defaults = [*[None] * (len(positional) - len(given.defaults)), *given.defaults]
+    return [
+        *[(parameter, default, "") for parameter, default in zip(positional, defaults, strict=True)][1:],
+        *((p, default, f"{p.arg}=") for p, default in zip(given.kwonlyargs, given.kw_defaults, strict=True)),
+    ]
+
+
+def _input(maker: ast.FunctionDef | None, values: dict[str, str]) -> str:
+    """What the first layer that is made would take."""
+    calls = [node for node in ast.walk(maker) if isinstance(node, ast.Call)] if maker else []
+    for call in sorted(calls, key=lambda call: (call.lineno, call.col_offset)):
+        if template := _INPUTS.get(ast.unparse(call.func).rpartition(".")[2]):
+            given = [*call.args, *(keyword.value for keyword in call.keywords)]
+            size = ast.unparse(given[0]) if given else ""
+            size = values.get(size, size)
+            return template.format(size if size.isdigit() else SIZE)
+    return _RANDOM.format(SIZE)

@@ -1,0 +1,49 @@
+"""Inlay hints: a loss's shape and reduction, after the name that it is assigned to."""
+
+from __future__ import annotations
+
+import ast
+from pathlib import Path
+from typing import NamedTuple
+
+from gradsight.domain import shapes
+from gradsight.domain.events import Bind
+from gradsight.domain.tensors import Snapshot
+from gradsight.ide.analysis import Analysis
+from gradsight.ide.hover_facts import is_loss, most_telling, reductions_of, shapes_of, traces_of, verdict_on
+from gradsight.rules import losses
+from gradsight.source.text import Span
+
+
+class Hint(NamedTuple):
+    span: Span  # of the name
+    label: str
+
+
+def hints(analysis: Analysis, path: Path) -> list[Hint]:
+    traces = traces_of(analysis, path)
+    targets = {
+        event.at.site
+        for trace in traces
+        for event in trace.all(Bind)
+        if event.at.site.file.path == path and isinstance(getattr(event.at.site.node, "ctx", None), ast.Store)
+    }
+    found = []
+    for site in targets:
+        values = most_telling([seen for trace in traces for seen in trace.sightings.get(site.node, [])])
+        if is_loss(*values) and (label := _label(values)):
+            found.append(Hint(site.span, label))
+    return sorted(found)
+
+
+def _label(values: list[Snapshot]) -> str:
+    """Empty where the shape is unknown, since a hint is always in sight."""
+    if verdict_on(values) == "unknown":
+        return ""
+    many = [value for value in values if shapes.has_many(value.shape)]
+    if any(losses.is_gathered(value) for value in many):
+        sizes = ["one per GPU"]
+    else:
+        sizes = ["scalar"] * any(shapes.is_single(value.shape) for value in values) + shapes_of(many)
+    reductions = reductions_of(values)
+    return " or ".join(sizes) + ("" if "unknown" in reductions else f" · {' or '.join(reductions)}")

@@ -1,0 +1,151 @@
+"""What each feature answers for one snapshot. Runs on the worker."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from lsprotocol import types
+
+from gradsight.ide import hints, hover, lenses
+from gradsight.ide.actions_call import suggested_call
+from gradsight.ide.analysis import NOT_CHECKED
+from gradsight.ide.suppressions import comment_problems, silencing_edit
+from gradsight.lsp.conversion import Placed
+from gradsight.lsp.documents import Document
+from gradsight.lsp.snapshot import Shown, Snapshot, Source
+from gradsight.project.files import read_bytes
+from gradsight.source.text import Position, Span, UnreadableSource, decode
+
+PROBE = "gradsight.probe"
+CANCEL_PROBE = "gradsight.cancelProbe"
+QUICK_FIX = types.CodeActionKind.QuickFix
+
+
+def diagnostics(snapshot: Snapshot, path: Path, sources: Iterable[Source]) -> list[Placed]:
+    found = [_diagnostic(shown) for shown in snapshot.shown_in(path, sources)]
+    document = snapshot.documents.get(path)
+    if document is None or not document.python_buffers or snapshot.settings(path).is_excluded(path):
+        return found
+    analysis, convert = snapshot.view(document)
+    # Silence would pass for a clean file. A half-typed line needs no second underline from us.
+    if (problem := snapshot.check(path).problem).startswith(NOT_CHECKED):
+        return [convert.notice(document, problem), *found]
+    if cause := _undecodable(document):
+        found.insert(0, convert.notice(document, f"This file will not run as saved: {cause}"))
+    misspelt = comment_problems(analysis.project, path)
+    return found + [convert.remark(span, text, types.DiagnosticSeverity.Warning) for span, text in misspelt]
+
+
+def _diagnostic(shown: Shown) -> Placed:
+    return shown.view.convert.diagnostic(shown.finding, shown.severity, shown.remark)
+
+
+def _undecodable(document: Document) -> str:
+    """Editors open files in encodings that Python refuses, and save them so again."""
+    if document.is_notebook or not os.path.isfile(document.path):
+        return ""
+    try:
+        content = read_bytes(document.path)
+    except UnreadableSource:
+        return ""
+    try:
+        decode(content)
+    except UnreadableSource as error:
+        return str(error)
+    return ""
+
+
+def hover_at(snapshot: Snapshot, document: Document, params: types.HoverParams) -> types.Hover | None:
+    analysis, convert = snapshot.view(document)
+    position = convert.from_client(document, params.text_document.uri, params.position)
+    found = hover.hover(analysis, document.path, position)
+    if snapshot.probed:
+        found = snapshot.probed.hover(found, document.path, position)
+    return convert.hover(found) if found else None
+
+
+def inlay_hints(
+    snapshot: Snapshot, document: Document, params: types.InlayHintParams
+) -> list[types.InlayHint]:
+    if not snapshot.settings(document.path).inlay_hints:
+        return []
+    analysis, convert = snapshot.view(document)
+    found = hints.hints(analysis, document.path)
+    if snapshot.probed:
+        found = snapshot.probed.hints(found, document.path)
+    placed = ((convert.location(hint.span), hint.label) for hint in found)
+    return [
+        types.InlayHint(place.range.end, label, types.InlayHintKind.Type, padding_left=True)
+        for place, label in placed
+        if place.uri == params.text_document.uri and params.range.start <= place.range.end <= params.range.end
+    ]
+
+
+def code_lenses(snapshot: Snapshot, document: Document, uri: str, is_probing: bool) -> list[types.CodeLens]:
+    if not snapshot.settings(document.path).code_lens:
+        return []
+    analysis, convert = snapshot.view(document)
+    command = types.Command("Cancel the probe", CANCEL_PROBE) if is_probing else _probe_command(document)
+    places = map(convert.location, lenses.backward_calls(analysis, document.path))
+    return [types.CodeLens(place.range, command) for place in places if place.uri == uri]
+
+
+def _probe_command(document: Document) -> types.Command:
+    return types.Command("Probe: run two steps", PROBE, arguments=[{"uri": document.uri}])
+
+
+def code_actions(
+    snapshot: Snapshot, document: Document, params: types.CodeActionParams, sources: Iterable[Source]
+) -> list[types.CodeAction | types.Command]:
+    """For every finding on the selected lines, those under the cursor first."""
+    analysis, convert = snapshot.view(document)
+    uri, selection, only = params.text_document.uri, params.range, params.context.only
+    start, end = (convert.from_client(document, uri, at) for at in (selection.start, selection.end))
+    # Kinds form a tree, and the empty one is its root.
+    wants_all = not only or types.CodeActionKind.Empty in only
+    if not wants_all and QUICK_FIX not in (only or ()):
+        return []
+    selected = [s for s in snapshot.shown_in(document.path, sources) if _on_lines(s.finding.span, start, end)]
+    selected.sort(key=lambda shown: not (shown.finding.span.start <= end and start <= shown.finding.span.end))
+    actions = [action for shown in selected for action in _fixes(snapshot, shown)]
+    actions += [_silence(shown) for shown in {shown.finding.rule: shown for shown in selected}.values()]
+    if wants_all:
+        calls = lenses.backward_calls(analysis, document.path)
+        if selected or any(_on_lines(span, start, end) for span in calls):
+            return [*actions, _probe_command(document)]
+    return [*actions]
+
+
+def _on_lines(span: Span, start: Position, end: Position) -> bool:
+    # A selection of whole lines ends at the start of the next one.
+    last_line = end.line - 1 if end.column == 1 and end.line > start.line else end.line
+    return span.start.line <= last_line and start.line <= span.end.line
+
+
+def _fixes(snapshot: Snapshot, shown: Shown) -> list[types.CodeAction]:
+    mended, edit = [_diagnostic(shown).diagnostic], shown.view.convert.workspace_edit
+    return [
+        types.CodeAction(fix.title, QUICK_FIX, mended, is_preferred=index == 0, edit=edit(fix.edits))
+        for index, fix in enumerate(snapshot.fixes(shown))
+    ]
+
+
+def _silence(shown: Shown) -> types.CodeAction:
+    analysis, convert = shown.view
+    return types.CodeAction(
+        f"Silence {shown.finding.rule} here with a comment",
+        QUICK_FIX,
+        [_diagnostic(shown).diagnostic],
+        edit=convert.workspace_edit([silencing_edit(shown.finding, analysis.project)]),
+    )
+
+
+def call_at(snapshot: Snapshot, document: Document, uri: str, position: types.Position) -> str | None:
+    analysis, convert = snapshot.view(document)
+    try:
+        file = analysis.project.file(document.path)
+    except UnreadableSource:
+        return None
+    return suggested_call(file, convert.from_client(document, uri, position).line)

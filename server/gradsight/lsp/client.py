@@ -1,0 +1,92 @@
+"""The editor at the other end: what it can do, and whether it still lives."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from lsprotocol import types
+
+HEARTBEAT_SECONDS = 1.0
+_ENCODINGS = [kind.value for kind in types.PositionEncodingKind]
+
+
+def member(value: Any, dotted: str) -> Any:
+    """What lies at "a.b.c" in a JSON value, or None."""
+    for key in dotted.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def items(value: Any, dotted: str) -> list[Any]:
+    found = member(value, dotted)
+    return found if isinstance(found, list) else []
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What was agreed with the client at start-up."""
+
+    encoding: str = types.PositionEncodingKind.Utf16
+    markdown: bool = False
+    versioned_edits: bool = False
+    gives_configuration: bool = False
+    registers_configuration: bool = False
+    watches_files: bool = False
+    refreshes_hints: bool = False
+    refreshes_lenses: bool = False
+    shows_progress: bool = False
+
+    @classmethod
+    def of(cls, capabilities: Any) -> Dialect:
+        def has(dotted: str) -> bool:
+            return bool(member(capabilities, dotted))
+
+        known = (name for name in items(capabilities, "general.positionEncodings") if name in _ENCODINGS)
+        return cls(
+            next(known, types.PositionEncodingKind.Utf16),
+            markdown=types.MarkupKind.Markdown in items(capabilities, "textDocument.hover.contentFormat"),
+            versioned_edits=has("workspace.workspaceEdit.documentChanges"),
+            gives_configuration=has("workspace.configuration"),
+            registers_configuration=has("workspace.didChangeConfiguration.dynamicRegistration"),
+            watches_files=has("workspace.didChangeWatchedFiles.dynamicRegistration"),
+            refreshes_hints=has("workspace.inlayHint.refreshSupport"),
+            refreshes_lenses=has("workspace.codeLens.refreshSupport"),
+            shows_progress=has("window.workDoneProgress"),
+        )
+
+
+async def death_of(process: int) -> None:
+    """Returns once the process has ended. One that is never seen, as from a container, never ends."""
+    was_seen, was_parent = _is_alive(process), os.getppid() == process
+    # A dead parent that nobody has reaped still answers to its number.
+    while not was_seen or (_is_alive(process) and (not was_parent or os.getppid() == process)):
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+if sys.platform == "win32":
+
+    def _is_alive(process: int) -> bool:
+        # Here os.kill would signal the process rather than ask about it.
+        import _winapi
+
+        try:
+            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, process)
+        except (OSError, OverflowError) as error:
+            return isinstance(error, PermissionError)
+        try:
+            return _winapi.WaitForSingleObject(handle, 0) == _winapi.WAIT_TIMEOUT
+        finally:
+            _winapi.CloseHandle(handle)
+
+else:
+
+    def _is_alive(process: int) -> bool:
+        try:
+            os.kill(process, 0)
+        except (OSError, OverflowError) as error:
+            return isinstance(error, PermissionError)
+        return True

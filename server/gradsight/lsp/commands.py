@@ -1,0 +1,88 @@
+"""workspace/executeCommand."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from lsprotocol import types
+from pygls.exceptions import JsonRpcInvalidParams
+
+from gradsight.ide import rule_pages
+from gradsight.lsp import answers
+from gradsight.lsp.answers import CANCEL_PROBE, PROBE
+from gradsight.lsp.cache import page_uri
+from gradsight.lsp.client import member
+from gradsight.lsp.session import Outdated, Session
+from gradsight.lsp.worker import Urgency
+
+if TYPE_CHECKING:
+    from gradsight.lsp.probing import Probing
+
+EXPLAIN = "gradsight.explain"
+SUGGEST_CALL = "gradsight.suggestCall"
+COMMANDS = [PROBE, CANCEL_PROBE, EXPLAIN, SUGGEST_CALL]
+
+
+class Commands:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._probing: Probing | None = None
+
+    @property
+    def is_probing(self) -> bool:
+        return self._probing is not None and self._probing.is_running
+
+    def stop(self) -> None:
+        if self._probing is not None:
+            self._probing.stop()
+
+    def cancel_progress(self, token: object) -> None:
+        if self._probing is not None and token == self._probing.token:
+            self._probing.cancel()
+
+    async def execute(self, params: types.ExecuteCommandParams) -> object:
+        given = params.arguments[0] if params.arguments else {}
+        if not isinstance(given, dict):
+            raise JsonRpcInvalidParams(f"{params.command} takes one object.")
+        if params.command == PROBE:
+            return await self._probe(_text(given, "uri"), _text(given, "call"))
+        if params.command == CANCEL_PROBE:
+            return self._probing is not None and self._probing.cancel()
+        if params.command == EXPLAIN:
+            return _explain(_text(given, "query"))
+        if params.command == SUGGEST_CALL:
+            return await self._suggest_call(given)
+        raise JsonRpcInvalidParams(f"There is no command {params.command}. There are {', '.join(COMMANDS)}.")
+
+    async def _probe(self, uri: str, call: str) -> dict[str, str | None]:
+        if self._probing is None:
+            from gradsight.lsp.probing import Probing  # most sessions never pay for it
+
+            self._probing = Probing(self._session)
+        return await self._probing.run(uri, call)
+
+    async def _suggest_call(self, given: dict[str, Any]) -> str | None:
+        try:
+            position = types.Position(member(given, "position.line"), member(given, "position.character"))
+        except (TypeError, ValueError):
+            raise JsonRpcInvalidParams(f"{SUGGEST_CALL} needs a position.") from None
+        uri = _text(given, "uri")
+        with suppress(Outdated):
+            question = partial(answers.call_at, uri=uri, position=position)
+            return await self._session.ask(uri, question, Urgency.AWAITED)
+        return None
+
+
+def _text(given: dict[str, Any], key: str) -> str:
+    value = given.get(key)
+    if value is not None and not isinstance(value, str):
+        raise JsonRpcInvalidParams(f'"{key}" must be a string.')
+    return (value or "").strip()
+
+
+def _explain(query: str) -> list[dict[str, str | None]]:
+    summaries = rule_pages.summaries()
+    rules = [query] if query in summaries else rule_pages.rules_for_error(query) if query else list(summaries)
+    return [{"rule": rule, "summary": summaries[rule], "uri": page_uri(rule)} for rule in rules]

@@ -1,0 +1,54 @@
+"""Notices changes on disk by looking, since many editors watch no files, and none outside its workspace."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from itertools import chain
+from pathlib import Path
+
+from gradsight.project.callers import MAX_PROJECT_ENTRIES
+from gradsight.project.discovery import nearby_files
+
+POLL_SECONDS = 1.0
+# A large project or a slow disk is looked at less often.
+MAX_CPU_SHARE = 0.01
+MAX_TIME_SHARE = 0.25
+
+_Stamp = tuple[int, int, int, int] | None
+
+
+def files_under(roots: Iterable[Path]) -> Iterable[Path]:
+    """Lazy, so that the walk happens off the event loop."""
+    return chain.from_iterable(nearby_files(root, MAX_PROJECT_ENTRIES) for root in roots)
+
+
+async def changes(listing: Callable[[], Iterable[Path]]) -> AsyncIterator[set[Path]]:
+    """A file counts as changed when it is first listed too: it may have been read before that."""
+    known: dict[Path, _Stamp] = {}
+    pause = POLL_SECONDS
+    while True:
+        await asyncio.sleep(pause)
+        known, changed, cost = await asyncio.to_thread(_compare, known, listing())
+        pause = max(POLL_SECONDS, cost)
+        if changed:
+            yield changed
+
+
+def _compare(known: dict[Path, _Stamp], paths: Iterable[Path]) -> tuple[dict[Path, _Stamp], set[Path], float]:
+    cpu, clock = time.thread_time(), time.monotonic()
+    now = {path: _stamp(path) for path in paths}
+    changed = {path for path, stamp in now.items() if path not in known or known[path] != stamp}
+    changed.update(path for path, stamp in known.items() if path not in now and _stamp(path) != stamp)
+    cost = max((time.thread_time() - cpu) / MAX_CPU_SHARE, (time.monotonic() - clock) / MAX_TIME_SHARE)
+    return now, changed, cost
+
+
+def _stamp(path: Path) -> _Stamp:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_mtime_ns, found.st_ctime_ns, found.st_size, found.st_ino

@@ -1,0 +1,98 @@
+"""What the last probe saw, laid over what the analysis says."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradsight.ide.hints import Hint
+from gradsight.ide.hover_text import Hover
+from gradsight.lsp.documents import Document
+from gradsight.probe.result import ObservedLoss, Result
+from gradsight.project.files import read_bytes, text_of
+from gradsight.rules.findings import Finding
+from gradsight.source.text import Position, UnreadableSource
+
+
+@dataclass(frozen=True, eq=False)
+class Probed:
+    result: Result
+    document: Document  # from which it was started
+    texts: Mapping[Path, str]  # of the files that ran
+
+    def is_outdated(self, changed: Iterable[Path], documents: Mapping[Path, Document]) -> bool:
+        for path in self.texts.keys() & changed:
+            try:
+                text = documents[path].text if path in documents else text_of(path, read_bytes(path))
+            except UnreadableSource:
+                return True
+            if text != self.texts[path]:
+                return True
+        return False
+
+    @property
+    def observed_remark(self) -> str:
+        return f"Observed by the probe on {self._device}."
+
+    def remark_on(self, finding: Finding) -> str:
+        """For a finding of the analysis."""
+        for marked in self.result.static:
+            if (marked.finding.span, marked.finding.rule) == (finding.span, finding.rule):
+                return {
+                    "confirmed": self.observed_remark,
+                    "not reproduced": f"Not reproduced by the probe on {self._device}.",
+                    "not reached": "Not reached by the probe.",
+                }[marked.status]
+        return ""
+
+    def hover(self, static: Hover | None, path: Path, position: Position) -> Hover | None:
+        for loss in self._losses(path):
+            facts = f"Observed on {self._device}: {_facts(loss)}"
+            if loss.name_span and loss.name_span.start <= position < loss.name_span.end:
+                if static and static.span.end != loss.name_span.end:
+                    continue  # the `self` of `self.loss`
+                if static and not static.lines[0].partition(": ")[2].startswith("unknown"):
+                    return Hover(static.span, (*static.lines, facts))
+                verdict = "scalar" if _is_scalar(loss) else "not a scalar"
+                return Hover(loss.name_span, (f"{loss.name}: {verdict}", facts))
+        for loss in self._losses(path):
+            is_inside = static and loss.span.start <= static.span.start and static.span.end <= loss.span.end
+            if static and is_inside and loss.is_backward and static.lines[0].startswith("backward: "):
+                return Hover(
+                    static.span, (*static.lines, f"Observed on {self._device}, its loss: {_facts(loss)}")
+                )
+        return static
+
+    def hints(self, static: list[Hint], path: Path) -> list[Hint]:
+        labels = dict(static)
+        assigned = [loss for loss in self._losses(path) if loss.name_span and not loss.is_backward]
+        labels.update((loss.name_span, _label(loss)) for loss in assigned if loss.name_span)
+        # A loss that no function of torch's made is seen only at its backward.
+        names = {loss.name for loss in assigned}
+        others = (loss for loss in self._losses(path) if loss.is_backward and loss.name not in names)
+        labels.update((loss.span, _label(loss)) for loss in others)
+        return sorted(Hint(span, label) for span, label in labels.items())
+
+    @property
+    def _device(self) -> str:
+        replicas = self.result.simulated_replicas
+        return self.result.device + (f", with {replicas} simulated replicas" if replicas else "")
+
+    def _losses(self, path: Path) -> list[ObservedLoss]:
+        return [loss for loss in self.result.losses if loss.span.path == path]
+
+
+def _is_scalar(loss: ObservedLoss) -> bool:
+    return all(size == 1 for size in loss.shape)
+
+
+def _facts(loss: ObservedLoss) -> str:
+    parts = [f"shape `{loss.shape}`", f"{'value' if _is_scalar(loss) else 'mean'} `{loss.value:.4g}`"]
+    parts += [] if loss.reduction == "unknown" else [f"reduction: `{loss.reduction}`"]
+    return " · ".join([*parts, "requires grad" if loss.requires_grad else "does not require grad"])
+
+
+def _label(loss: ObservedLoss) -> str:
+    reduction = [] if loss.reduction == "unknown" else [loss.reduction]
+    return " · ".join(["scalar" if _is_scalar(loss) else str(loss.shape), *reduction, "observed"])

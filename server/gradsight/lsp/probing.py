@@ -1,0 +1,228 @@
+"""Runs the probe for the editor, one run at a time, and only when asked."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from lsprotocol import types
+
+from gradsight.lsp.connection import REFUSED
+from gradsight.lsp.documents import Document, path_of
+from gradsight.lsp.observed import Probed
+from gradsight.lsp.session import Session
+from gradsight.lsp.snapshot import Snapshot
+from gradsight.lsp.worker import Urgency
+from gradsight.probe.entry import request_for, script_for
+from gradsight.probe.interpreter import NoInterpreter, find_interpreter
+from gradsight.probe.report import Report
+from gradsight.probe.request import Request
+from gradsight.probe.result import result_of
+from gradsight.probe.runner import Prober
+from gradsight.source.faults import internal_error
+from gradsight.source.text import UnreadableSource
+
+_KINDS = {"passed": types.MessageType.Info, "failed": types.MessageType.Error}
+_CHANGED = "The code has changed since, so nothing is marked in it."
+
+
+class _Outcome(NamedTuple):
+    verdict: str
+    reason: str
+    device: str | None = None
+
+
+class _CannotRun(Exception):
+    """The message says why, and what to try."""
+
+
+class _Plan(NamedTuple):
+    request: Request
+    script: Path
+    texts: dict[Path, str]  # as they were at the start
+
+
+class Probing:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._connection = session.connection
+        self._prober = Prober(standby=True)
+        self._cancel: threading.Event | None = None  # of the latest run, until that ends
+        self._turn = asyncio.Lock()
+        self._numbers = count(1)
+        self.token = ""  # of the latest run's progress
+
+    @property
+    def is_running(self) -> bool:
+        return self._cancel is not None
+
+    def cancel(self) -> bool:
+        if self._cancel is not None:
+            self._cancel.set()
+        return self.is_running
+
+    def stop(self) -> None:
+        self._prober.close()
+
+    async def run(self, uri: str, call: str) -> dict[str, str | None]:
+        documents = self._session.documents
+        if uri:
+            document = documents.holding(uri) or documents.by_path.get(path_of(uri) or Path())
+        else:
+            document = next(reversed(documents.by_path.values()), None)
+        refusal = self._refusal(document)
+        if document is None or refusal:
+            self._connection.show(types.MessageType.Warning, f"gradsight: {refusal}")
+            return _Outcome("refused", refusal)._asdict()
+        self.cancel()
+        cancel = self._cancel = threading.Event()
+        # A task of its own, which winds the run down in order even if the request is cancelled.
+        task = asyncio.create_task(self._run(self._session.snapshot, document, call, cancel))
+        try:
+            return (await asyncio.shield(task))._asdict()
+        finally:
+            cancel.set()
+
+    def _refusal(self, document: Document | None) -> str:
+        if not self._session.configuration.is_trusted:
+            return "The probe runs this workspace's code, so it is off until you trust the workspace."
+        return "" if document else "Open a Python file to probe it."
+
+    async def _run(
+        self, snapshot: Snapshot, document: Document, call: str, cancel: threading.Event
+    ) -> _Outcome:
+        session = self._session
+        async with self._turn:
+            self.token = f"gradsight-probe-{next(self._numbers)}"
+            progress = _Progress(session, self.token)
+            session.observe(None)
+            session.tell_status("running", "starting")
+            session.refresh_decorations()
+            try:
+                outcome = await self._attempt(snapshot, document, call, cancel, progress)
+            except _CannotRun as error:
+                outcome = _Outcome("inconclusive", str(error))
+            except Exception as error:
+                outcome = _Outcome("inconclusive", internal_error(error))
+            if self._cancel is cancel:
+                self._cancel = None
+            progress.end()
+            session.refresh_decorations()
+            if outcome.verdict == "cancelled":
+                session.tell_status("idle")
+            else:
+                session.tell_status(outcome.verdict, outcome.reason)
+                self._connection.show(_KINDS.get(outcome.verdict, types.MessageType.Warning), _told(outcome))
+            return outcome
+
+    async def _attempt(
+        self, snapshot: Snapshot, document: Document, call: str, cancel: threading.Event, progress: _Progress
+    ) -> _Outcome:
+        session, loop = self._session, asyncio.get_running_loop()
+        cancelled = _Outcome("cancelled", "The probe was cancelled.")
+        plan = await session.worker.run(partial(_plan, snapshot, document, call), Urgency.DECORATION)
+        if cancel.is_set():
+            return cancelled
+
+        def on_progress(text: str) -> None:
+            loop.call_soon_threadsafe(progress.report, f"{plan.script.name}, {text}")
+
+        report = await asyncio.to_thread(self._prober.run, plan.request, cancel, on_progress)
+        log = f"Probe of {plan.script} with {plan.request.python}, in {plan.request.folder}\n{report.output}"
+        self._connection.log(types.MessageType.Info, log.rstrip())
+        if cancel.is_set() or report.ending == "cancelled":
+            return cancelled
+        probed = await session.worker.run(partial(_read, snapshot, document, plan, report), Urgency.ACTIONS)
+        result = probed.result
+        remarks = [result.reason, *result.notes]
+        if probed.is_outdated(probed.texts, session.documents.by_path):
+            remarks.append(_CHANGED)
+        else:
+            session.observe(probed)
+        return _Outcome(result.verdict, " ".join(remarks), result.device or None)
+
+
+def _told(outcome: _Outcome) -> str:
+    if outcome.verdict == "inconclusive":
+        return f"gradsight: the probe was inconclusive. {outcome.reason}"
+    where = f" on {outcome.device}" if outcome.verdict == "failed" and outcome.device else ""
+    return f"gradsight: the probe {outcome.verdict}{where}: {outcome.reason}"
+
+
+def _plan(snapshot: Snapshot, document: Document, call: str) -> _Plan:
+    analysis, settings = snapshot.view(document).analysis, snapshot.settings(document.path)
+    project, chosen = analysis.project, settings.probe
+    is_own_script = call or document.is_untitled or document.is_notebook
+    script = document.path if is_own_script else script_for(project, document.path, chosen.entry)
+    if script is None:
+        raise _CannotRun(
+            f"{document.path.name} trains nothing by itself, and no script here imports it. "
+            "Name the script in the setting probe.entry, or probe a call."
+        )
+    if script not in snapshot.documents and not os.path.isfile(script):
+        raise _CannotRun(f"The setting probe.entry names {script}, which is no file.")
+    wanted = script.parent if document.is_notebook else project.root  # as Jupyter and a terminal would
+    # Not every folder exists: that of an untitled buffer is made up.
+    folder = next(folder for folder in (wanted, *wanted.parents) if os.path.isdir(folder))
+    try:
+        python = find_interpreter(str(project.interpreter or ""), folder, script.parent)
+    except NoInterpreter as error:
+        raise _CannotRun(
+            f"No Python to run it with: {error}. Choose one in the setting interpreter."
+        ) from None
+    try:
+        request = request_for(analysis, script, settings, python, folder, call or None)
+    except UnreadableSource as error:
+        raise _CannotRun(f"{script.name} cannot be run: {error}.") from None
+    return _Plan(request, script, _texts(snapshot, document, analysis.read(script)))
+
+
+def _texts(snapshot: Snapshot, document: Document, paths: set[Path]) -> dict[Path, str]:
+    project, texts = snapshot.view(document).analysis.project, {}
+    for path in paths:
+        with suppress(UnreadableSource):
+            texts[path] = project.text(path)
+    return texts
+
+
+def _read(snapshot: Snapshot, document: Document, plan: _Plan, report: Report) -> Probed:
+    result = result_of(report, snapshot.view(document).analysis, snapshot.settings)
+    places = {observed.finding.span.path for observed in result.findings}
+    return Probed(result, document, plan.texts | _texts(snapshot, document, {*result.files, *places}))
+
+
+class _Progress:
+    """The run does not wait for the editor to set its progress bar up."""
+
+    def __init__(self, session: Session, token: str) -> None:
+        self._session, self._token = session, token
+        self._message = "starting"
+        self._has_begun = self._has_ended = False
+        if session.dialect.shows_progress:
+            answer = session.connection.request(types.WINDOW_WORK_DONE_PROGRESS_CREATE, {"token": token})
+            answer.add_done_callback(self._begin)
+
+    def report(self, message: str) -> None:
+        self._message = message
+        self._session.tell_status("running", message)
+        self._send({"kind": "report", "message": message, "cancellable": True})
+
+    def end(self) -> None:
+        self._has_ended = True
+        self._send({"kind": "end"})
+
+    def _begin(self, answer: asyncio.Future[object]) -> None:
+        self._has_begun = answer.result() is not REFUSED
+        self._send({"kind": "begin", "title": "Probe", "message": self._message, "cancellable": True})
+        if self._has_ended:
+            self.end()
+
+    def _send(self, value: dict[str, object]) -> None:
+        if self._has_begun:
+            self._session.connection.notify(types.PROGRESS, types.ProgressParams(self._token, value))

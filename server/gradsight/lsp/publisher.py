@@ -1,0 +1,126 @@
+"""Pushes diagnostics, and remembers what the editor shows. Lives on the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from lsprotocol import types
+
+from gradsight.ide.analysis import NOT_CHECKED
+from gradsight.lsp import answers
+from gradsight.lsp.connection import Connection
+from gradsight.lsp.conversion import Placed
+from gradsight.lsp.snapshot import Snapshot, Source
+from gradsight.lsp.worker import Urgency, Worker
+
+T = TypeVar("T")
+
+
+class _Summary(NamedTuple):
+    """Of a source's last check. It holds nothing of the analysis, so that this can be freed."""
+
+    reveals: frozenset[Path] = frozenset()  # the files that its findings lie in
+    read: frozenset[Path] = frozenset()
+    problem: str = ""
+    broken_settings: tuple[str, ...] = ()
+
+
+def _summary(snapshot: Snapshot, source: Source) -> _Summary:
+    shown, problem, read = snapshot.check(source)
+    reveals = frozenset(each.finding.span.path for each in shown)
+    return _Summary(reveals, read, problem, snapshot.settings(source).problems if source else ())
+
+
+class Publisher:
+    def __init__(self, connection: Connection, worker: Worker) -> None:
+        self._connection = connection
+        self._worker = worker
+        self._summaries: dict[Source, _Summary] = {}
+        self._sent: dict[Path, dict[str, types.PublishDiagnosticsParams]] = {}
+        self._editor_problems: list[str] = []
+        # These outlast a round that an edit cuts short.
+        self._owed: dict[Source, None] = {}
+        self._expected: set[Path] = set()  # the editor hears of these even if nothing has changed
+
+    @property
+    def files_read(self) -> set[Path]:
+        return {path for summary in self._summaries.values() for path in summary.read}
+
+    def sources_of(self, path: Path) -> list[Source]:
+        """Those that showed findings in a file when they were last checked, and the file itself."""
+        return [path, *(source for source, known in self._summaries.items() if path in known.reveals)]
+
+    def owe(self, paths: Iterable[Path], is_held: Callable[[Path], bool], touched: Path | None) -> None:
+        """These files, `touched` first, and those that show diagnostics now."""
+        first: list[Source] = [touched] if touched else []
+        others = (path for path in (*paths, *self._sent) if not is_held(path))
+        self._owed = dict.fromkeys([*first, *self._owed, *others, None])
+        self._expected.update(filter(None, first))
+
+    def report_editor_settings(self, problems: list[str]) -> None:
+        self._tell_once(problems)
+        self._editor_problems = problems
+
+    async def publish(self, snapshot: Snapshot, is_held: Callable[[Path], bool]) -> None:
+        """All that is owed. A file that `is_held` keeps its diagnostics, whatever others reveal in it."""
+        for closed in [source for source in self._summaries if source and source not in snapshot.documents]:
+            self._owe_unless(self._summaries.pop(closed).reveals, is_held)
+        fresh: set[Source] = set()
+        while self._owed:
+            target = next(iter(self._owed))
+            # One job a file, so that the first is published before the others are looked at.
+            for source in self.sources_of(target) if target else [None]:
+                if source not in fresh and (source is None or source in snapshot.documents):
+                    summary = await self._run(partial(_summary, snapshot, source), source)
+                    self._take(source, summary, is_held)
+                    fresh.add(source)
+            if target:
+                find = partial(answers.diagnostics, snapshot, target, self.sources_of(target))
+                self._send(snapshot, target, await self._run(find, target))
+            del self._owed[target]
+
+    def _run(self, work: Callable[[], T], subject: Source) -> asyncio.Future[T]:
+        return self._worker.run(work, Urgency.BACKGROUND, subject)
+
+    def _owe_unless(self, paths: Iterable[Path], is_held: Callable[[Path], bool]) -> None:
+        self._owed.update(dict.fromkeys(path for path in sorted(paths) if not is_held(path)))
+
+    def _take(self, source: Source, summary: _Summary, is_held: Callable[[Path], bool]) -> None:
+        before = self._summaries.get(source, _Summary())
+        self._tell_once(summary.broken_settings)
+        self._summaries[source] = summary
+        self._owe_unless(before.reveals | summary.reveals, is_held)
+        if summary.problem and summary.problem != before.problem:
+            is_refused = summary.problem.startswith(NOT_CHECKED)
+            kind = types.MessageType.Warning if is_refused else types.MessageType.Info
+            self._connection.log(kind, f"{source or 'the probe'}: {summary.problem}")
+
+    def _tell_once(self, problems: Iterable[str]) -> None:
+        told = {*self._editor_problems, *(p for s in self._summaries.values() for p in s.broken_settings)}
+        if new := [problem for problem in dict.fromkeys(problems) if problem not in told]:
+            self._connection.show(types.MessageType.Warning, "gradsight: " + "\n".join(new))
+
+    def _send(self, snapshot: Snapshot, path: Path, placed: list[Placed]) -> None:
+        document = snapshot.documents.get(path)
+        versions = {buffer.uri: buffer.version for buffer in document.python_buffers} if document else {}
+        now = {
+            uri: types.PublishDiagnosticsParams(
+                uri, [each.diagnostic for each in placed if each.uri == uri], versions.get(uri)
+            )
+            for uri in dict.fromkeys([*versions, *(each.uri for each in placed)])
+        }
+        before = self._sent.pop(path, {})
+        # These go first, since the editor may have opened the same file under another spelling.
+        gone = [types.PublishDiagnosticsParams(uri, []) for uri in before if uri not in now]
+        changed = [
+            params for uri, params in now.items() if path in self._expected or params != before.get(uri)
+        ]
+        for params in gone + changed:
+            self._connection.notify(types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS, params)
+        self._expected.discard(path)
+        if now:
+            self._sent[path] = now
