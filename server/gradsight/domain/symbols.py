@@ -5,10 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import islice
 
 from gradsight.domain.guards import FALSE, TRUE, Guard, Logic, Origin
 
 NO_DEFAULT = object()
+MAX_RELATED_TESTS = 64  # each costs as much as all before it, so later ones stand alone
 _NUMBER = (int, float)
 
 
@@ -61,7 +63,7 @@ class Symbol:
         key = ("equals", constant)
         if key not in self.tests:
             guard = self.is_truthy() if constant else ~self.is_truthy()
-            for other, taken in list(self.tests.items()):
+            for other, taken in list(islice(self.tests.items(), MAX_RELATED_TESTS)):
                 if isinstance(other, tuple) and other[0] == "equals":
                     guard &= ~taken
             self.tests[key] = guard & self._variable(self.default == constant)
@@ -76,7 +78,9 @@ class Symbol:
             return TRUE
         key = ("exceeds", bound, not or_equal)
         if key not in self.tests:
-            known = sorted(k for k in self.tests if isinstance(k, tuple) and k[0] == "exceeds")
+            known = sorted(
+                k for k in islice(self.tests, MAX_RELATED_TESTS) if isinstance(k, tuple) and k[0] == "exceeds"
+            )
             lower = next((self.tests[k] for k in reversed(known) if k < key), TRUE)
             higher = next((self.tests[k] for k in known if k > key), FALSE)
             by_default = isinstance(self.default, _NUMBER) and passes(self.default, bound)

@@ -77,9 +77,10 @@ def _number(kind: str) -> Handler:
         value = call.get(0) or Const(0)
         if isinstance(value, Const):
             try:
-                return Const(getattr(builtins, kind)(value.value), value.varying)
+                number = container_methods.bounded(run, getattr(builtins, kind)(value.value))
             except (TypeError, ValueError, OverflowError):
                 return run.unknown_here(kind)
+            return Const(number.value, value.varying) if isinstance(number, Const) else number
         if isinstance(value, Unknown) and value.kind == kind:
             return value
         return run.library.convert(run, kind, value) or _derived(run, kind, value, kind)
@@ -94,7 +95,7 @@ def _derived(run: Rehearsal, key: str, value: Value, kind: str) -> Unknown:
 def _text(run: Rehearsal, call: Call) -> Value:
     value = call.get(0) or Const("")
     if isinstance(value, Const):
-        return Const(str(value.value))
+        return container_methods.bounded(run, str(value.value))
     return value if isinstance(value, Unknown) and value.kind == "str" else _derived(run, "str", value, "str")
 
 
@@ -142,7 +143,10 @@ _type("float", _number("float"))
 _type("bool", lambda run, call: boolean(operators.truth(run, call.get(0) or NONE)))
 _type("str", _text)
 _type("object", lambda run, call: Instance(TYPES["object"]))
-_type("type", lambda run, call: class_of(run, call.get(0) or NONE) or _derived(run, "type", call.args[0], ""))
+_type(
+    "type",
+    lambda run, call: class_of(run, call.get(0) or NONE) or _derived(run, "type", call.get(0) or NONE, ""),
+)
 _type(
     "slice",
     lambda run, c: Slice(*[*c.args, NONE][:3]) if len(c.args) > 1 else Slice(NONE, c.get(0) or NONE, NONE),
@@ -158,6 +162,7 @@ for _name in ("dict", "list", "tuple"):
 
 def _is_subclass(run: Rehearsal, value: Value, cls: Class | None, wanted: Value) -> Guard:
     if isinstance(wanted, Seq):
+        run.spend(len(wanted.items))
         return any_of(_is_subclass(run, value, cls, option) for option in wanted.values)
     if cls is not None and isinstance(wanted, Class):
         if cls.derives_from(wanted) or wanted is TYPES["object"]:

@@ -42,7 +42,7 @@ def call_method(run: Rehearsal, receiver: Value, name: str, *args: Value) -> Val
 
 
 def _call(run: Rehearsal, callee: Value, call: Call) -> Value:
-    run.steps += 1
+    run.spend(1)
     if isinstance(callee, Bound):
         kwargs = {**callee.kwargs, **call.kwargs} if callee.kwargs else call.kwargs
         bound = Call([*callee.args, *call.args], kwargs, call.more_args, call.more_kwargs)
@@ -207,6 +207,7 @@ def _parameters(spec: ast.arguments) -> list[ast.arg]:
 def _bind_arguments(run: Rehearsal, function: Function, call: Call) -> Table:
     spec = function.node.args
     positional = [parameter.arg for parameter in (*spec.posonlyargs, *spec.args)]
+    run.spend(len(positional) // 32)
     names: Table = dict(zip(positional, call.args, strict=False))
     extra = dict(call.kwargs)
     for parameter in _parameters(spec):

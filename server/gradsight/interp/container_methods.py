@@ -23,6 +23,7 @@ from gradsight.interp import containers, iteration
 from gradsight.interp.state import Rehearsal
 
 MAX_TEXT = 10_000
+MAX_NUMBER = 2**64
 _TEXT_METHODS = frozenset(
     (
         "lower upper strip lstrip rstrip startswith endswith split rsplit replace find count title "
@@ -170,13 +171,13 @@ def _text_method(run: Rehearsal, text: str, name: str, call: Call) -> Value:
     args = [plain(value) for value in call.args]
     kwargs = {key: plain(value) for key, value in call.kwargs.items()}
     simple_format = name == "format" and ":" not in text
-    if (name in _TEXT_METHODS or name == "join" or simple_format) and MISSING not in (
-        *args,
-        *kwargs.values(),
-    ):
+    given = (*args, *kwargs.values())
+    # These repeat one text for each part of another.
+    multiplies = name in ("replace", "format", "join") and len(text) * len(str(given)) > 100 * MAX_TEXT
+    if (name in _TEXT_METHODS or name == "join" or simple_format) and MISSING not in given and not multiplies:
         try:
             return lift(run, getattr(text, name)(*args, **kwargs))
-        except (TypeError, ValueError, LookupError, AttributeError):
+        except (TypeError, ValueError, LookupError, AttributeError, OverflowError):
             pass
     return run.unknown_here("str" if name in ("format", "join") else "")
 
@@ -192,6 +193,16 @@ def plain(value: Value) -> object:
 def lift(run: Rehearsal, result: object) -> Value:
     if isinstance(result, list | tuple) and len(result) <= containers.MAX_ITEMS:
         return containers.new_list(run, [lift(run, part) for part in result], type(result).__name__)
-    if isinstance(result, list | tuple) or (isinstance(result, str) and len(result) > MAX_TEXT):
+    if isinstance(result, list | tuple):
         return run.unknown_here()
+    return bounded(run, result)
+
+
+def bounded(run: Rehearsal, result: object) -> Value:
+    """No constant is large, so no operation on constants can take long."""
+    if type(result) is int:
+        if abs(result) > MAX_NUMBER:
+            return run.unknown_here("int", hash(result))
+    elif isinstance(result, (str, bytes)) and len(result) > MAX_TEXT:
+        return run.unknown_here("str" if isinstance(result, str) else "", hash(result))
     return Const(result)

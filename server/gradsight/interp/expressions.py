@@ -134,7 +134,7 @@ def _constant(run: Rehearsal, node: ast.Constant) -> Value:
     if node.value is ... and node.lineno in run.frame.scope.file.broken_lines:
         run.at(node)
         return broken_code.evaluate(run, node.lineno)
-    return Const(node.value)
+    return container_methods.bounded(run, node.value)
 
 
 def _attribute(run: Rehearsal, node: ast.Attribute) -> Value:
@@ -233,6 +233,9 @@ def _call(run: Rehearsal, node: ast.Call) -> Value:
 
 def _add_starred(run: Rehearsal, call: Call, value: Value) -> None:
     seq = iteration.elements(run, value)
+    if len(call.args) + len(seq.items) > containers.MAX_ITEMS:
+        call.more_args = True
+        return
     call.more_args = seq.gap is not None
     call.args += [
         item if guard is TRUE else join([(guard, item), (~guard, MISSING)]) for guard, item in seq.items

@@ -135,18 +135,25 @@ def member(run: Rehearsal, module: Value, name: str) -> Value | None:
 
 def starred(run: Rehearsal, scope: Scope, name: str) -> Value | None:
     """The value that a `from module import *` has given `name`."""
-    modules, scope.star_imports = scope.star_imports, []  # empty meanwhile, for import cycles
+    # Modules that import each other's names are searched once each, not once for each way to them.
+    searched: set[Scope] = run.memo.setdefault(("starred", name), set())
+    if scope in searched:
+        return None
+    is_outermost = not searched
+    searched.add(scope)
     try:
-        for module in reversed(modules):
+        for module in reversed(scope.star_imports):
             if isinstance(module, External):
                 found = run.library.external(run, f"{module.dotted}.{name}")
             else:
                 found = None if name.startswith("_") else member(run, module, name)
             if found is not None:
+                searched.discard(scope)
                 return found
         return None
     finally:
-        scope.star_imports = modules
+        if is_outermost:
+            searched.clear()
 
 
 def load(run: Rehearsal, module: Module) -> Scope | None:

@@ -157,6 +157,8 @@ def unpack(run: Rehearsal, value: Value, count: int, star: int | None = None) ->
             *(run.unknown_here(key=i) if at is None else seq.values[at] for i, at in enumerate(places))
         )
 
+    if count > containers.MAX_ITEMS:
+        return [run.unknown() for _ in range(count)]
     rows = [(g, row) for g, row in options(run.each(value, from_option)) if isinstance(row, Seq)]
     if not rows:
         return [run.unknown() for _ in range(count)]

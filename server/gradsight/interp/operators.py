@@ -31,7 +31,6 @@ from gradsight.domain.values import (
 from gradsight.interp import attributes, calls, container_methods, containers, iteration
 from gradsight.interp.state import Rehearsal
 
-MAX_NUMBER = 2**64
 MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
@@ -114,14 +113,13 @@ def _fold(run: Rehearsal, name: str, *operands: Value) -> Value | None:
     grows_fast = name in ("pow", "lshift") and isinstance(values[-1], int) and abs(values[-1]) > 64
     if grows_fast or (texts and name not in ("add", *MIRRORED)):
         if name == "mod" and isinstance(values[0], str) and values[0].count("%") == 1:
-            return Const(values[0].replace("%d", str(values[1])).replace("%s", str(values[1])))
+            if "%s" in values[0] or ("%d" in values[0] and type(values[1]) is int):
+                return container_methods.bounded(run, values[0] % (values[1],))
         return run.unknown_here("str" if texts else "float")
     try:
         result = getattr(operator, name)(*values)
     except (ArithmeticError, TypeError, ValueError):
         return run.unknown_here()
-    if isinstance(result, int) and abs(result) > MAX_NUMBER:
-        return run.unknown_here("int")
     return container_methods.lift(run, result)
 
 
@@ -156,7 +154,7 @@ def _on_containers(run: Rehearsal, name: str, left: Value, right: Value, in_plac
         times = integer(second)
         exact = times is not None and times * len(first.items) <= iteration.MAX_LISTED
         total = containers.new_list(run, kind=first.kind)
-        for _ in range(times or 0) if exact else range(2):
+        for _ in range(min(times or 0, iteration.MAX_LISTED) if exact else 2):
             containers.extend(run, total, first)
         if not exact:
             total.gap = (len(first.items), len(first.items))

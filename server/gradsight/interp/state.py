@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradsight.domain.choices import Options, blur, fuse, join, options, tensor_behind
 from gradsight.domain.events import Assumption, E, Entry, LoopPass, Moment, Sighting, Trace
-from gradsight.domain.guards import FALSE, TRUE, Guard, Logic, Origin
+from gradsight.domain.guards import FALSE, TRUE, Guard, Logic, Origin, TooComplex
 from gradsight.domain.symbols import Symbol
 from gradsight.domain.tape import Modes, any_of, refresh
 from gradsight.domain.tensors import Snapshot, Tensor, next_serial
@@ -147,6 +147,12 @@ class Rehearsal:
         self.statements += 1
         if not self.statements % STATEMENTS_PER_CHECKPOINT:
             self.project.checkpoint()
+
+    def spend(self, steps: int) -> None:
+        """Count work that evaluates no expression, and so would otherwise have no bound."""
+        self.steps += steps
+        if self.steps > self.last_step:
+            raise TooComplex
 
     def skip(self, function: Function) -> None:
         """What a function does to its arguments is forgotten anyway. It may also train with globals."""

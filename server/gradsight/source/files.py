@@ -126,7 +126,7 @@ class SourceFile:
             return Position(line, min(byte_offset, len(text)) + 1)
         if line == 1 and text.startswith(_BYTE_ORDER_MARK):
             byte_offset += len(_BYTE_ORDER_MARK.encode())
-        return Position(line, len(text.encode()[:byte_offset].decode(errors="ignore")) + 1)
+        return Position(line, len(text.encode(errors="replace")[:byte_offset].decode(errors="ignore")) + 1)
 
 
 class Site(NamedTuple):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
-from itertools import accumulate
+import re
+from itertools import accumulate, islice
 
 from gradsight.source.text import UnreadableSource
 
 MAX_CODE_BYTES = 4_000_000
+MAX_TOKENS = 1_000_000  # Python's parser needs up to half a kilobyte for each
 MAX_BRACKETS = 200  # Python's own
 MAX_INDENTS = 99  # Python's own
 MAX_TREE_DEPTH = 1_000  # what Python's parser takes differs by release, and all take this
@@ -20,6 +22,8 @@ TOO_DEEP = f"a chain of operators, calls or `elif`s is nested more than {MAX_TRE
 def check_text(text: str) -> None:
     if len(text) > MAX_CODE_BYTES:
         raise UnreadableSource(TOO_LARGE)
+    if len(text) > MAX_TOKENS and any(islice(re.finditer(r"\w+|\S|\n", text), MAX_TOKENS, None)):
+        raise UnreadableSource(f"it has more than {MAX_TOKENS:,} words, signs and line ends")
     if (at := text.find("\0")) >= 0:
         line = text.count("\n", 0, at) + 1
         raise UnreadableSource(f"line {line} holds a NUL byte, which Python does not allow in source code")

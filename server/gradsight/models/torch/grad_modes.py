@@ -26,15 +26,17 @@ class _Switch:
     earlier: list[Modes] = field(default_factory=list)
 
 
-def _turn(run: Rehearsal, switch: _Switch) -> None:
+def _turn(run: Rehearsal, switch: _Switch | None) -> None:
+    if switch is None:  # a subclass of the user's own
+        return
     switch.earlier.append(replace(run.modes))
     setattr(run.modes, switch.mode, run.pc.select(switch.value, getattr(run.modes, switch.mode)))
     if switch.mode == "grad":
         run.modes.grad_switched_at = switch.site
 
 
-def _turn_back(run: Rehearsal, switch: _Switch) -> None:
-    if switch.earlier:
+def _turn_back(run: Rehearsal, switch: _Switch | None) -> None:
+    if switch is not None and switch.earlier:
         earlier = switch.earlier.pop()
         setattr(
             run.modes,
