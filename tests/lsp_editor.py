@@ -269,6 +269,7 @@ async def editing(
     env=None,
     settings=None,
     options=None,
+    ends_in_order=True,
 ):
     editor = Editor(root, encoding)
     editor.settings[None] = settings
@@ -283,6 +284,8 @@ async def editing(
         result = await asyncio.wait_for(client.initialize_session(params), PATIENCE_SECONDS)
         editor.capabilities = result.capabilities
         yield editor
+        if not ends_in_order:
+            return
         await asyncio.wait_for(client.shutdown_session(), PATIENCE_SECONDS)
         assert client.error is None
         assert client.messages == [], "no test expected these"

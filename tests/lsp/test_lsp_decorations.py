@@ -40,6 +40,13 @@ async def test_hints_and_lenses_mark_losses_and_backward_calls_only(tmp_path):
         assert await editor.actions("train.py", lens.range.start, only=None) == [lens.command]
         assert await editor.actions("train.py", editor.at("train.py", "out ="), only=None) == []
 
+        editor.write("engine.py", "def run_backward(loss):\n    loss.backward()\n")
+        wrapped = "from engine import *\nfor each in [loss.sum()]:\n    run_backward(each)"
+        editor.change("train.py", PER_SAMPLE.replace("loss.backward()", wrapped))
+        assert await editor.hints("train.py") == [("loss", "(8,) · none")]
+        (lens,) = await editor.lenses("train.py")
+        assert editor.covered("train.py", lens.range) == "run_backward(each)"
+
         editor.open("drawing.py", "import turtle\nturtle.backward(10)\n")
         assert (await editor.hints("drawing.py"), await editor.lenses("drawing.py")) == ([], [])
 

@@ -29,6 +29,15 @@ async def test_the_editor_wins_over_pyproject_and_both_apply_without_a_restart(t
         await editor.shows("train.py", ["Hint"], severities)
 
 
+async def test_a_folder_that_is_excluded_from_above_stays_so(tmp_path):
+    async with editing(tmp_path) as editor:
+        editor.write("pyproject.toml", '[tool.gradsight]\nexclude = ["vendor"]\n')
+        editor.write("vendor/pyproject.toml", "[tool.gradsight]\n")
+        editor.open("vendor/train.py", PER_SAMPLE)
+        assert await editor.diagnostics("vendor/train.py") == []
+        assert await editor.hover("vendor/train.py", editor.at("vendor/train.py", "loss ="))
+
+
 async def test_each_folder_has_its_own_settings_from_the_first_diagnostic_on(tmp_path):
     folders = [tmp_path / "a", tmp_path / "b"]
     async with editing(tmp_path, folders=folders, settings={"ignore": NON_SCALAR}) as editor:

@@ -12,6 +12,7 @@ from gradsight.domain.tensors import Snapshot
 from gradsight.ide.analysis import Analysis
 from gradsight.ide.hover_facts import is_loss, most_telling, reductions_of, shapes_of, traces_of, verdict_on
 from gradsight.rules import losses
+from gradsight.source.files import Site
 from gradsight.source.text import Span
 
 
@@ -31,9 +32,17 @@ def hints(analysis: Analysis, path: Path) -> list[Hint]:
     found = []
     for site in targets:
         values = most_telling([seen for trace in traces for seen in trace.sightings.get(site.node, [])])
-        if is_loss(*values) and (label := _label(values)):
+        if is_loss(*values) and _is_assigned(site) and (label := _label(values)):
             found.append(Hint(site.span, label))
     return sorted(found)
+
+
+def _is_assigned(target: Site) -> bool:
+    """In the head of a loop or a comprehension, a hint would be in the way."""
+    around = (
+        node for node in target.file.ancestors(target.node) if not isinstance(node, ast.Tuple | ast.List)
+    )
+    return isinstance(next(around), ast.Assign | ast.AnnAssign | ast.AugAssign | ast.NamedExpr)
 
 
 def _label(values: list[Snapshot]) -> str:

@@ -7,15 +7,24 @@ from pathlib import Path
 from gradsight.domain.events import Backward, NonTensorBackward
 from gradsight.ide.analysis import Analysis
 from gradsight.ide.hover_facts import traces_of
+from gradsight.source.files import Site
 from gradsight.source.text import Span
 
 
 def backward_calls(analysis: Analysis, path: Path) -> list[Span]:
     """One for each line."""
     spans = {
-        event.at.site.span
+        site.span
         for trace in traces_of(analysis, path)
         for event in (*trace.all(Backward), *trace.all(NonTensorBackward))
-        if event.at.site.file.path == path and not (isinstance(event, Backward) and event.is_implied)
+        if not (isinstance(event, Backward) and event.is_implied)
+        for site in (event.at.site, *filter(_calls_a_wrapper, event.at.callers))
+        if site.file.path == path
     }
     return sorted({span.start.line: span for span in sorted(spans, reverse=True)}.values())
+
+
+def _calls_a_wrapper(call: Site) -> bool:
+    """As `engine.backward(loss)` does, where the project defines that method itself."""
+    callee = getattr(call.node, "func", None)
+    return "backward" in getattr(callee, "attr", getattr(callee, "id", ""))

@@ -26,7 +26,7 @@ QUICK_FIX = types.CodeActionKind.QuickFix
 def diagnostics(snapshot: Snapshot, path: Path, sources: Iterable[Source]) -> list[Placed]:
     found = [_diagnostic(shown) for shown in snapshot.shown_in(path, sources)]
     document = snapshot.documents.get(path)
-    if document is None or not document.python_buffers or snapshot.settings(path).is_excluded(path):
+    if document is None or not document.python_buffers or snapshot.is_excluded(path):
         return found
     analysis, convert = snapshot.view(document)
     # Silence would pass for a clean file. A half-typed line needs no second underline from us.

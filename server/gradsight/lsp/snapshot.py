@@ -93,6 +93,15 @@ class Snapshot:
             self._settings[path] = self.configuration.settings(path)
         return self._settings[path]
 
+    def is_excluded(self, path: Path) -> bool:
+        """Also by a table further up than the file's own, as in a walk from above."""
+        settings = self.settings(path)
+        while not settings.is_excluded(path):
+            if settings.file is None or len(settings.file.parents) < 2:
+                return False
+            settings = self.settings(settings.file.parent)
+        return True
+
     def view(self, document: Document) -> View:
         path, history = document.path, self._history
         key = _ProjectKey(
@@ -141,7 +150,7 @@ class Snapshot:
     def _check_file(self, document: Document) -> Checked:
         path, view = document.path, self.view(document)
         analysis = view.analysis
-        if self.settings(path).is_excluded(path) or not document.python_buffers:
+        if self.is_excluded(path) or not document.python_buffers:
             return Checked([])
         elsewhere = (found for found in analysis.rehearsed(path).findings if found.span.path != path)
         shown = [
@@ -166,7 +175,7 @@ class Snapshot:
 
         def is_wanted(path: Path) -> bool:
             is_own = path in self.documents or not project.is_installed(path)
-            return is_own and not self.settings(path).is_excluded(path)
+            return is_own and not self.is_excluded(path)
 
         return list(reported((f for f in findings if is_wanted(f.span.path)), project, self.settings))
 
