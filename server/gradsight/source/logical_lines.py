@@ -23,10 +23,11 @@ _STRING_RESTS = {
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _BLANKS = " \t\f"
 _WORD = re.compile(r"(?:async\s+)?(\w*)")
+_SOFT_HEADER = re.compile(r"(?:match|case) +[^ =]")
 _STATEMENT_WORD = re.compile(
     r"\s*(?:async\s+)?(?:def|class|return|import|while|with|try|except|elif|raise|assert|del|pass)\b"
 )
-_ASSIGNMENT = re.compile(r"\s*[\w.]+(?:, [\w.]+)* [-+*/]?= ")
+_ASSIGNMENT_OR_DOCSTRING = re.compile(r"\s*(?:[\w.]+(?:, [\w.]+)* [-+*/]?= |r?\"\"\")")
 _BEFORE_OPENING_QUOTES = re.compile(r"(?::\s*\n|[=(,])\s*[rbfuRBFU]{0,2}\Z")
 _ENDS_IN_COMMA = re.compile(r",\s*(?:#[^\n]*)?\Z")
 
@@ -67,6 +68,10 @@ def width(indent: str) -> int:
     return len(indent.expandtabs())
 
 
+def _is_plainly_a_statement(line: str) -> bool:
+    return bool(_STATEMENT_WORD.match(line) or _ASSIGNMENT_OR_DOCSTRING.match(line))
+
+
 class Scanner:
     def __init__(self, lines: list[str], is_valid: Callable[[str, bool], bool]) -> None:
         self.lines = lines
@@ -94,11 +99,12 @@ class Scanner:
             is_empty = code.startswith("\\")  # it parses as nothing, so it is no block's body
             if not is_empty and (not is_doubted or self.is_valid(code, extent.opens)):
                 return Statement(first, extent.last, indent, code, extent.opens, False)
-        is_header = first_word(self.lines[first].lstrip(_BLANKS)) in HEADER_WORDS
+        start = self.lines[first].lstrip(_BLANKS)
+        is_header = first_word(start) in HEADER_WORDS or _SOFT_HEADER.match(start)
         last = first if extent is None or extent.is_ragged else extent.last
-        if extent is None or extent.is_ragged or not (extent.opens or is_header):
+        if extent is None or extent.is_ragged or not extent.opens:
             below = self._hanging_from(first, last)
-            last = self._header_end(first, below) if is_header else self._simple_end(last, below)
+            last = self._header_end(last, below) if is_header else self._simple_end(last, below)
         return Statement(first, last, indent, self._code(first, last), self._ends_in_colon(last), True)
 
     def _extent(self, first: int) -> _Extent | None:
@@ -142,7 +148,10 @@ class Scanner:
             return None
         # Quotes that were just typed pair up with those that open the next docstring.
         if quotes in self.unpaired and self.text.find("\n", at, rest.end()) >= 0:
-            if _BEFORE_OPENING_QUOTES.search(self.text, max(at, rest.end() - 200), rest.end() - 3):
+            end = rest.end()
+            if self.text[end].isalnum() or _BEFORE_OPENING_QUOTES.search(
+                self.text, max(at, end - 200), end - 3
+            ):
                 self.unpaired.remove(quotes)
                 self.never_closed.add(at)
                 return None
@@ -160,25 +169,25 @@ class Scanner:
 
     def _simple_end(self, last: int, below: list[int]) -> int:
         """What hangs from a simple statement continues it, unless that is plainly more statements."""
-        if any(
-            _STATEMENT_WORD.match(self.lines[line]) or _ASSIGNMENT.match(self.lines[line]) for line in below
-        ) and self._is_statement(below[0]):
+        if any(_is_plainly_a_statement(self.lines[line]) for line in below) and self._is_statement(below[0]):
             return last
         return max(below, default=last)
 
-    def _header_end(self, first: int, below: list[int]) -> int:
-        """Where a header whose brackets do not close gives way to its block."""
-        for line in (first, *below):
+    def _header_end(self, last: int, below: list[int]) -> int:
+        """Where a header that lacks its colon or a bracket gives way to its block."""
+        for line in (last, *below):
             code = self.lines[line].lstrip(_BLANKS)
-            if line > first and (_STATEMENT_WORD.match(code) or first_word(code) in HEADER_WORDS):
+            if line > last and (_is_plainly_a_statement(code) or first_word(code) in HEADER_WORDS):
                 break
-            if self._ends_in_colon(line):
+            if self._ends_in_colon(line) or (
+                line > last and code[0] == ")" and not self._is_under(line, last)
+            ):
                 return line
         level = min((width(indentation(self.lines[line])) for line in below), default=0)
-        for above, line in zip([first, *below], below, strict=False):
+        for above, line in zip([last, *below], below, strict=False):
             if width(indentation(self.lines[line])) == level and self._is_statement(line):
                 return above
-        return max(below, default=first)
+        return max(below, default=last)
 
     def _is_statement(self, line: int) -> bool:
         if (extent := self._extent(line)) is None:
@@ -187,10 +196,11 @@ class Scanner:
         return not _ENDS_IN_COMMA.search(code) and self.is_valid(code, extent.opens)
 
     def _stands_apart(self, line: int, first: int) -> bool:
-        text = self.lines[line]
-        if not self._is_code(line) or text.lstrip(_BLANKS)[0] in ")]}":
-            return False
-        return width(indentation(text)) <= width(indentation(self.lines[first]))
+        is_closer = self.lines[line].lstrip(_BLANKS)[:1] in (")", "]", "}")
+        return self._is_code(line) and not is_closer and not self._is_under(line, first)
+
+    def _is_under(self, line: int, first: int) -> bool:
+        return width(indentation(self.lines[line])) > width(indentation(self.lines[first]))
 
     def _ends_in_colon(self, line: int) -> bool:
         return self.lines[line].partition("#")[0].rstrip().endswith(":")

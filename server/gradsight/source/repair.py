@@ -174,11 +174,12 @@ def _siblings(statements: list[Statement], level: str) -> Iterator[tuple[Stateme
 
 
 def _level_of(body: list[Statement], outer: str) -> str:
-    """A block's indentation: its first line's, unless more of its lines stand further left."""
+    """A block's indentation: its first line's, unless that is broken or more lines stand further left."""
     counts = Counter(statement.indent for statement in body if len(statement.indent) > len(outer))
     if not counts:
         return outer + " "
-    return max(next(iter(counts)), min(counts, key=width), key=counts.__getitem__)
+    first, leftmost = next(iter(counts)), min(counts, key=width)
+    return leftmost if body[0].is_broken or counts[leftmost] > counts[first] else first
 
 
 def _same_level(indent: str, level: str) -> bool:
