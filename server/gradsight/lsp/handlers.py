@@ -189,12 +189,17 @@ class Handlers:
             return None
 
     async def _code_actions(self, params: types.CodeActionParams) -> list[types.CodeAction | types.Command]:
-        uri = params.text_document.uri
-        document = self._session.documents.holding(uri)
-        sources = self._session.publisher.sources_of(document.path) if document else []
+        session, uri = self._session, params.text_document.uri
+        if (document := session.documents.holding(uri)) is None:
+            return []
         try:
+            # On its own first, so that an analysis of this file that is under way is not begun again.
+            await session.ask(uri, lambda snapshot, asked: snapshot.check(asked.path), Urgency.ACTIONS)
+            if session.has_changed(uri, document):
+                return []
+            sources = session.publisher.sources_of(document.path)
             question = partial(answers.code_actions, params=params, sources=sources)
-            return await self._session.ask(uri, question, Urgency.ACTIONS) or []
+            return await session.ask(uri, question, Urgency.ACTIONS, is_long=True) or []
         except Outdated:
             return []
 

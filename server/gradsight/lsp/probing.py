@@ -126,7 +126,7 @@ class Probing:
     ) -> _Outcome:
         session, loop = self._session, asyncio.get_running_loop()
         cancelled = _Outcome("cancelled", "The probe was cancelled.")
-        plan = await session.worker.run(partial(_plan, snapshot, document, call), Urgency.DECORATION)
+        plan = await session.worker.run(partial(_plan, snapshot, document, call), Urgency.ACTIONS)
         if cancel.is_set():
             return cancelled
 

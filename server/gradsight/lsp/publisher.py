@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from lsprotocol import types
 
@@ -16,8 +15,7 @@ from gradsight.lsp.connection import Connection
 from gradsight.lsp.conversion import Placed
 from gradsight.lsp.snapshot import Snapshot, Source
 from gradsight.lsp.worker import Urgency, Worker
-
-T = TypeVar("T")
+from gradsight.source.faults import internal_error
 
 
 class _Summary(NamedTuple):
@@ -72,19 +70,26 @@ class Publisher:
         fresh: set[Source] = set()
         while self._owed:
             target = next(iter(self._owed))
-            # One job a file, so that the first is published before the others are looked at.
-            for source in self.sources_of(target) if target else [None]:
-                if source not in fresh and (source is None or source in snapshot.documents):
-                    summary = await self._run(partial(_summary, snapshot, source), source)
-                    self._take(source, summary, is_held)
-                    fresh.add(source)
-            if target:
-                find = partial(answers.diagnostics, snapshot, target, self.sources_of(target))
-                self._send(snapshot, target, await self._run(find, target))
+            try:
+                await self._publish_one(snapshot, target, fresh, is_held)
+            except Exception as error:
+                self._connection.log(types.MessageType.Error, f"{target}: {internal_error(error)}")
             del self._owed[target]
 
-    def _run(self, work: Callable[[], T], subject: Source) -> asyncio.Future[T]:
-        return self._worker.run(work, Urgency.BACKGROUND, subject)
+    async def _publish_one(
+        self, snapshot: Snapshot, target: Source, fresh: set[Source], is_held: Callable[[Path], bool]
+    ) -> None:
+        for source in self.sources_of(target) if target else [None]:
+            if source not in fresh and (source is None or source in snapshot.documents):
+                summary = await self._worker.run(
+                    partial(_summary, snapshot, source), Urgency.BACKGROUND, source
+                )
+                self._take(source, summary, is_held)
+                fresh.add(source)
+        if target:
+            # Only the conversion is left, which is too quick to be kept behind the trials of fixes.
+            find = partial(answers.diagnostics, snapshot, target, self.sources_of(target))
+            self._send(snapshot, target, await self._worker.run(find, Urgency.DECORATION, target))
 
     def _owe_unless(self, paths: Iterable[Path], is_held: Callable[[Path], bool]) -> None:
         self._owed.update(dict.fromkeys(path for path in sorted(paths) if not is_held(path)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from functools import partial
 from typing import BinaryIO, NoReturn
 
 # How long the analysis thread may keep a message waiting, at each of its steps through the other threads.
@@ -17,6 +18,7 @@ def serve() -> NoReturn:
     sys.setswitchinterval(SWITCH_SECONDS)
     # What the imports make lives for ever, so neither now nor later need the collector look through it.
     gc.disable()
+    _load_protocol_types()
     from gradsight.lsp.connection import Connection
     from gradsight.lsp.handlers import Handlers
 
@@ -34,6 +36,18 @@ def serve() -> NoReturn:
     sys.stderr.flush()
     # One thread is blocked on stdin and another may be deep in an analysis. Neither holds anything to save.
     os._exit(status)
+
+
+def _load_protocol_types() -> None:
+    """Making lsprotocol's 550 classes is half of the start. A third of that goes on what no one here uses."""
+    import attrs
+
+    define = attrs.define
+    attrs.define = partial(define, slots=False, repr=False, on_setattr=attrs.setters.NO_OP)
+    try:
+        import lsprotocol.types  # noqa: F401
+    finally:
+        attrs.define = define
 
 
 def _take_streams() -> tuple[BinaryIO, BinaryIO]:

@@ -100,14 +100,18 @@ class Session:
         for method in sorted(self.wanted_refreshes):
             self.connection.request(method)
 
-    async def ask(self, uri: str, question: Callable[[Snapshot, Document], T], urgency: Urgency) -> T | None:
-        """The answer for the present text of an open file or cell. A fault costs this answer only."""
+    async def ask(
+        self, uri: str, question: Callable[[Snapshot, Document], T], urgency: Urgency, is_long: bool = False
+    ) -> T | None:
+        """The answer for the present text of an open file or cell. A fault costs this answer only.
+
+        A question that `is_long` does much more than analyse its file, so any urgent work interrupts it.
+        """
         document = self.documents.holding(uri)
         if document is None or not any(buffer.uri == uri for buffer in document.python_buffers):
             return None
         while True:
-            # Code actions do more than analyse their file, so other work may interrupt them.
-            subject = document.path if urgency is not Urgency.ACTIONS else None
+            subject = None if is_long else document.path
             answer = self.worker.run(partial(question, self.snapshot, document), urgency, subject)
             self._questions.add(answer)
             try:
@@ -117,14 +121,17 @@ class Session:
                 answer.cancel()
             if not answer.cancelled():
                 break
-            current = self.documents.holding(uri)
-            if current is None or current.buffers != document.buffers:
+            if self.has_changed(uri, document):
                 raise Outdated
         try:
             return answer.result()
         except Exception as error:
             self.connection.log(types.MessageType.Error, f"{document.path}: {internal_error(error)}")
             return None
+
+    def has_changed(self, uri: str, document: Document) -> bool:
+        current = self.documents.holding(uri)
+        return current is None or (current.path, current.buffers) != (document.path, document.buffers)
 
     def _refresh(
         self,
