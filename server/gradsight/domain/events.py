@@ -263,6 +263,8 @@ class Trace:
     # For each function that ran: the entries that called it, and whether grad mode was on.
     calls: dict[ast.AST, set[tuple[Entry, bool]]] = field(default_factory=dict)
     parallel_runs: set[Guard] = field(default_factory=set)  # on which a DataParallel splits the batch
+    unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
+    is_screening: bool = False  # code with no sign of a fault was left out, and other code cut short
     has_gradient_hooks: bool = False
     container_calls: set[Site] = field(default_factory=set)  # that run a whole Sequential
     lost_write: bool = False  # under a fix on trial, something used a value that the write had changed

@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-MAX_WORK = 100_000  # conjunctions between two calls of `Logic.restart`
+MAX_WORK = 70_000  # results of one operator between two calls of `Logic.restart`
+FIRST_OWN_RANK = 2  # after ASSUMED and UNSURE
+
+Results = dict[tuple["Guard", "Guard"], "Guard"]
 
 
 class TooComplex(Exception):
@@ -29,15 +33,17 @@ class Logic:
     """The variables and tables of one rehearsal, freed with it."""
 
     def __init__(self) -> None:
-        self.next_rank = 2  # after ASSUMED and UNSURE
+        self.next_rank = FIRST_OWN_RANK
         self.nodes: dict[tuple[int, Guard, Guard], Guard] = {}
-        self.conjunctions: dict[tuple[Guard, Guard], Guard] = {}
+        self.conjunctions: Results = {}
+        self.disjunctions: Results = {}
         self.defaults: dict[int, bool] = {}  # by rank, for the variables that test an option
         self.origins: dict[int, Origin] = {}  # by rank
         self.names: dict[int, str] = {}  # by rank, of the options
 
     def restart(self) -> None:
         self.conjunctions.clear()
+        self.disjunctions.clear()
 
     def variable(self, default: bool | None = None) -> Guard:
         rank = self.next_rank
@@ -72,40 +78,35 @@ class Guard:
         self.negation: Guard | None = None
         self.paths: int = 0 if low is None or high is None else low.paths + high.paths  # that lead to TRUE
 
-    def __bool__(self) -> bool:
-        return self is not FALSE
+    if TYPE_CHECKING:
+
+        def __bool__(self) -> bool: ...
 
     def __invert__(self) -> Guard:
-        if self.negation is None:
-            self.negation = self.logic.node(self.rank, ~self.low, ~self.high)
-            self.negation.negation = self
-        return self.negation
+        negation = self.negation
+        if negation is None:
+            negation = self.negation = self.logic.node(self.rank, ~self.low, ~self.high)
+            negation.negation = self
+        return negation
 
     def __and__(self, other: Guard) -> Guard:
         if self is other or other is TRUE or self is FALSE:
             return self
         if self is TRUE or other is FALSE:
             return other
-        if self.negation is other:
-            return FALSE
-        top, rest = (self, other) if self.rank >= other.rank else (other, self)
-        logic = top.logic
-        found = logic.conjunctions.get((top, rest))
-        if found is None:
-            if len(logic.conjunctions) > MAX_WORK:
-                logic.restart()
-                raise TooComplex
-            low, high = (rest.low, rest.high) if rest.rank == top.rank else (rest, rest)
-            found = logic.conjunctions[top, rest] = logic.node(top.rank, top.low & low, top.high & high)
-        return found
+        logic = self.logic if self.rank > other.rank else other.logic
+        return _combine(self, other, FALSE, TRUE, logic, logic.conjunctions)
 
     def __or__(self, other: Guard) -> Guard:
-        if self is other or other is FALSE:
+        if self is other or other is FALSE or self is TRUE:
             return self
-        return other if self is FALSE else ~(~self & ~other)
+        if self is FALSE or other is TRUE:
+            return other
+        logic = self.logic if self.rank > other.rank else other.logic
+        return _combine(self, other, TRUE, FALSE, logic, logic.disjunctions)
 
     def implies(self, other: Guard) -> bool:
-        return self is other or (self & ~other) is FALSE
+        return self & other is self
 
     def select(self, then: Guard, otherwise: Guard) -> Guard:
         return then if then is otherwise else (self & then) | (~self & otherwise)
@@ -124,6 +125,44 @@ class Guard:
                 yield node
 
 
+class _Never(Guard):
+    """A class of its own, so that the truth of any other guard costs no call."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def _combine(top: Guard, rest: Guard, wins: Guard, yields: Guard, logic: Logic, known: Results) -> Guard:
+    """`and` or `or` of two different guards with variables. It repeats itself because it runs most of all."""
+    if top.rank < rest.rank:
+        top, rest = rest, top
+    rank = top.rank
+    if rank < FIRST_OWN_RANK:
+        logic, known = _SHARED, _SHARED.conjunctions if wins is FALSE else _SHARED.disjunctions
+    found = known.get((top, rest))
+    if found is not None:
+        return found
+    if top.negation is rest:
+        return wins
+    if len(known) > MAX_WORK:
+        logic.restart()
+        raise TooComplex
+    low, high = top.low, top.high
+    other_low, other_high = (rest.low, rest.high) if rest.rank == rank else (rest, rest)
+    if low is yields or other_low is wins:
+        low = other_low
+    elif low is not wins and other_low is not yields and low is not other_low:
+        low = _combine(low, other_low, wins, yields, logic, known)
+    if high is yields or other_high is wins:
+        high = other_high
+    elif high is not wins and other_high is not yields and high is not other_high:
+        high = _combine(high, other_high, wins, yields, logic, known)
+    found = known[top, rest] = low if low is high else logic.node(rank, low, high)
+    return found
+
+
 class _SharedLogic(Logic):
     """The two variables that all rehearsals share. A third would clash with theirs."""
 
@@ -133,7 +172,7 @@ class _SharedLogic(Logic):
 
 _SHARED = _SharedLogic()
 TRUE = Guard(_SHARED, -1)
-FALSE = Guard(_SHARED, -1)
+FALSE: Guard = _Never(_SHARED, -1)
 TRUE.negation, FALSE.negation = FALSE, TRUE
 TRUE.paths = 1
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ast
 import gc
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from gradsight.domain.events import Backward, Trace
 from gradsight.domain.guards import UNSURE, TooComplex
 from gradsight.interp.entries import rehearse
+from gradsight.interp.stack import with_deep_stack
 from gradsight.interp.state import Replaced
 from gradsight.models.library import Models
 from gradsight.project.callers import callers
@@ -22,8 +23,6 @@ from gradsight.source.faults import internal_error
 from gradsight.source.parsing import describe
 from gradsight.source.text import Span, UnreadableSource
 
-# A call in the user's code takes some dozens of Python frames here.
-RECURSION_LIMIT = 6_000
 CALLER_LEVELS = 2
 MAX_ROOTS = 6
 MAX_KEPT = 16  # rehearsals of files that are not open, from one state to the next
@@ -41,6 +40,7 @@ class Rehearsed:
     trained: int = 0  # how many of the places that make parameters get a gradient
     lost_write: bool = False
     type_mixups: int = 0
+    unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
     trace: Trace | None = None  # kept for hover only
 
 
@@ -49,15 +49,21 @@ def rehearse_file(
     path: Path,
     watched: frozenset[Path] = frozenset(),
     replaced: frozenset[Replaced] = frozenset(),
+    screening: bool = False,
+    focus: ast.stmt | None = None,
 ) -> Rehearsed:
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
+    def judged(screening: bool) -> tuple[Trace, list[Finding]]:
+        trace = rehearse(project, Models(), project.file(path), watched, replaced, screening, focus)
+        return trace, [] if focus else check_all(trace)
+
     # Collecting midway frees little, and would take half of the time.
     collects = gc.isenabled()
     gc.disable()
     try:
+        trace, findings = with_deep_stack(lambda: judged(screening))
+        if findings and trace.is_screening:  # only a full rehearsal knows under which conditions
+            trace, findings = with_deep_stack(lambda: judged(False))
         file = project.file(path)
-        trace = rehearse(project, Models(), file, watched, replaced)
-        findings = check_all(trace)
     except UnreadableSource as error:
         return Rehearsed(problem=f"{NOT_CHECKED}: {error}")
     except (TooComplex, RecursionError):
@@ -80,6 +86,7 @@ def rehearse_file(
         len({leaf.site for event in trace.all(Backward) for leaf in event.leaves}),
         trace.lost_write,
         trace.type_mixups,
+        trace.unjudged,
         trace if watched else None,
     )
 
@@ -105,6 +112,7 @@ class Analysis:
         self._rehearsed: dict[Path, Recorded[Rehearsed]] = {}
         self._earlier: dict[Path, Recorded[Rehearsed]] = {}
         self._scripts: dict[Finding, Path] = {}
+        self._focused: tuple[ast.stmt, Trace | None] | None = None
         if earlier is not None:
             kept = {path: known for path, known in earlier._earlier.items() if path not in earlier._rehearsed}
             kept.update(earlier._rehearsed)
@@ -127,10 +135,23 @@ class Analysis:
             known = self._earlier.get(path)
             if known is None or not self.project.agrees_with(known.observations):
                 self._earlier.pop(path, None)
-                known = self.project.record(lambda: rehearse_file(self.project, path, self.watched))
+                known = self.project.record(
+                    lambda: rehearse_file(self.project, path, self.watched, screening=True)
+                )
             self._rehearsed[path] = known
             self._scripts.update(dict.fromkeys(known.value.findings, path))
         return self._rehearsed[path].value
+
+    def focused(self, path: Path, line: int) -> Trace | None:
+        """For hover on a line that screening may have left out: a rehearsal of the definition around it."""
+        trace = self.rehearsed(path).trace
+        if trace is None or not trace.is_screening:
+            return None
+        body = self.project.file(path).tree.body
+        focus = next((node for node in body if node.lineno <= line <= (node.end_lineno or 0)), None)
+        if focus is not None and (self._focused is None or self._focused[0] is not focus):
+            self._focused = focus, rehearse_file(self.project, path, self.watched, focus=focus).trace
+        return self._focused[1] if focus and self._focused else None
 
     def script_of(self, finding: Finding) -> Path:
         """The file whose rehearsal showed the finding."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from gradsight.ide.fixes import verified_fixes
 from gradsight.ide.workers import Workers, cores
 from gradsight.project.files import Project
 from gradsight.rules.findings import Finding, Fix, distinct
-from gradsight.source.text import Span
+from gradsight.source.text import Span, UnreadableSource
 
 FILES_PER_WORKER = 8  # for fewer, starting one does not pay
 MAX_WORKERS = 32
@@ -76,6 +77,9 @@ def _rehearse_all(pool: Workers, paths: list[Path], on_progress: Progress) -> di
 
 
 def _rehearse(analysis: Analysis, path: Path) -> _Outcome:
+    with suppress(UnreadableSource):
+        analysis.project.file(path)
+        gc.freeze()  # a tree has no cycles, and searching it for them takes longer than parsing did
     rehearsed = analysis.rehearsed(path)
     return _Outcome(rehearsed.findings, rehearsed.problem, analysis.callers(path))
 

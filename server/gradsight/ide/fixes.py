@@ -44,6 +44,8 @@ def _works(analysis: Analysis, finding: Finding, fix: Fix, script: Path) -> bool
     before, after = analysis.rehearsed(script), rehearse_file(trial, script, replaced=fix.replaced)
     if after.lost_write or after.type_mixups > before.type_mixups or after.problem.startswith(NOT_CHECKED):
         return False
+    if finding.rule in after.unjudged:
+        return False
     if after.trained < before.trained and finding.rule == "backward-twice":
         return False  # the cut stopped something from training
     suspects = {(span.path, line_after(fix.edits, span.path, span.start)) for span in before.suspects}

@@ -39,14 +39,20 @@ def hover(analysis: Analysis, path: Path, position: Position) -> Hover | None:
         return None
     site, span, call = found
     traces = traces_of(analysis, path)
+    lines = _lines(analysis, traces, site, call)
+    if not lines and (focused := analysis.focused(path, position.line)):
+        lines = _lines(analysis, [focused], site, call)
+    return Hover(span, tuple(lines)) if lines else None
+
+
+def _lines(analysis: Analysis, traces: list[Trace], site: Site, call: Site | None) -> list[str]:
     seen = [sighting for trace in traces for sighting in trace.sightings.get(site.node, [])]
     lines = (
         (call and _on_call(analysis, traces, call))
         or _on_criterion(site, seen)
         or _on_loss(site, seen, traces)
     )
-    lines = [*(lines or []), *_on_saved(site, seen, has_title=bool(lines))]
-    return Hover(span, tuple(lines)) if lines else None
+    return [*(lines or []), *_on_saved(site, seen, has_title=bool(lines))]
 
 
 def _nodes_on_line(tree: ast.AST, line: int) -> Iterator[tuple[ast.AST, ast.AST]]:

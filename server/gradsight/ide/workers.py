@@ -48,7 +48,7 @@ def _in_worker(work: Callable[[Analysis, Task], T], task: Task) -> T:
 
 
 def _then_collect(work: Callable[[Analysis, Task], T], analysis: Analysis, task: Task) -> T:
-    """Only new objects are searched for cycles: the trees that stay have none, and are most of the heap."""
+    """A rehearsal leaves cycles behind. They are all young, so the rest of the heap need not be searched."""
     result = work(analysis, task)
     gc.collect(0)
     return result
@@ -119,5 +119,6 @@ class Workers:
 
     def close(self) -> None:
         self._stop()
+        gc.unfreeze()
         if self._collected:
             gc.enable()

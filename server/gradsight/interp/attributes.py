@@ -12,6 +12,7 @@ from gradsight.domain.values import (
     NONE,
     Bound,
     Call,
+    Choice,
     Class,
     Const,
     Descriptor,
@@ -32,6 +33,8 @@ from gradsight.interp.state import Rehearsal, Table
 
 
 def get_attribute(run: Rehearsal, value: Value, name: str) -> Value:
+    if type(value) is not Choice:
+        return _attribute(run, value, name)
     return run.each(value, lambda option: _attribute(run, option, name))
 
 

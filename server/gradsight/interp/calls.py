@@ -13,6 +13,7 @@ from gradsight.domain.values import (
     NONE,
     Bound,
     Call,
+    Choice,
     Class,
     Dict,
     External,
@@ -34,6 +35,8 @@ CALLEE_SHARE = 0.85
 
 
 def call_value(run: Rehearsal, callee: Value, call: Call) -> Value:
+    if type(callee) is not Choice:
+        return _call(run, callee, call)
     return run.each(callee, lambda option: _call(run, option, call))
 
 
@@ -66,7 +69,7 @@ def _call(run: Rehearsal, callee: Value, call: Call) -> Value:
 
 
 def _call_native(run: Rehearsal, native: Native, call: Call) -> Value:
-    if not native.spreads:
+    if not native.spreads or Choice not in map(type, call.values):
         return native.handler(run, call)
     count = len(call.args)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
-from functools import partial
+import re
+from collections.abc import Callable, Container
+from functools import cached_property, partial
 from pathlib import Path
 
 from gradsight.domain.events import Backward, Entry, Trace
@@ -16,9 +17,10 @@ from gradsight.interp import (
     builtin_iteration,  # noqa: F401  (importing it registers its functions)
     imports,
     made_up,
+    postponed,
     statements,
 )
-from gradsight.interp.library import Library
+from gradsight.interp.library import Library, Suspects
 from gradsight.interp.state import Definition, Frame, Rehearsal, Replaced
 from gradsight.project.files import Project
 from gradsight.source.files import Site, SourceFile
@@ -29,6 +31,9 @@ OTHER_STEPS = 10_000  # for an entry that shows no sign of training
 OTHER_FILE_STEPS = 25_000  # none of those runs once the file has used this many
 TRAINING_FILE_STEPS = 200_000  # past this, each further entry gets only LATE_STEPS
 LATE_STEPS = 1_000
+SHALLOW_STEPS = 500  # while screening, where what the callees do hardly matters
+SCREENING_STEPS = 2_500  # ... and where it does
+OWN_STEPS = 3_000  # ... and beyond those, for the statements of calls that have begun
 
 _Def = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -39,14 +44,25 @@ def rehearse(
     file: SourceFile,
     watched: frozenset[Path] = frozenset(),
     replaced: frozenset[Replaced] = frozenset(),
+    screening: bool = False,
+    focus: ast.stmt | None = None,
 ) -> Trace:
+    """`screening` leaves out what shows no sign of a fault. `focus` leaves out all but one top statement."""
     run = Rehearsal(project, library, file)
     run.watched, run.replaced = watched, replaced
     module = imports.module_at(run, file.path)
     module.started, module.scope = True, imports.module_scope(file, "__main__")
     run.frame = Frame(module.scope, run.frame.trail)
-    survivors = _start(run, Entry(), MODULE_STEPS, lambda: statements.exec_block(run, file.tree.body))
-    _Leftovers(run, survivors or TRUE).run_all()
+    suspects = library.suspects(project, file) if screening else None
+    wanted: Container[object] | None = set(ast.walk(focus)) if focus else suspects
+    run.trace.is_screening = suspects is not None
+    if wanted is None:
+        survivors = _start(run, Entry(), MODULE_STEPS, lambda: statements.exec_block(run, file.tree.body))
+    else:
+        survivors = _start(
+            run, Entry(), MODULE_STEPS, lambda: postponed.exec_module(run, file.tree.body, wanted)
+        )
+    _Leftovers(run, survivors or TRUE, wanted, suspects).run_all()
     run.logic.restart()
     return run.trace
 
@@ -60,7 +76,7 @@ def _start(run: Rehearsal, entry: Entry, steps: int, action: Callable[[], object
     run.modes, run.loop, run.changes, run.try_depth = Modes(), None, [], 0
     run.here = entry.function or run.here
     run.allowance = run.steps + steps
-    run.last_step = run.allowance + steps // 2
+    run.last_step = run.allowance + max(steps // 2, OWN_STEPS * run.trace.is_screening)
     try:
         action()
     except (TooComplex, RecursionError):
@@ -73,28 +89,50 @@ def _start(run: Rehearsal, entry: Entry, steps: int, action: Callable[[], object
 class _Leftovers:
     """Runs what nothing called. Each call has runs of its own, so none sees what another changed."""
 
-    def __init__(self, run: Rehearsal, start: Guard) -> None:
+    def __init__(
+        self, run: Rehearsal, start: Guard, wanted: Container[object] | None, suspects: Suspects | None
+    ) -> None:
         self.run = run
         self.file = run.script
         self.unused = start
-        mentions = [node for node in ast.walk(self.file.tree) if isinstance(node, ast.Name | ast.Attribute)]
-        self.mentioned = {node.id if isinstance(node, ast.Name) else node.attr for node in mentions}
+        self.wanted, self.suspects = wanted, suspects
+
+    @cached_property
+    def _words(self) -> set[str]:
+        return set(re.findall(r"\w+", re.sub(r"(?:def|class) \w+", "", "\n".join(self.file.code_lines))))
+
+    def _is_mentioned(self, name: str) -> bool:
+        return name in self._words
+
+    def _is_chosen(self, node: ast.AST) -> bool:
+        if isinstance(node, _Def) and not node.col_offset:
+            if self.run.library.only_delegates(self.file.code_of(node), node):
+                return False
+        return self.wanted is None or node in self.wanted
 
     def run_all(self) -> None:
         done: set[ast.AST] = set()
         while todo := [item for item in self.run.definitions.items() if item[0] not in done]:
             done.update(node for node, _ in todo)
+            todo = [item for item in todo if not self._is_method(item[0]) and self._is_chosen(item[0])]
             # Callers first, so that callees get real arguments.
-            todo.sort(key=lambda item: getattr(item[0], "name", "") in self.mentioned)
+            todo.sort(key=lambda item: self._is_mentioned(getattr(item[0], "name", "")))
             for node, definition in todo:
                 if isinstance(definition.raw, Class) and isinstance(node, ast.ClassDef):
                     self._run_class(node, definition.raw, definition)
                 elif isinstance(definition.raw, Function) and isinstance(node, _Def):
                     self._run_function(node, definition.raw, definition)
 
+    def _is_method(self, node: ast.AST) -> bool:
+        return isinstance(node, _Def) and isinstance(self.file.outline.parents[node], ast.ClassDef)
+
     def _steps(self, code: Site, is_wanted: bool = False) -> int:
-        if self.run.library.may_train(code.text):
+        if self.suspects is not None and code.file is self.file and not self.suspects.needs_depth(code.node):
+            return SHALLOW_STEPS
+        if self.run.library.may_train(code.file.code_of(code.node)):
             return FUNCTION_STEPS if self.run.steps < TRAINING_FILE_STEPS else LATE_STEPS
+        if self.run.at_defaults and is_wanted:
+            return SCREENING_STEPS
         if is_wanted:
             return OTHER_STEPS if self.run.steps < TRAINING_FILE_STEPS // 2 else LATE_STEPS
         return max(0, min(OTHER_STEPS, OTHER_FILE_STEPS - self.run.steps))
@@ -106,15 +144,16 @@ class _Leftovers:
         return guard or definition.guard & mark
 
     def _entry(self, node: _Def | ast.ClassDef, guard: Guard) -> Entry:
-        around = [node, *self.file.ancestors(node)]
+        around = [node, *self.file.outline.around(node)]
         top = [outer for outer in around if isinstance(outer, _Def | ast.ClassDef)][-1]
         return Entry(Site(self.file, node), top.name, guard)
 
     def _run_function(self, node: _Def, function: Function, definition: Definition) -> None:
         run = self.run
-        is_method = isinstance(self.file.parents[node], ast.ClassDef)
-        if is_method or node in run.trace.calls or _only_delegates(node):
+        if node in run.trace.calls:
             return
+
+        run.at_defaults = False
 
         def call() -> None:
             run.library.run_entry(
@@ -125,16 +164,19 @@ class _Leftovers:
 
     def _run_class(self, node: ast.ClassDef, cls: Class, definition: Definition) -> None:
         run = self.run
-        methods = self._methods(node, cls)
+        methods = [m for m in self._methods(node, cls) if m.owner is not cls or self._is_chosen(m.node)]
         if not any(self._needs_run(cls, method) for method in methods):
             return
         made: list[Instance] = []
+        run.at_defaults = self.suspects is not None and not self.suspects.needs_options(node)
         steps = self._steps(Site(self.file, node), any(self._is_wanted(cls, method) for method in methods))
         entry = self._entry(node, self._own_runs(definition))
         unused = _start(run, entry, steps, lambda: made.append(made_up.instance(run, cls)))
         if not made or not unused:
             return
-        for method in sorted(methods, key=lambda m: (not self._is_wanted(cls, m), m.name in self.mentioned)):
+        for method in sorted(
+            methods, key=lambda m: (not self._is_wanted(cls, m), self._is_mentioned(m.name))
+        ):
             if self._needs_run(cls, method) and method.name != "__init__":
                 mark = run.logic.variable()
                 site = Site(method.scope.file, method.node)
@@ -156,7 +198,7 @@ class _Leftovers:
             for method in base.attributes.values()
             if isinstance(method, Function) and cls.find(method.name) is method
             if not self.run.project.is_installed(method.scope.file.path)
-            if self.run.library.touches_gradients(method.scope.file.text_of(method.node))
+            if self.run.library.touches_gradients(method.scope.file.code_of(method.node))
         )
         return [method for method in (*own, *inherited) if isinstance(method, Function)]
 
@@ -183,20 +225,3 @@ class _Leftovers:
         if "property" not in kind:
             arguments = made_up.arguments(run, method, 0 if kind == "staticmethod" else 1)
             run.library.run_entry(run, bound, arguments, owner, method.name)
-
-
-def _only_delegates(function: _Def) -> bool:
-    """A factory like `def resnet18(**kw): return build(18, **kw)` is costly, and shows nothing."""
-    parameters, options = {parameter.arg for parameter in function.args.args}, function.args.kwarg
-    if options is None:
-        return False
-    for statement in function.body:
-        if not isinstance(statement, ast.Assign | ast.Return | ast.Expr):
-            return False
-        for node in ast.walk(statement):
-            callee = node.func if isinstance(node, ast.Call) else None
-            if isinstance(callee, ast.Attribute) and getattr(callee.value, "id", "") != options.arg:
-                return False
-            if isinstance(callee, ast.Name) and callee.id in parameters:
-                return False
-    return True

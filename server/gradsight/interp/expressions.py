@@ -102,7 +102,9 @@ def load_name(run: Rehearsal, name: str) -> Value | None:
     scope: Scope | None = run.frame.scope
     while scope is not None:
         found = scope.names.get(name)
-        if found is not None and (found := narrow(found, run.pc)) is not MISSING:
+        if type(found) is Choice:
+            found = narrow(found, run.pc)
+        if found is not None and found is not MISSING:
             if type(found) is imports.Imported or type(found) is Choice:
                 return _resolved(run, found)
             return found
@@ -114,7 +116,9 @@ def load_name(run: Rehearsal, name: str) -> Value | None:
 
 
 def _resolved(run: Rehearsal, value: Value) -> Value:
-    if isinstance(value, Choice) and not any(type(v) is imports.Imported for _, v in value.options):
+    if not isinstance(value, Choice):
+        return imports.resolve(run, value)
+    if imports.Imported not in [type(option) for _, option in value.options]:
         return value
     return run.each(value, lambda option: imports.resolve(run, option))
 

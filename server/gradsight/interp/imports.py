@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +12,7 @@ from gradsight.domain.choices import narrow
 from gradsight.domain.guards import FALSE, TRUE, TooComplex
 from gradsight.domain.tape import Modes
 from gradsight.domain.values import MISSING, Const, External, Scope, Value
-from gradsight.interp import statements
+from gradsight.interp import postponed, statements
 from gradsight.interp.state import Frame, Rehearsal
 from gradsight.project import inference
 from gradsight.source.files import SourceFile
@@ -126,7 +127,7 @@ def member(run: Rehearsal, module: Value, name: str) -> Value | None:
     if isinstance(module, External):
         return external(run, f"{module.dotted}.{name}")
     if not isinstance(module, Module):
-        return None
+        return postponed.catch_up(run, module) if isinstance(module, postponed.Postponed) else None
     scope = load(run, module)
     if scope is not None and (found := narrow(scope.names.get(name, MISSING), run.pc)) is not MISSING:
         return run.each(found, lambda option: resolve(run, option))
@@ -165,23 +166,28 @@ def load(run: Rehearsal, module: Module) -> Scope | None:
     except UnreadableSource:
         return None
     module.scope = module_scope(file, (module.folder or module.path).stem)
+    frame = Frame(module.scope, run.symbols.child(module.path))
+    run_at_import(run, frame, lambda: postponed.exec_module(run, file.tree.body))
+    return module.scope
+
+
+def run_at_import(run: Rehearsal, frame: Frame, action: Callable[[], None]) -> None:
+    """It would have run before everything else, so nothing about the present applies to it."""
     flow = run.flow()
     budget = (run.steps, run.allowance, run.last_step)
-    # It would have run before everything else, so nothing about the present applies to it.
-    run.frame = Frame(module.scope, run.symbols.child(module.path))
+    run.frame = frame
     run.pc, run.alive, run.raised, run.loop, run.modes, run.try_depth = TRUE, TRUE, FALSE, None, Modes(), 0
     run.allowance = run.steps + IMPORT_STEPS
     run.last_step = run.allowance + IMPORT_STEPS
     run.importing += 1
     try:
-        statements.exec_block(run, file.tree.body)
+        action()
     except TooComplex:
         pass  # the names that it did not reach stay unknown
     finally:
         run.importing -= 1
         run.resume(flow)
         run.steps, run.allowance, run.last_step = budget
-    return module.scope
 
 
 def run_registrations(run: Rehearsal, key: str) -> None:
@@ -199,9 +205,10 @@ def run_registrations(run: Rehearsal, key: str) -> None:
     while run.registrations < MAX_REGISTRATIONS:
         module = next(filter(may_register, list(run.modules.values())), None)
         if module is None:
-            return
+            break
         run.registrations += 1
         load(run, module)
+    postponed.catch_up_registrations(run, key)
 
 
 def installed_loss(run: Rehearsal, dotted: str) -> Value | None:

@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+import ast
 from typing import TYPE_CHECKING, Protocol
 
 from gradsight.domain.values import Call, Class, Instance, Seq, Unknown, Value
 
 if TYPE_CHECKING:
     from gradsight.interp.state import Rehearsal
+    from gradsight.project.files import Project
+    from gradsight.source.files import SourceFile
+
+
+class Suspects(Protocol):
+    """The functions, methods, classes and tables of a file in which a fault may show."""
+
+    def __contains__(self, node: object) -> bool: ...
+
+    def needs_depth(self, node: ast.AST) -> bool:
+        """Whether its fault may depend on what happens deep in its callees."""
+
+    def needs_options(self, cls: ast.ClassDef) -> bool:
+        """Whether its fault may be reported where the constructor's arguments are not at their defaults."""
 
 
 class Library(Protocol):
@@ -45,6 +60,12 @@ class Library(Protocol):
 
     def stand_in(self, run: Rehearsal, cls: Class) -> Value | None:
         """Some instance of a modelled class, for a parameter annotated with it."""
+
+    def suspects(self, project: Project, file: SourceFile) -> Suspects | None:
+        """None where all of the file is worth rehearsing."""
+
+    def only_delegates(self, code: str, function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+        """Whether it is a factory like `def resnet18(**kw): return build(18, **kw)`: costly, and no use."""
 
     def may_train(self, code: str) -> bool:
         """Whether this code deserves a full share of the work, which decides nothing else."""

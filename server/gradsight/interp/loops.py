@@ -133,7 +133,10 @@ def _skips_ahead(loop: _Loop, seq: Seq) -> bool:
         return True
     if loop.trains and len(seq.items) > FULL_TRAINING_PASSES:
         return True
-    return seq.uniform and (seq.gap is not None or loop.cost * len(seq.items) > FULL_RUN_STEPS * loop.passes)
+    return seq.uniform and (
+        seq.gap is not None
+        or loop.cost * len(seq.items) > (200 if loop.run.at_defaults else FULL_RUN_STEPS) * loop.passes
+    )
 
 
 def _varying(item: Value, number: int, depth: int = 0) -> Value:

@@ -40,7 +40,7 @@ def arguments(run: Rehearsal, function: Function, skip: int, use_defaults: bool 
         is_constructor = function.name == "__init__"
         value: Value
         if isinstance(default, Const) and (default.value is not None or is_constructor):
-            value = run.option(parameter.arg, default.value)
+            value = default if run.at_defaults else run.option(parameter.arg, default.value)
         elif default is None or isinstance(default, Const):
             value = _unknown_argument(run, function, parameter)
         else:
@@ -78,25 +78,32 @@ def _from_annotation(run: Rehearsal, function: Function, parameter: ast.arg) -> 
     """Some instance of the annotated class. Its constructor's defaults prove nothing about it."""
     here, frame = run.here, run.frame
     run.frame = Frame(function.scope, frame.trail, caller=frame, callers=frame.callers)
-    named = [expressions.evaluate(run, node) for node in _names_in(parameter.annotation)]
+    nodes = _names_in(parameter.annotation)
+    named = [expressions.evaluate(run, node) for node in nodes]
     run.frame, run.here = frame, Site(function.scope.file, parameter)
     found: Value | None = None
-    if any(_is_readable(run, value) for value in named):
+    classes = [value for value in named if isinstance(value, Class)]
+    if any(_is_hidden(run, function, node, value) for node, value in zip(nodes, named, strict=True)):
         definition = inference.annotated_class(run.project, run.here)
         cls = definition and imports.member(run, imports.module_at(run, definition.path), definition.name)
         if isinstance(cls, Class):
             found = instance(run, cls, use_defaults=False)
-    elif modelled := [value for value in named if isinstance(value, Class)]:
-        found = run.library.stand_in(run, modelled[0]) if len(modelled) == 1 else None
+    elif len(classes) == 1 and classes[0].site is None:
+        found = run.library.stand_in(run, classes[0])
+    elif len(classes) == 1 and all(ast.unparse(node).endswith("Optional") for node in nodes[:-1]):
+        found = instance(run, classes[0], use_defaults=False)
     run.here = here
     return found
 
 
-def _is_readable(run: Rehearsal, named: Value) -> bool:
-    """Whether a name in an annotation may be a class with source code, which jedi can then find."""
+def _is_hidden(run: Rehearsal, function: Function, node: ast.expr, named: Value) -> bool:
+    """Whether a name in an annotation may be a class that takes jedi to find: installed, or typing-only."""
     if isinstance(named, External):
         return inference.is_installed(run.project, named.dotted)
-    return isinstance(named, Unknown) or (isinstance(named, Class) and named.site is not None)
+    return (
+        isinstance(named, Unknown)
+        and ast.unparse(node).partition(".")[0] in function.scope.file.outline.imports
+    )
 
 
 def _names_in(annotation: ast.AST | None) -> list[ast.expr]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -37,6 +37,7 @@ from gradsight.source.text import Position
 
 if TYPE_CHECKING:
     from gradsight.interp.imports import Module
+    from gradsight.interp.postponed import Postponed
 
 MAX_COMBINATIONS = 24
 MAX_PATHS = 16
@@ -44,6 +45,8 @@ MAX_CHECKED_PATHS = 4
 NODES_PER_STEP = 6
 MAX_SIGHTINGS = 24
 STATEMENTS_PER_CHECKPOINT = 16
+
+_new_tuple = tuple.__new__
 
 Table = dict[Hashable, Value]
 Change = tuple[Table, Hashable, Value | None] | Seq | Dict
@@ -123,6 +126,8 @@ class Rehearsal:
 
         self.modules: dict[Path, Module] = {}
         self.importing = 0
+        self.at_defaults = False
+        self.postponed: list[Postponed] = []
         self.registrations = 0  # modules that were run for what they register
         self.definitions: dict[ast.AST, Definition] = {}  # of the script
         self.watched: frozenset[Path] = frozenset()  # files whose values hover may ask for
@@ -135,7 +140,18 @@ class Rehearsal:
         return self.pc & ~self.modes.hooked
 
     def flow(self) -> Flow:
-        return Flow(*(getattr(self, name) for name in Flow._fields))._replace(modes=replace(self.modes))
+        modes = Modes(**vars(self.modes))
+        return Flow(
+            self.frame,
+            self.pc,
+            self.alive,
+            self.raised,
+            self.try_depth,
+            self.here,
+            self.context,
+            self.loop,
+            modes,
+        )
 
     def resume(self, flow: Flow) -> None:
         vars(self).update(flow._asdict())
@@ -156,7 +172,7 @@ class Rehearsal:
 
     def skip(self, function: Function) -> None:
         """What a function does to its arguments is forgotten anyway. It may also train with globals."""
-        if self.library.touches_gradients(function.scope.file.text_of(function.node)):
+        if self.library.touches_gradients(function.scope.file.code_of(function.node)):
             self.entry.complete = False
 
     def site(self, node: Located) -> Site:
@@ -164,7 +180,8 @@ class Rehearsal:
 
     def at(self, node: Located) -> None:
         """The next operation belongs to `node`."""
-        self.here, self.context = Site(self.frame.scope.file, node), self.pc
+        # Site(...) would run Python code, and this is called for most nodes.
+        self.here, self.context = _new_tuple(Site, (self.frame.scope.file, node)), self.pc
 
     def moment(self, guard: Guard = TRUE) -> Moment:
         return Moment(self.here, self.pc & guard, self.context, self.frame.callers, self.loop, self.entry)
@@ -203,7 +220,9 @@ class Rehearsal:
             self.trace.assumptions[guard] = Assumption(guard, site, holds, wording, self.is_periodic(site))
 
     def is_periodic(self, test: Site) -> bool:
-        return self.loop is not None and any(isinstance(node, ast.Mod) for node in ast.walk(test.node))
+        if self.loop is None or "%" not in test.file.code_of(test.node):
+            return False
+        return any(isinstance(node, ast.Mod) for node in ast.walk(test.node))
 
     def covers(self, born: Guard) -> bool:
         """Whether every run that can see an object made on the runs of `born` is at this point."""
@@ -217,7 +236,7 @@ class Rehearsal:
             self.changes.append((table, key, old))
         if old is None:
             old = unbound
-        if old is None or old is new or self.covers(born):
+        if old is None or old is new or born is self.pc or self.covers(born):
             table[key] = new
         else:
             table[key] = join([(self.pc, new), (~self.pc & born & self.alive, old)])

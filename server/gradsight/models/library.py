@@ -33,7 +33,9 @@ from gradsight.models import (  # noqa: F401  (importing a model registers it)
     lightning,
     made_up_calls,
     registry,
+    signs,
     standard,
+    suspects,
     unknown_calls,
 )
 from gradsight.models.torch import (  # noqa: F401
@@ -76,8 +78,10 @@ class Models:
     inherit = staticmethod(unknown_calls.inherit)
     operator = staticmethod(tensors.operator)
     is_differentiated = staticmethod(made_up_calls.is_differentiated)
-    may_train = staticmethod(made_up_calls.may_train)
-    touches_gradients = staticmethod(made_up_calls.touches_gradients)
+    may_train = staticmethod(signs.may_train)
+    touches_gradients = staticmethod(signs.touches_gradients)
+    suspects = staticmethod(suspects.of_file)
+    only_delegates = staticmethod(signs.only_delegates)
     run_entry = staticmethod(made_up_calls.run_entry)
 
     def owns(self, package: str) -> bool:

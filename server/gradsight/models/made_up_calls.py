@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from gradsight.domain.events import Write
 from gradsight.domain.guards import ASSUMED, FALSE, UNSURE, Guard
 from gradsight.domain.tensors import Tensor
@@ -15,17 +13,6 @@ from gradsight.models.torch import backward, modules
 from gradsight.models.torch.custom_functions import FUNCTION
 from gradsight.models.torch.operands import as_tensor
 from gradsight.models.unknown_calls import Reachable
-
-_GRADIENT_SIGNS = re.compile(r"backward|\.step\b|zero_grad|\.grad\b")
-_TRAINING_SIGNS = re.compile(r"backward|[lL]oss|criterion|optimi[sz]er")
-
-
-def may_train(code: str) -> bool:
-    return _TRAINING_SIGNS.search(code) is not None
-
-
-def touches_gradients(code: str) -> bool:
-    return _GRADIENT_SIGNS.search(code) is not None
 
 
 def is_differentiated(cls: Class, method: str) -> bool:

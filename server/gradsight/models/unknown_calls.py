@@ -123,8 +123,10 @@ def call_unknown(run: Rehearsal, callee: Value, call: Call) -> Value:
     if isinstance(callee, Unknown) and not is_method and not is_onlooker:
         _as_layer(run, callee, call, reachable, result)
     elif has_graph and not (is_onlooker and package not in ("torch", "operator", "numpy")):
-        edges = [e for guard, t in reachable.tensors for e in edges_to(t, guard & UNSURE & run.modes.grad)]
-        result.tensor = Tensor(ANY, run.here, UNSURE, Node(run.here, edges), contiguous=False)
+        # What screening cuts short must not hide a fault before it. A full rehearsal checks what it finds.
+        flows = ASSUMED | UNSURE if run.trace.is_screening and isinstance(callee, Function) else UNSURE
+        edges = [e for guard, t in reachable.tensors for e in edges_to(t, guard & flows & run.modes.grad)]
+        result.tensor = Tensor(ANY, run.here, flows, Node(run.here, edges), contiguous=False)
     return result
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 
 from gradsight.domain.events import Trace
+from gradsight.domain.guards import TooComplex
 from gradsight.rules import (
     backward_fails,
     backward_on_non_tensor,
@@ -61,4 +62,12 @@ RULES = STATIC_RULES | PROBE_RULES
 
 
 def check_all(trace: Trace) -> list[Finding]:
-    return distinct(finding for rule in STATIC_RULES.values() for finding in rule.check(trace))
+    """A rule whose guards grow too tangled says nothing, and the others still speak."""
+    findings: list[Finding] = []
+    for rule in STATIC_RULES.values():
+        try:
+            findings += list(rule.check(trace))
+        except TooComplex:
+            trace.unjudged.add(rule.NAME)
+        trace.logic.restart()
+    return distinct(findings)

@@ -43,7 +43,7 @@ _PURE_METHODS = ("mean", "sum", "add", "sub", "mul", "div")
 def check(trace: Trace) -> Iterator[Finding]:
     for entry in trace.entries:
         backwards = entry.all(Backward)
-        if not backwards:
+        if not backwards or not entry.all(Bind):
             continue
         used: dict[Node | None, Guard] = {}
         for node, guard in (pair for event in backwards for pair in event.reached.items()):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -11,24 +10,14 @@ from typing import NamedTuple
 
 from gradsight.source.magics import parse_notebook
 from gradsight.source.notebooks import Notebook, is_notebook
-from gradsight.source.outline import Outline
+from gradsight.source.outline import Outline, statements
 from gradsight.source.parsing import parse
+from gradsight.source.prose import without_prose
 from gradsight.source.text import Position, Span, split_lines
 
 Located = ast.expr | ast.stmt | ast.keyword | ast.arg
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _BYTE_ORDER_MARK = "\ufeff"
-
-_PROSE = re.compile(
-    r"""#[^\n]*|\"\"\"(?:[^"\\]+|\\.|"(?!""))*(?:\"\"\"|\\?\Z)|\'\'\'(?:[^'\\]+|\\.|'(?!''))*(?:\'\'\'|\\?\Z)"""
-    r"""|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*'?""",
-    re.DOTALL,
-)
-
-
-def _without_prose(found: re.Match[str]) -> str:
-    text = found[0]
-    return "\n" * text.count("\n") if text.startswith(("#", '"""', "'''")) else text
 
 
 def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
@@ -41,11 +30,20 @@ def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
             todo += ast.iter_child_nodes(node)
 
 
+def _targets(statement: ast.AST) -> list[ast.expr]:
+    if isinstance(statement, ast.Assign):
+        return statement.targets
+    if isinstance(statement, ast.With | ast.AsyncWith):
+        return [item.optional_vars for item in statement.items if item.optional_vars]
+    return [target] if (target := getattr(statement, "target", None)) else []
+
+
 class SourceFile:
     def __init__(self, path: Path, text: str) -> None:
         self.path = path
         self.text = text
-        self.lines = [line.rstrip("\r\n") for line in split_lines(text)] or [""]
+        ended = [line.rstrip("\r\n") for line in split_lines(text)] if "\r" in text else None
+        self.lines = ended or text.removesuffix("\n").split("\n")
         notebook = Notebook(text) if is_notebook(path) else None
         self.notebook = notebook if notebook and notebook.cells else None
         if self.notebook:
@@ -60,7 +58,8 @@ class SourceFile:
 
     @cached_property
     def newline(self) -> str:
-        return (split_lines(self.text) or [""])[0][len(self.lines[0]) :] or "\n"
+        start = len(self.lines[0])
+        return "\r\n" if self.text.startswith("\r\n", start) else self.text[start : start + 1] or "\n"
 
     @cached_property
     def outline(self) -> Outline:
@@ -68,8 +67,8 @@ class SourceFile:
 
     @cached_property
     def code_lines(self) -> list[str]:
-        """The lines without comments and triple-quoted strings, for a quick look at what code mentions."""
-        return _PROSE.sub(_without_prose, "\n".join(self.lines)).split("\n")
+        """The lines without their prose, for a quick look at what code mentions."""
+        return without_prose("\n".join(self.lines)).split("\n")
 
     def code_of(self, node: Located) -> str:
         return "\n".join(self.code_lines[node.lineno - 1 : node.end_lineno])
@@ -95,12 +94,13 @@ class SourceFile:
         """The attributes of its first parameter that a method assigns to."""
         if method not in self._assigned:
             receiver = next((parameter.arg for parameter in method.args.args), None)
+            targets = [target for node in statements(method, nested=True) for target in _targets(node)]
+            for target in targets:
+                targets += getattr(target, "elts", ())
             self._assigned[method] = {
-                node.attr
-                for node in ast.walk(method)
-                if isinstance(node, ast.Attribute)
-                and isinstance(node.ctx, ast.Store)
-                and getattr(node.value, "id", "") == receiver
+                target.attr
+                for target in targets
+                if isinstance(target, ast.Attribute) and getattr(target.value, "id", "") == receiver
             }
         return self._assigned[method]
 

@@ -50,7 +50,7 @@ def check_depth(tree: ast.Module, lines: list[str]) -> None:
             if isinstance(child, ast.expr | ast.stmt):
                 if depth >= MAX_TREE_DEPTH:
                     raise UnreadableSource(f"{TOO_DEEP} at line {child.lineno}")
-                first = min(part.lineno for part in (child, *getattr(child, "decorator_list", ())))
+                first = (getattr(child, "decorator_list", None) or (child,))[0].lineno
                 # Each level takes a character at least, so short code is not worth walking.
                 if depth + ends[min(child.end_lineno or 0, len(lines))] - ends[first - 1] >= MAX_TREE_DEPTH:
                     todo.append((child, depth + 1))

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 Declaration = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
-_COMPOUND = frozenset(
-    kind
-    for base in (ast.stmt, ast.excepthandler)
-    for kind in base.__subclasses__()
-    if set(kind._fields) & set(_BLOCKS)
-) | {ast.match_case}
+_BLOCKS_OF: dict[type[ast.AST], list[str]] = {
+    kind: blocks
+    for kind in (*ast.stmt.__subclasses__(), ast.ExceptHandler, ast.match_case, ast.Module)
+    if (blocks := [field for field in getattr(kind, "_fields", ()) if field in _BLOCKS])
+}
 
 
 class Imported(NamedTuple):
@@ -30,12 +29,15 @@ def statements(scope: ast.AST, nested: bool = False) -> Iterator[ast.AST]:
     while todo:
         node = todo.pop()
         yield node
-        if type(node) in _COMPOUND and (nested or not isinstance(node, Declaration)):
+        if type(node) in _BLOCKS_OF and (nested or not isinstance(node, Declaration)):
             todo += _inner(node)
 
 
 def _inner(node: ast.AST) -> list[ast.AST]:
-    return [part for block in _BLOCKS for part in getattr(node, block, ())][::-1]
+    parts: list[ast.AST] = []
+    for block in _BLOCKS_OF.get(type(node), ()):
+        parts += getattr(node, block)
+    return parts[::-1]
 
 
 class Outline:
@@ -44,12 +46,27 @@ class Outline:
         self.imports: dict[str, Imported] = {}  # in any scope
         self.star_imports: list[Imported] = []
         self.import_lines: set[int] = set()
-        for node in statements(tree):
-            if isinstance(node, Declaration):
-                self.declarations[node.name] = node
-        for node in statements(tree, nested=True):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                self._add(node)
+        self.parents: dict[ast.AST, ast.AST] = {}  # the scope around each function and class
+        self._read(tree, tree)
+
+    def _read(self, node: ast.AST, scope: ast.AST) -> None:
+        for block in _BLOCKS_OF[type(node)]:
+            for part in getattr(node, block):
+                kind = type(part)
+                if kind is ast.Import or kind is ast.ImportFrom:
+                    self._add(part)
+                elif kind in _BLOCKS_OF:
+                    declares = isinstance(part, Declaration)
+                    if declares:
+                        self.parents[part] = scope
+                        if isinstance(scope, ast.Module):
+                            self.declarations[part.name] = part
+                    self._read(part, part if declares else scope)
+
+    def around(self, statement: ast.AST) -> Iterator[ast.AST]:
+        while statement in self.parents:
+            statement = self.parents[statement]
+            yield statement
 
     def _add(self, node: ast.Import | ast.ImportFrom) -> None:
         self.import_lines.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))

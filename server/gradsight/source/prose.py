@@ -1,0 +1,26 @@
+"""Code without its prose, so that a search for a word finds only code that uses it."""
+
+from __future__ import annotations
+
+import re
+
+_COMMENT = r"#[^\n]*"
+_LONG = r'"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*(?:""")?'
+_SHORT = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
+_PROSE = re.compile(
+    "|".join([_COMMENT, _LONG, _LONG.replace('"', "'"), _SHORT, _SHORT.replace('"', "'")]), re.S
+)
+
+
+def without_prose(text: str) -> str:
+    """Comments go and strings are emptied, but for f-strings and single words. Each line keeps its number."""
+
+    def shortened(found: re.Match[str]) -> str:
+        prose = found[0]
+        if prose[0] == "#":
+            return ""
+        if prose[1:-1].isidentifier() or ("{" in prose and text[found.start() - 1] in "fF"):
+            return prose
+        return '""' + "\n" * prose.count("\n")
+
+    return _PROSE.sub(shortened, text)
