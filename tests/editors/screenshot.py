@@ -13,6 +13,8 @@ LOOKS = {
     "editor.hover.above": False,
     "editor.lightbulb.enabled": "off",
     "editor.occurrencesHighlight": "off",
+    "editor.scrollbar.horizontal": "hidden",
+    "editor.scrollBeyondLastLine": False,
     "editor.stickyScroll.enabled": False,
     "workbench.activityBar.location": "hidden",
     "workbench.colorTheme": "Dark Modern",
@@ -22,7 +24,7 @@ LOOKS = {
 def test_take_the_screenshot(code_server, browser, tmp_path):
     program = (ROOT / "fixtures/demo/per_sample_loss.py").read_text()
     folder = write_files(tmp_path / "classifier", {"train.py": program})
-    page = {"viewport": {"width": 920, "height": 600}, "device_scale_factor": 1.5}
+    page = {"viewport": {"width": 960, "height": 600}, "device_scale_factor": 1.5}
     with code_server.window(browser, folder, settings=LOOKS, **page) as window:
         window.open("train.py")
         window.command("View: Toggle Primary Side Bar Visibility")

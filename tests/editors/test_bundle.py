@@ -11,10 +11,14 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
+from lsprotocol import types
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from gradsight import __version__
+from gradsight.ide.settings import Settings
+from lsp_editor import codes, editing
+from programs import PER_SAMPLE, write_files
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -65,6 +69,15 @@ def test_the_extension_has_the_servers_version(extension):
     assert json.loads((extension / "package.json").read_text())["version"] == __version__
 
 
+def test_the_server_accepts_every_setting_that_the_extension_offers(extension, tmp_path):
+    manifest = json.loads((extension / "package.json").read_text())
+    for key, schema in manifest["contributes"]["configuration"]["properties"].items():
+        for value in schema.get("enum", [schema["default"]]):
+            for part in reversed(key.split(".")[1:]):
+                value = {part: value}
+            assert not Settings().overridden(value, tmp_path).problems
+
+
 def test_the_bundle_is_pure_python(extension):
     compiled = {".so", ".pyd", ".dll", ".dylib"}
     assert [path for path in extension.rglob("*") if path.suffix in compiled] == []
@@ -88,3 +101,49 @@ def test_the_bundle_holds_what_every_python_needs(extension, platform, system, o
             if name not in COMMAND_LINE_ONLY and (not need.marker or need.marker.evaluate(machine)):
                 met = name in bundled and bundled[name].version in need.specifier
                 assert met, f"vscode-client/requirements.txt lacks {need}"
+
+
+async def test_it_analyses_and_probes_and_nothing_shadows_or_leaks(python, extension, tmp_path, monkeypatch):
+    bundled = extension / "bundled"
+    names = {path.stem for path in bundled.iterdir() if path.stem.isidentifier()} - {"typing_extensions"}
+    shadows = {f"{name}.py": "raise SystemExit('shadowed')" for name in names}
+    version = subprocess.check_output([python, "-V"], text=True).split()[1].rpartition(".")[0]
+    user_site = tmp_path / "user" / "lib" / f"python{version}" / "site-packages"
+    write_files(user_site, {**shadows, "shadow.pth": "import os; os._exit(1)"})
+    python_path = write_files(tmp_path / "path", {**shadows, "on_python_path.py": ""})
+    monkeypatch.chdir(python_path)
+
+    unleaked = f"""\
+import os, sys, on_python_path
+files = [getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if "." not in name]
+assert {str(bundled)!r} not in [*sys.path, *os.environ["PYTHONPATH"].split(os.pathsep), os.getcwd()]
+assert not [file for file in files if file and os.path.dirname(file) == {str(bundled)!r}]
+assert not sys.flags.isolated and not sys.flags.no_site
+"""
+    settings = f"[tool.gradsight]\nexclude = ['old/']\nseverity = {{ {PER_SAMPLE.rule} = 'hint' }}\n"
+    files = {
+        "train.py": PER_SAMPLE.program,
+        "sound.py": unleaked + PER_SAMPLE.mended,
+        "pyproject.toml": settings,
+    }
+    project = write_files(tmp_path / "project", files)
+    env = {
+        **os.environ,
+        "PYTHONPATH": str(python_path),
+        "PYTHONUSERBASE": str(tmp_path / "user"),
+        "VIRTUAL_ENV": sys.prefix,
+        "XDG_CACHE_HOME": str(tmp_path / "cache"),
+    }
+    async with editing(project, launch(python, extension), env=env) as editor:
+        editor.open("train.py")
+        found = await editor.diagnostics("train.py")
+        assert codes(found) == [PER_SAMPLE.rule]
+        assert found[0].severity > types.DiagnosticSeverity.Warning
+        fix, *_ = await editor.actions("train.py", editor.at("train.py", PER_SAMPLE.wrong))
+        assert editor.edited("train.py", fix) == PER_SAMPLE.mended
+
+        editor.open("sound.py")
+        probe = types.ExecuteCommandParams("gradsight.probe", [{"uri": editor.uri("sound.py")}])
+        outcome = await editor.client.workspace_execute_command_async(probe)
+        assert outcome["verdict"] == "passed", outcome
+        editor.client.messages.clear()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from programs import BUGS, PATH_WITH_TORCH, write_files
+from programs import BUGS, HIDDEN, HIDDEN_DATA, PATH_WITH_TORCH, PER_SAMPLE, write_files
 
 HERE = Path(__file__).parent
 DOCS = (HERE.parents[1] / "docs" / "editors.md").read_text(encoding="utf-8")
@@ -52,3 +52,32 @@ def test_the_diagnostic_the_hover_and_a_fix_that_trains(play, tmp_path, bug):
     assert seen["underlined"] == [bug.wrong]
     assert bug.said in seen["hover"]
     bug.assert_trains(script)
+
+
+def test_the_lens_probes_and_the_command_passes_the_unsaved_fix(play, tmp_path):
+    write_files(tmp_path, {"train.py": HIDDEN, **HIDDEN_DATA})
+    seen = play("probe")
+    assert "failed" in seen["from_lens"]
+    assert seen["code"] == PER_SAMPLE.rule
+    assert "Observed" in seen["finding"]
+    assert "Observed" in seen["hover"]
+    assert "passed" in seen["from_command"]
+    assert (tmp_path / "train.py").read_text() == HIDDEN
+
+
+def test_the_command_probes_a_call(play, tmp_path):
+    write_files(tmp_path, {"train.py": "import torch\n"})
+    assert "passed" in play("call", "torch.nn.Linear(4, 3)(torch.randn(2, 4))")["message"]
+
+
+def test_the_command_cancels_with_a_bang(play, tmp_path):
+    write_files(tmp_path, {"train.py": "import time\ntime.sleep(600)\n" + PER_SAMPLE.program})
+    assert play("cancel", "running") == {"state": "idle"}
+
+
+def test_on_save_mode(play, tmp_path):
+    write_files(tmp_path, {"train.py": PER_SAMPLE.mended})
+    seen = play("on_save", r"%s/\V.mean().backward/.backward/", CONFIG.replace("onType", "onSave"))
+    assert "not a scalar" in seen["hover"]
+    assert seen["before_saving"] == 0
+    assert seen["code"] == PER_SAMPLE.rule

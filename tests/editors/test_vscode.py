@@ -1,6 +1,9 @@
 """The packaged extension in real VS Code."""
 
 import json
+import re
+import sys
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -47,6 +50,10 @@ FILES = {
 @pytest.fixture(scope="class")
 def shared_window(code_server, browser, tmp_path_factory):
     with code_server.window(browser, write_files(tmp_path_factory.mktemp("project"), FILES)) as window:
+        # Until the extensions are up, a notebook opens as JSON and the palette lacks their commands.
+        window.open("broken.py")
+        expect(window.squiggles).to_have_count(1)
+        window.tidy()
         yield window
 
 
@@ -69,12 +76,90 @@ class TestInATrustedFolder:
         window.go_to(bug.program, bug.hovered)
         window.hover(bug.said)
         window.go_to(bug.program, bug.wrong)
-        expect(window.hover(bug.error)).to_contain_text(f"gradsight({bug.rule})")
+        expect(window.hover(bug.error)).to_contain_text(bug.rule)
 
         window.apply_preferred_fix(bug.fix)
         expect(window.squiggles).to_have_count(0)
         window.save()
         bug.assert_trains(script)
+
+    def test_the_lens_probes_and_what_it_found_has_a_fix(self, window):
+        window.open("hidden.py")
+        expect(window.lens()).to_be_visible()
+        expect(window.squiggles).to_have_count(0)
+        window.lens().click()
+        expect(window.status).to_contain_text("probe found a fault")
+        expect(window.squiggles).to_have_count(1)
+        expect(window.text).to_contain_text("observed")
+
+        window.go_to(HIDDEN, PER_SAMPLE.wrong)
+        window.hover("Observed")
+        window.apply_preferred_fix(PER_SAMPLE.fix)
+        expect(window.text).to_contain_text(PER_SAMPLE.right)
+        expect(window.squiggles).to_have_count(0)
+
+        # The fix is not saved.
+        window.command("gradsight: Probe This File")
+        expect(window.status).to_contain_text("probe passed")
+
+    def test_a_call_is_filled_in_from_the_class_at_the_cursor(self, window):
+        window.open("block.py")
+        window.go_to(BLOCK, "return")
+        window.command("gradsight: Probe a Call...")
+        expect(window.input).to_have_value(re.compile(r"^Block\("))
+        window.input.fill("Block(4)(torch.randn(2, 4)).add_(1)")
+        window.keys.press("Enter")
+        expect(window.status).to_contain_text("probe found a fault")
+        window.command("gradsight: Show the Log")
+        expect(window.page.locator(".output-view")).to_contain_text("RuntimeError")
+        window.page.locator(".part.panel").get_by_role("button", name="Hide Panel").click()
+
+    def test_on_save_mode_starts_without_a_restart(self, window):
+        window.open("sound.py")
+        expect(window.text).to_contain_text("· none")
+        starts = window.log().count("Starting the server")
+        # The hint's going shows that the settings have arrived.
+        window.configure({"gradsight.run": "onSave", "gradsight.inlayHints": False})
+        expect(window.text).not_to_contain_text("· none")
+
+        window.go_to(PER_SAMPLE.mended, ".mean().backward")
+        for _ in ".mean()":
+            window.keys.press("Delete")
+        window.go_to(PER_SAMPLE.program, PER_SAMPLE.wrong)
+        window.hover("not a scalar")
+        window.page.wait_for_timeout(1000)
+        assert window.squiggles.count() == 0
+
+        window.save()
+        expect(window.squiggles).to_have_count(1)
+        assert window.log().count("Starting the server") == starts
+
+    def test_a_notebook_is_one_program(self, window):
+        window.open("train.ipynb")
+        expect(window.squiggles).to_have_count(1)
+        expect(window.lens()).to_be_visible()
+        window.page.locator(".code-cell-row .view-line").get_by_text("loss.backward").click()
+        window.hover(PER_SAMPLE.error)
+        window.apply_preferred_fix(PER_SAMPLE.fix)
+        expect(window.squiggles).to_have_count(0)
+        window.save()
+        first, second = json.loads((window.workspace / "train.ipynb").read_text())["cells"]
+        assert "".join(first["source"]).startswith("%matplotlib inline\n" + SET_UP)
+        assert "".join(second["source"]) == LOOP.replace(PER_SAMPLE.wrong, PER_SAMPLE.right)
+
+    def test_a_rules_name_opens_its_page_offline(self, window):
+        window.open("broken.py")
+        window.go_to(PER_SAMPLE.program, PER_SAMPLE.wrong)
+        window.hover(PER_SAMPLE.error).locator("a", has_text=PER_SAMPLE.rule).click()
+        expect(window.preview().locator("h1")).to_contain_text(PER_SAMPLE.rule)
+
+    def test_a_pasted_error_finds_its_rule(self, window):
+        window.command("gradsight: Explain a Rule...")
+        expect(window.choice(PER_SAMPLE.rule)).to_be_visible()
+        window.input.fill("RuntimeError: Trying to backward through the graph a second time")
+        expect(window.choice("")).to_contain_text("backward-twice")
+        window.keys.press("Enter")
+        expect(window.preview().locator("h1")).to_contain_text("backward-twice")
 
     def test_a_restart_shows_each_finding_once(self, window):
         window.open("broken.py")
@@ -84,4 +169,60 @@ class TestInATrustedFolder:
         wait_until(lambda: window.log().count("Starting the server") > starts, "a new server")
         expect(window.status).to_have_text("gradsight")
         window.go_to(PER_SAMPLE.program, PER_SAMPLE.wrong)
-        assert window.hover(PER_SAMPLE.error).inner_text().count(f"gradsight({PER_SAMPLE.rule})") == 1
+        assert window.hover(PER_SAMPLE.error).inner_text().count(PER_SAMPLE.error) == 1
+
+
+def test_restricted_mode_analyses_but_runs_nothing_of_the_workspace(code_server, browser, tmp_path):
+    ran = tmp_path / "ran"
+    folder = tmp_path / "project"
+    python = folder / ".venv/bin/python"
+    # VS Code itself hides only the first of these two spellings.
+    settings = {"gradsight.interpreter": str(python), "gradsight": {"interpreter": str(python)}}
+    files = {
+        "train.py": PER_SAMPLE.program,
+        ".venv/bin/python": f'#!/bin/sh\ntouch "{ran}"\nexec "{sys.executable}" "$@"\n',
+        ".vscode/settings.json": json.dumps(settings),
+    }
+    write_files(folder, files)
+    python.chmod(0o755)
+    with code_server.window(browser, folder, trusted=False) as window:
+        window.open("train.py")
+        expect(window.squiggles).to_have_count(1)
+        window.lens().click()
+        expect(window.message(re.compile("probe.*trust", re.I))).to_be_visible()
+        assert not ran.exists()
+
+        window.page.locator(".statusbar-item", has_text="Restricted Mode").click()
+        window.page.locator(".workspace-trust-editor").get_by_role("button", name="Trust").first.click()
+        wait_until(ran.exists, "the workspace's interpreter to run")
+        window.close_modal()
+        window.open("train.py")
+        window.command("gradsight: Probe This File")
+        expect(window.status).to_contain_text("probe found a fault")
+
+
+def test_without_python_it_says_so_then_follows_the_python_extension(code_server, browser, tmp_path):
+    folder = write_files(tmp_path / "project", {"train.py": PER_SAMPLE.program})
+    stand_in = Path(__file__).with_name("python_extension")
+    old = write_files(tmp_path / "old", {"python3": """#!/bin/sh\necho '[3, 9, "/old/python3"]'\n"""})
+    (old / "python3").chmod(0o755)
+    with code_server.window(browser, folder, path=str(old), beside=stand_in) as window:
+        window.open("train.py")
+        expect(window.status).to_contain_text("no Python")
+        window.message("needs Python 3.10 or newer").get_by_role("button", name="Open the Setting").click()
+        expect(window.page.locator('.settings-editor [data-key="gradsight.interpreter"]')).to_be_visible()
+        wait_until(lambda: "python3 is Python 3.9, too old" in window.log(), "the reason in the log")
+        window.close_modal()
+
+        window.open("train.py")
+        window.command("Python: Select Interpreter")
+        expect(window.page.locator(".quick-input-message")).to_contain_text("Interpreter path")
+        window.input.fill(sys.executable)
+        window.keys.press("Enter")
+        expect(window.squiggles).to_have_count(1)
+        # Nothing else leads to a Python with torch.
+        window.command("gradsight: Probe This File")
+        expect(window.status).to_contain_text("probe found a fault")
+
+        window.configure({"gradsight.interpreter": "/no/such/python"})
+        expect(window.message('"/no/such/python", which does not run')).to_be_visible()

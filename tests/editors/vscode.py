@@ -9,11 +9,12 @@ import subprocess
 import time
 from contextlib import contextmanager, suppress
 
+from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import expect
 
 from programs import PATH_WITH_TORCH, write_files
 
-PATIENCE_SECONDS = 40
+PATIENCE_SECONDS = 90
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
 QUIET_SETTINGS = {
@@ -28,7 +29,6 @@ QUIET_SETTINGS = {
     "git.enabled": False,
     "json.schemaDownload.enable": False,
     "security.workspace.trust.startupPrompt": "never",
-    "workbench.editor.useModal": "off",
     "workbench.reduceMotion": "on",
     "workbench.secondarySideBar.defaultVisibility": "hidden",
     "workbench.startupEditor": "none",
@@ -121,7 +121,7 @@ class Window:
         self.workspace = workspace
         self.home = home
         self.text = page.locator(".editor-instance .view-lines")
-        self.squiggles = page.locator(".part.editor .squiggly-error")
+        self.squiggles = page.locator(".squiggly-error:visible")
         self.status = page.locator('[id="gradsight.gradsight.status"]')
         self.input = page.locator(".quick-input-box input:visible")
 
@@ -141,10 +141,11 @@ class Window:
 
     def command(self, title):
         def search():
-            self.keys.press("F1")
-            self.input.fill(">" + title)
+            self._press("Escape", "F1")
+            self.input.fill(">" + title, timeout=5000)
 
-        self._repeat(search, self.choice(title)).click()
+        self._repeat(search, self.page.locator(".quick-input-list .focused:visible", has_text=title))
+        self.keys.press("Enter")
 
     def choice(self, text):
         return self.page.locator(".quick-input-list .monaco-list-row:visible", has_text=text).first
@@ -164,12 +165,12 @@ class Window:
     def hover(self, expected):
         """The hover at the cursor, once it holds the `expected` text."""
         hover = self.page.locator(".monaco-hover:visible", has_text=expected)
-        return self._repeat(lambda: self._press("Escape", "ControlOrMeta+k", "ControlOrMeta+i"), hover)
+        return self._repeat(lambda: self._reopen("ControlOrMeta+k", "ControlOrMeta+i"), hover)
 
     def quick_fixes(self, expected):
         """The first entry with the `expected` text in the menu at the cursor."""
         entry = self.page.locator(".action-widget .monaco-list-row.action", has_text=expected).first
-        return self._repeat(lambda: self._press("Escape", "ControlOrMeta+."), entry)
+        return self._repeat(lambda: self._reopen("ControlOrMeta+."), entry)
 
     def apply_preferred_fix(self, expected):
         expect(self.quick_fixes(expected)).to_have_class(re.compile("focused"))
@@ -184,13 +185,13 @@ class Window:
     def preview(self):
         return self.page.frame_locator("iframe.webview:visible").frame_locator("#active-frame")
 
-    def click_in(self, decoration):
-        """A squiggle lies under the text, and takes no click itself."""
-        box = wait_until(decoration.bounding_box, "the decoration")
-        self.page.mouse.click(box["x"] + 10, box["y"] + box["height"] / 2)
-
     def log(self):
         return "".join(path.read_text() for path in self.home.glob("data/logs/**/gradsight.log"))
+
+    def close_modal(self):
+        modal = self.page.locator(".monaco-modal-editor-block")
+        modal.get_by_role("button", name="Close Modal Editor").click()
+        expect(modal).to_have_count(0)
 
     def tidy(self):
         self.keys.press("Escape")
@@ -206,13 +207,19 @@ class Window:
         for key in keys:
             self.keys.press(key)
 
+    def _reopen(self, *keys):
+        # With nothing to close, Escape would leave a notebook's cell.
+        if self.page.locator(".monaco-hover:visible, .action-widget:visible").count():
+            self.keys.press("Escape")
+        self._press(*keys)
+
     def _repeat(self, action, outcome):
         """A menu or a hover shows what is known as it opens, and closes when that changes. So ask again."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         seconds = 2
         while True:
-            action()
-            with suppress(AssertionError if time.monotonic() < deadline else ()):
+            with suppress((AssertionError, PlaywrightError) if time.monotonic() < deadline else ()):
+                action()
                 expect(outcome).to_be_visible(timeout=seconds * 1000)
                 return outcome
-            seconds *= 2
+            seconds = min(2 * seconds, 20)

@@ -28,13 +28,17 @@ const PROBE_LOOKS: Record<ProbeStatus["probe"], Look> = {
   idle: SERVER_LOOKS.running,
   running: ["$(loading~spin) gradsight: probing", CANCEL],
   passed: ["$(pass) gradsight: probe passed", SHOW_LOG],
-  failed: ["$(error) gradsight: probe failed", SHOW_LOG],
+  failed: ["$(error) gradsight: probe found a fault", SHOW_LOG],
   inconclusive: ["$(question) gradsight: probe inconclusive", SHOW_LOG],
 };
 
 export class StatusItem implements vscode.Disposable {
   private readonly item = vscode.window.createStatusBarItem("status", vscode.StatusBarAlignment.Right, 99);
-  private readonly subscription = vscode.window.onDidChangeActiveTextEditor(() => this.showIfRelevant());
+  private readonly subscription = vscode.Disposable.from(
+    vscode.window.onDidChangeVisibleTextEditors(() => this.showIfRelevant()),
+    // This is also how a change of language is announced.
+    vscode.workspace.onDidOpenTextDocument(() => this.showIfRelevant()),
+  );
   private serverSummary = "";
   private probing = false;
 
@@ -66,7 +70,8 @@ export class StatusItem implements vscode.Disposable {
   }
 
   private showIfRelevant(): void {
-    if (this.probing || vscode.window.activeTextEditor?.document.languageId === "python") {
+    const editors = vscode.window.visibleTextEditors;
+    if (this.probing || editors.some(({ document }) => document.languageId === "python")) {
       this.item.show();
     } else {
       this.item.hide();
