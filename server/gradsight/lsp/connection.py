@@ -62,8 +62,12 @@ class Connection(JsonRPCServer):
 
     def run(self) -> int:
         """Serve, and give the exit status."""
-        # Not asyncio.run, which would wait for threads that are stuck on a slow disk.
-        asyncio.new_event_loop().run_until_complete(self._serve())
+        # Not asyncio.run, which would wait for the thread of a probe that has not been told to stop yet.
+        loop = asyncio.new_event_loop()
+        try:
+            loop.run_until_complete(self._serve())
+        finally:
+            loop.set_exception_handler(lambda *_: None)  # the tasks that are left need no mention
         return self._status
 
     def end(self) -> None:

@@ -5,37 +5,35 @@ from __future__ import annotations
 import gc
 import os
 import sys
+import threading
 from functools import partial
-from typing import BinaryIO, NoReturn
+from typing import BinaryIO
 
 # How long the analysis thread may keep a message waiting, at each of its steps through the other threads.
 SWITCH_SECONDS = 0.001
-INTERRUPTED = 130
+# How long a thread that is stuck on a slow disk may hold up the exit.
+EXIT_SECONDS = 10.0
 
 
-def serve() -> NoReturn:
+def serve() -> int:
     incoming, outgoing = _take_streams()
     sys.setswitchinterval(SWITCH_SECONDS)
-    # What the imports make lives for ever, so neither now nor later need the collector look through it.
-    gc.disable()
+    gc.disable()  # garbage.py says when to collect
     _load_protocol_types()
     from gradsight.lsp.connection import Connection
     from gradsight.lsp.handlers import Handlers
 
     connection = Connection(incoming, outgoing)
     handlers = Handlers(connection)
-    gc.freeze()
-    gc.enable()
+    gc.freeze()  # what the imports made lives for ever
     try:
-        status = connection.run()
-    except SystemExit as fatal:
-        status = fatal.code if isinstance(fatal.code, int) else 1
-    except KeyboardInterrupt:
-        status = INTERRUPTED
-    handlers.stop()
-    sys.stderr.flush()
-    # One thread is blocked on stdin and another may be deep in an analysis. Neither holds anything to save.
-    os._exit(status)
+        return connection.run()
+    finally:
+        handlers.stop()
+        gc.freeze()  # or Python would search the whole analysis for cycles before it exits
+        watchdog = threading.Timer(EXIT_SECONDS, os._exit, [1])
+        watchdog.daemon = True
+        watchdog.start()
 
 
 def _load_protocol_types() -> None:

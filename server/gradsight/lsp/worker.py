@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gradsight.lsp.garbage import Collector
+
 # The analysis recurses thousands of frames deep, and some systems give a thread only 128 KB.
 STACK_BYTES = 128 * 1024 * 1024
+IDLE_SECONDS = 0.3
+SLEEP_SECONDS = 60.0
 
 T = TypeVar("T")
 
@@ -33,14 +39,22 @@ class _Job:
     urgency: Urgency
     subject: Path | None
     future: asyncio.Future[Any]
-    must_yield: bool = False
+    is_dropped: bool = False
+
+    def may_interrupt(self, other: _Job) -> bool:
+        return self.urgency < other.urgency and (self.subject is None or self.subject != other.subject)
+
+
+def _depth() -> int:
+    return sum(1 for _ in traceback.walk_stack(sys._getframe()))
 
 
 class Worker:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._waiting: list[_Job] = []  # oldest first, with the running one
-        self._running: _Job | None = None
+        self._waiting: list[_Job] = []  # oldest first
+        self._running: list[_Job] = []  # each has interrupted the one before it
+        self._collector = Collector()
         # The size applies to every thread started while it is set.
         usual = threading.stack_size(STACK_BYTES)
         try:
@@ -49,54 +63,71 @@ class Worker:
             threading.stack_size(usual)
 
     def run(self, work: Callable[[], T], urgency: Urgency, subject: Path | None = None) -> asyncio.Future[T]:
-        """Cancelling the future drops the work. It may be abandoned at a checkpoint and begun again.
+        """Cancelling the future drops the work, at its next checkpoint if it has begun.
 
-        More urgent work interrupts it, unless both have the same `subject`: the file whose analysis is all
-        that it does, and which the other would only have to start over.
+        More urgent work runs inside a checkpoint, unless both have the same `subject`: the file whose
+        analysis is all that they do, and which the second would only start over.
         """
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         job = _Job(work, urgency, subject, future)
         with self._changed:
-            running = self._running
-            if running and urgency < running.urgency and (subject is None or subject != running.subject):
-                running.must_yield = True
             self._waiting.append(job)
             self._changed.notify()
-        future.add_done_callback(lambda _: self._remove(job))
+        future.add_done_callback(lambda _: self._drop(job))
         return future
 
     def checkpoint(self) -> None:
         """For the running work to call often."""
-        if self._running is not None and self._running.must_yield:
+        running = self._running[-1]
+        while not running.is_dropped and self._waiting and (job := self._take(running)):
+            # How deep the other work stood must not decide whether this counts as too complex.
+            limit = sys.getrecursionlimit()
+            sys.setrecursionlimit(limit + _depth())
+            self._do(job)
+            sys.setrecursionlimit(limit)
+        if running.is_dropped:
             raise _Abandoned
 
     def _work(self) -> None:
+        pause = IDLE_SECONDS
         while True:
-            self._work_once()  # in a frame of its own, which keeps no old analysis alive while it waits
+            with self._changed:
+                has_work = self._changed.wait_for(lambda: bool(self._waiting), pause)
+            if has_work:
+                self._do(self._take(None))  # in no variable, which would keep an old analysis alive
+                self._collector.after_job()
+            else:
+                self._collector.when_idle()
+            pause = IDLE_SECONDS if has_work else SLEEP_SECONDS
 
-    def _work_once(self) -> None:
+    def _take(self, interrupted: _Job | None) -> _Job | None:
         with self._changed:
-            self._running = None
-            self._changed.wait_for(lambda: self._waiting)
-            job = self._running = min(self._waiting, key=lambda job: job.urgency)
-            job.must_yield = False
+            fitting = (job for job in self._waiting if interrupted is None or job.may_interrupt(interrupted))
+            if job := min(fitting, key=lambda job: job.urgency, default=None):
+                self._waiting.remove(job)
+            return job
+
+    def _do(self, job: _Job | None) -> None:
+        if job is None:
+            return
+        self._running.append(job)
         try:
             self._finish(job, job.future.set_result, job.work())
         except _Abandoned:
             pass
         except BaseException as error:
             self._finish(job, job.future.set_exception, error)
+        self._running.pop()
 
     def _finish(self, job: _Job, settle: Callable[[Any], None], outcome: object) -> None:
         def deliver() -> None:
             if not job.future.done():
                 settle(outcome)
 
-        self._remove(job)
         job.future.get_loop().call_soon_threadsafe(deliver)
 
-    def _remove(self, job: _Job) -> None:
+    def _drop(self, job: _Job) -> None:
         with self._changed:
-            job.must_yield = True
+            job.is_dropped = True
             if job in self._waiting:
                 self._waiting.remove(job)
