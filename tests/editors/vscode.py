@@ -208,10 +208,10 @@ class Window:
             self.keys.press(key)
 
     def _reopen(self, *keys):
-        # With nothing to close, Escape would leave a notebook's cell.
-        if self.page.locator(".monaco-hover:visible, .action-widget:visible").count():
+        if self.page.locator(".action-widget:visible").count():
             self.keys.press("Escape")
-        self._press(*keys)
+        # A step and back closes a hover. Escape would also leave a notebook's cell.
+        self._press("ArrowRight", "ArrowLeft", *keys)
 
     def _repeat(self, action, outcome):
         """A menu or a hover shows what is known as it opens, and closes when that changes. So ask again."""
