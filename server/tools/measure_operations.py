@@ -1,6 +1,6 @@
 """Measure what each torch operation saves, aliases and frees, and write the table gradsight reads.
 
-Usage: python server/tools/measure_operations.py [OUTPUT]
+Usage: python server/tools/measure_operations.py [OUTPUT] [--device cuda]
 
 The table maps an operation's name, then a form, to facts. A form lists the positional arguments that
 are tensors ("0,2"; "0*" is a list of them), plus "+dim" where giving a dimension changes the facts.
@@ -23,6 +23,7 @@ import json
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ import torch
 
 from operation_samples import form_of, opinfo_samples, spellings
 from operation_samples_extra import extra_samples
-from operation_trials import Needs, Observation, observe
+from operation_trials import Needs, Observation, map_tensors, observe
 
 TABLE = Path(__file__).resolve().parents[1] / "gradsight" / "models" / "torch" / "operations.json"
 
@@ -89,10 +90,11 @@ def merge_forms(forms: dict[str, list[Observation]]) -> dict[str, Facts]:
     return merged
 
 
-def measure() -> dict[str, dict[str, Facts]]:
+def measure(device: str = "cpu") -> dict[str, dict[str, Facts]]:
     found: dict[str, dict[str, list[Observation]]] = defaultdict(lambda: defaultdict(list))
     for original in chain(opinfo_samples(), extra_samples()):
-        for sample in spellings(original):
+        moved = replace(original, args=map_tensors(original.args, lambda tensor: tensor.to(device)))
+        for sample in spellings(moved):
             if observation := observe(sample):
                 found[sample.name][form_of(sample)].append(observation)
     return {name: merge_forms(found[name]) for name in sorted(found)}
@@ -107,10 +109,12 @@ def render(operations: dict[str, dict[str, Facts]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure torch's operations and write their table.")
     parser.add_argument("output", nargs="?", type=Path, default=TABLE)
-    output = parser.parse_args().output
+    parser.add_argument("--device", default="cpu", help="to compare with the table, which is the CPU's")
+    options = parser.parse_args()
+    output = options.output
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")  # Deprecated operations are measured on purpose.
-    operations = measure()
+    operations = measure(options.device)
     output.write_text(render(operations), encoding="utf-8", newline="\n")
     print(f"Wrote {len(operations)} operations to {output}")
 

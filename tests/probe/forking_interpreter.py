@@ -18,7 +18,7 @@ for line in sys.stdin:
     if (pid := os.fork()) == 0:
         os.setsid()
         os.chdir(folder)
-        signal.alarm(240)
+        signal.alarm(120)
         output = os.open(os.path.join(scratch, "output"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(output, 1)
         os.dup2(output, 2)

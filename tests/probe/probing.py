@@ -20,7 +20,8 @@ from gradsight.probe.runner import RUNTIME
 from gradsight.project.files import Project
 from harness import PRELUDE, Workspace
 
-PYTHON = Path(sys.executable)
+# Another interpreter can be named, to try an older Python or torch.
+PYTHON = Path(os.environ.get("GRADSIGHT_TEST_PYTHON", sys.executable))
 STEP = "F.cross_entropy(model(x), y).backward()\noptimizer.step()\n"
 
 
@@ -28,7 +29,8 @@ STEP = "F.cross_entropy(model(x), y).backward()\noptimizer.step()\n"
 def _interpreter():
     if not hasattr(os, "fork"):
         pytest.skip("needs fork")
-    command = [sys.executable, "-Bu", str(Path(__file__).with_name("forking_interpreter.py")), str(RUNTIME)]
+    code = Path(__file__).with_name("forking_interpreter.py").read_text()
+    command = [PYTHON, "-Buc", code, str(RUNTIME)]  # as a file it would count as the user's code
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     atexit.register(process.communicate)
     return process

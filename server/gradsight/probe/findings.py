@@ -23,6 +23,7 @@ class _Seen:
 
     def __init__(self, project: Project, fault: Fault, site: Site) -> None:
         self.project, self.fault, self.site, self.facts = project, fault, site, fault.facts
+        self.returned: Site | None = None
 
     def links(self, role: str, wanted: Wanted | None = None) -> list[Site]:
         sites = (site_at(self.project, place, wanted) for place in self.fault.links.get(role, ()))
@@ -48,7 +49,7 @@ class _Seen:
         """The code that gives a backward its loss."""
         given = rewrites.argument(self.site, 0, "tensors", "outputs", "loss")
         if not _BACKWARD(self.site.node):
-            return None
+            return self.returned
         if self.facts.get("function") == "backward" and (given is None or self.facts.get("has_gradient")):
             return rewrites.receiver(self.site)
         if given is not None and isinstance(given.node, ast.List | ast.Tuple):
@@ -63,7 +64,14 @@ def finding_of(project: Project, fault: Fault, fallback: Place) -> Finding | Non
     made = fault.links.get("made", [])
     sites = (site_at(project, place, wanted) for place in (*fault.stack, *made, fallback))
     site = next((site for site in sites if site is not None), None)
-    return describe(_Seen(project, fault, site)) if site is not None else None
+    if site is None:
+        return None
+    seen = _Seen(project, fault, site)
+    # Where a framework calls backward, the line that started it all is of little help.
+    returned = None if _BACKWARD(site.node) else seen.link("returned")
+    if returned is not None and isinstance(returned.node, ast.expr):
+        seen.site = seen.returned = returned
+    return describe(seen).link(site if seen.returned else None, "its backward runs from here")
 
 
 def _holds(seen: _Seen) -> str:
@@ -161,7 +169,9 @@ def _overwritten(seen: _Seen) -> Finding:
     for site, save in zip(savers, seen.facts.get("saves", ()), strict=False):
         finding.link(site, f"{save['operation']} saves its {'result' if save['is_result'] else 'input'} here")
     _with_write(seen, finding, write, layer).link(backward, "backward needs it here")
-    if is_step or not seen.facts.get("operation"):
+    if is_step:
+        return finding.propose(fixes.later_step(write, backward))
+    if not seen.facts.get("operation"):
         return finding
     return finding.propose(*fixes.spare_the_saved(write, layer, savers, seen.facts))
 
@@ -171,7 +181,11 @@ def _leaf_write(seen: _Seen) -> Finding:
     message = f"{seen.site.quoted(40)} changes {seen.facts['target']}."
     finding = _with_write(seen, seen.finding("inplace-on-leaf", message), write, layer)
     finding.link(seen.link("used"), "the view is used here")
-    return finding.propose(*fixes.allowed_write(write, layer, seen.facts))
+    return (
+        finding
+        if "used" in seen.fault.links
+        else finding.propose(*fixes.allowed_write(write, layer, seen.facts))
+    )
 
 
 def _twice(seen: _Seen) -> Finding:

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from gradsight.probe.places import calling
 from gradsight.probe.report import Json
-from gradsight.rules import inplace_on_leaf, out_of_place, rewrites
+from gradsight.rules import inplace_on_leaf, losses, out_of_place, rewrites
 from gradsight.rules.findings import Fix
 from gradsight.source.files import Site, own_nodes
 
@@ -43,7 +43,8 @@ def reductions(loss: Site | None, facts: Json) -> list[Fix]:
     # A derivative at each point, not a loss, is what autograd.grad is usually after.
     is_derivative = facts["function"] == "grad" and facts.get("reduction") != "none"
     ways = ("sum", "mean") if is_derivative else _ways_to_reduce(facts)
-    return [_suffixed(titles[how], loss, f".{how}()") for how in ways]
+    places = [loss, *losses.definitions(loss)]  # the second is for a loss that is also read elsewhere
+    return [Fix(titles[how], rewrites.suffixed(at, f".{how}()"), group=how) for how in ways for at in places]
 
 
 def fitting_gradient(call: Site, output: Site | None, facts: Json) -> Iterator[Fix]:
@@ -155,13 +156,18 @@ def _out_of_place(write: Site, layer: Site | None, facts: Json) -> Iterator[Fix]
             yield Fix("Drop `inplace=True`", edits)
     elif layer is not None or written is None or not _is_used_later(statement, written):
         return  # then the write is for the sake of some other name
-    elif isinstance(write.node, ast.AugAssign) and write.node.target is written:
+    elif isinstance(write.node, ast.AugAssign) and (write.node.target is written or _is_list(written, facts)):
         yield replace(out_of_place.expanded(write, write.node), safe=False)
     elif isinstance(write.node, ast.Call) and rewrites.receiver(write) == write.at(written):
         yield replace(out_of_place.pure_method(write, write.node), safe=False)
-    elif isinstance(written, ast.Name):
+    elif isinstance(written, ast.Name) and facts["variables"].get(written.id) == "tensor":
         copy = f"{written.id} = {written.id}.clone()"
         yield Fix(f"Write into a copy: `{copy}`", rewrites.line_before(statement, copy))
+
+
+def _is_list(variable: ast.expr, facts: Json) -> bool:
+    """In `levels[k] += x`, whether the write is to an item that can be replaced."""
+    return isinstance(variable, ast.Name) and facts["variables"].get(variable.id) == "container"
 
 
 def _is_used_later(statement: Site, variable: ast.expr) -> bool:
@@ -186,6 +192,28 @@ def spare_the_saved(write: Site, layer: Site | None, savers: list[Site], facts: 
         isinstance(write.node, ast.Subscript) and any(site.statement is write.statement for site in savers)
     ):
         yield from _out_of_place(write, layer, facts)
+
+
+def later_step(write: Site, backward: Site | None) -> Fix | None:
+    """Moving the step alone would add that backward's gradients to it."""
+    if backward is None or backward.file is not write.file or not calling("backward")(backward.node):
+        return None
+    step, anchor = rewrites.statement_of(write), rewrites.statement_of(backward)
+    block = rewrites.siblings(step)
+    if anchor.node not in block or step.node.lineno > anchor.node.lineno:
+        return None
+    calls = [node.value for node in block if isinstance(node, ast.Expr) and node.lineno > anchor.node.lineno]
+    following = next((write.at(call) for call in calls if calling("step")(call)), None)
+    owner = following and rewrites.receiver(following)
+    if following is None or owner is None or rewrites.argument(following, 0) is not None:
+        return None
+    key = rewrites.quote(write.file, "params")
+    limit = rewrites.add_argument(
+        backward, f"inputs=[p for g in {owner.text}.param_groups for p in g[{key}]]"
+    )
+    move = rewrites.move_after(step, anchor)
+    title = f"Move {step.quoted(30)} behind the backward, and limit that to the parameters of `{owner.text}`"
+    return Fix(title, move + limit) if move and limit else None
 
 
 def allowed_write(write: Site, layer: Site | None, facts: Json) -> Iterator[Fix | None]:

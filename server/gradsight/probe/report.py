@@ -29,6 +29,7 @@ class Loss(NamedTuple):
     reduction: str
     requires_grad: bool
     function: str  # "mse_loss", "backward", or "" where the program computes it
+    is_argument: bool  # of its backward, as in `accelerator.backward(loss)`, if that has arguments
 
 
 class Fault(NamedTuple):
@@ -102,7 +103,9 @@ class Report:
             case "loss":
                 (place,) = _places([event["place"]])
                 facts = event["value"], event["reduction"], event["requires_grad"], event["function"]
-                self.losses[place, event["function"]] = Loss(place, tuple(event["shape"]), *facts)
+                self.losses[place, event["function"]] = Loss(
+                    place, tuple(event["shape"]), *facts, event["is_argument"]
+                )
             case "fault":
                 links = {role: _places(places) for role, places in event["links"].items()}
                 stack = _places(event["stack"])

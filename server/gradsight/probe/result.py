@@ -179,9 +179,10 @@ def _losses(report: Report, project: Project) -> list[ObservedLoss]:
 def _observed_loss(site: Site, loss: Loss) -> ObservedLoss:
     is_backward, statement = loss.function == "backward", site.statement
     named: Site | None = None
-    if is_backward and calling("backward", "manual_backward")(site.node):
-        named = rewrites.argument(site, 0, "loss") if loss.shape == () else None
-        named = named or rewrites.receiver(site)
+    if is_backward:
+        if calling("backward", "manual_backward", "grad")(site.node):
+            named = rewrites.argument(site, 0, "loss", "tensors", "outputs") if loss.is_argument else None
+            named = named or rewrites.receiver(site)
     elif isinstance(statement, ast.Assign) and statement.value is site.node:
         named = site.at(statement.targets[0])
     elif (isinstance(statement, ast.AugAssign) and statement is site.node) or (
@@ -191,4 +192,5 @@ def _observed_loss(site: Site, loss: Loss) -> ObservedLoss:
     if named is not None and isinstance(named.node, ast.Tuple | ast.List):
         named = None
     facts = loss.shape, loss.value, loss.reduction, loss.requires_grad, is_backward
-    return ObservedLoss(site.span, (named or site).quoted(40)[1:-1], named and named.span, *facts)
+    name = "the loss" if is_backward and named is None else (named or site).quoted(40)[1:-1]
+    return ObservedLoss(site.span, name, named and named.span, *facts)

@@ -29,7 +29,7 @@ _TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
 
 def choose(wanted: str) -> str:
     if wanted in ("cpu", "mps"):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     # Unlike is_available(), this does not start CUDA, so the script can still set CUDA_VISIBLE_DEVICES.
     has_cuda = wanted in ("auto", "cuda") and torch.cuda.device_count() > 0
     getattr(torch.cuda.device_count, "cache_clear", lambda: None)()

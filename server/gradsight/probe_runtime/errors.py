@@ -57,6 +57,7 @@ def of_backward(run: Training, call: Call, error: str) -> None:
     def send(kind: str, index: int = 0, links: Any = (), **more: Any) -> None:
         facts = {"function": call.function, "index": index, "roots": len(call.roots), "in_backward": True}
         has_gradient = any(gradient is not None for gradient in call.gradients)
+        links = {**dict(links), "returned": _returned(call, index)}
         places.send_fault(kind, [*call.stack], error, links, has_gradient=has_gradient, **facts, **more)
 
     for index, (root, gradient) in enumerate(zip(call.roots, call.gradients)):
@@ -79,6 +80,12 @@ def of_backward(run: Training, call: Call, error: str) -> None:
         return send("overwritten", saves=[], savers=0)
     is_of_the_set_up = any(words in error for words in ("memory", "CUDA", "cuDNN", "CUBLAS", "NCCL", "gloo"))
     return None if is_of_the_set_up else send("backward-fails")
+
+
+def _returned(call: Call, index: int) -> Place | None:
+    """Where the user's code last computed a loss that a framework then differentiates."""
+    operations = map(operation_of, walk([root.grad_fn for root in call.roots[index : index + 1]]))
+    return next((op.place for op in operations if op and op.place and op.place != call.place), None)
 
 
 def _carried() -> list[tuple[str, str]]:

@@ -89,7 +89,11 @@ def outer_difference(left: torch.Tensor, right: torch.Tensor) -> dict[str, Any] 
     if left.requires_grad == right.requires_grad or spare_axis(left.shape, right.shape) is None:
         return None
     column = left if left.dim() > right.dim() else right
-    if column._base is not None and column._base.dim() < column.dim():
+    if column.grad_fn is not None:
+        is_added = column.grad_fn.name().startswith(("Unsqueeze", "View", "Reshape", "UnsafeView"))
+    else:
+        is_added = column._base is not None and column._base.shape[1:] != column.shape[1:]
+    if is_added:
         return None
     facts = _mismatch(left, right)
     return facts if facts["result"] else None
@@ -114,18 +118,25 @@ class Losses:
         if new := [place for place in at if place and self.is_new(rule, place)]:
             channel.send("evidence", rule=rule, places=new)
 
-    def observe(self, place: Place | None, function: str, loss: Any, reduction: str, has_grad: bool) -> None:
+    def observe(
+        self,
+        place: Place | None,
+        function: str,
+        loss: Any,
+        reduction: str,
+        has_grad: bool,
+        is_argument: bool = False,
+    ) -> None:
         # A validation pass may come first, but it is training that counts.
         if place is None or ("loss", place, function, True) in self._sent or not has_values(loss):
             return
         if self.is_new("loss", place, function, has_grad):
             facts = {"shape": list(loss.shape), "value": loss.detach().float().mean().item()}
-            channel.send(
-                "loss", place=place, function=function, reduction=reduction, requires_grad=has_grad, **facts
-            )
+            facts.update(reduction=reduction, requires_grad=has_grad, is_argument=is_argument)
+            channel.send("loss", place=place, function=function, **facts)
 
     def observe_root(
-        self, root: torch.Tensor, backward: Place | None, without_graph: Operation | None
+        self, root: torch.Tensor, backward: Place | None, without_graph: Operation | None, is_argument: bool
     ) -> None:
         """The loss that a backward starts from, and the scalars that it is made of."""
         node, has_grad = root.grad_fn, root.requires_grad
@@ -133,7 +144,7 @@ class Losses:
             reduction = reduction_of(node)
         else:
             reduction = origin(root, without_graph)[1]["reduction"].replace("unknown", "none")
-        self.observe(backward, "backward", root, reduction, has_grad)
+        self.observe(backward, "backward", root, reduction, has_grad, is_argument)
         made = operation_of(node) or without_graph
         self.observe(made.place if made else None, "", root, reduction, has_grad)
         for term in walk([node], _is_scalar_arithmetic)[:MAX_TERMS]:

@@ -27,6 +27,10 @@ _CALLS = [
     ("cv2", "imwrite", 0, "filename", "write"),
     ("cv2", "imread", 0, "filename", "read"),
     ("cv2", "VideoWriter", 0, "filename", "write"),
+    ("pyarrow", "OSFile", 0, "path", "mode"),
+    ("pyarrow", "memory_map", 0, "path", "mode"),
+    ("pyarrow.feather", "write_feather", 1, "dest", "write"),
+    ("pyarrow.feather", "read_table", 0, "source", "read"),
     ("pyarrow.parquet", "ParquetWriter.__init__", 1, "where", "write"),
     ("pyarrow.parquet", "read_table", 0, "source", "read"),
     ("_gdbm", "open", 0, "", "mode"),
@@ -56,7 +60,7 @@ def _redirect(
         if use == "shared":
             use = "update" if following else "read"
         elif use == "mode":
-            use = "read" if following in (None, "r") else "update"
+            use = "read" if following in (None, "r", "rb") else "update"
         target = guard.for_reading(path) if use == "read" else guard.for_writing(path, keep=use == "update")
         if position < len(given):
             given[position] = target

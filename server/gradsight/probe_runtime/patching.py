@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Union
 
 from . import channel
 
@@ -21,7 +21,31 @@ def wrap(owner: Any, name: str, wrapper: Function) -> None:
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, replacement)
+    setattr(owner, name, _Class(original, replacement) if isinstance(original, type) else replacement)
+
+
+class _Class:
+    """Stands for a class when it is called, and gives way to it in all else."""
+
+    def __init__(self, original: type, make: Function) -> None:
+        self._original, self._make = original, make
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._make(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self._original)
+
+    def __mro_entries__(self, _: object) -> tuple[type]:
+        return (self._original,)
+
+    def __or__(self, other: Any) -> Any:
+        return Union[self._original, other]
+
+    __ror__ = __or__
 
 
 def when_imported(module: str, action: Function) -> None:

@@ -27,8 +27,13 @@ class Write:
     def __init__(self, operation: str, modules: ByIdentity) -> None:
         self.operation, self.stack = operation, places.stack(sys._getframe(1))
         layers: list[Any] = []  # between the write and the user's code
+        self.variables: dict[str, str] = {}  # what the names at the write hold, for its fixes
         for frame in places.frames():
             if places.is_users(frame):
+                kinds = {torch.Tensor: "tensor", list: "container", dict: "container"}
+                self.variables = {
+                    name: kinds[type(v)] for name, v in frame.f_locals.items() if type(v) in kinds
+                }
                 break
             if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), torch.nn.Module):
                 layers.append(frame.f_locals["self"])
@@ -40,6 +45,7 @@ class Write:
         outside = links.pop("outside", ())
         caller = next((place for place in self.stack[1:] if place not in outside), None)
         facts.update(operation=self.operation, in_container=self.in_container, has_switch=self.has_switch)
+        facts["variables"] = self.variables
         places.send_fault(
             kind, [*self.stack], error, {**links, "layer": self.layer, "caller": caller}, **facts
         )

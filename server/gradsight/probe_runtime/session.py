@@ -13,7 +13,7 @@ from typing import Any
 from . import channel, landlock, places
 from .guard import Guard
 from .overlay import Overlay, is_below, real
-from .patching import when_imported
+from .patching import when_imported, wrap
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 # For each variable that names a root, the folders in it that hold only downloads and compiled kernels.
@@ -43,6 +43,8 @@ def serve(scratch: str, is_standby: bool) -> None:
         dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary), MPLBACKEND="Agg", PYTHONBREAKPOINT="0"
     )
     caches = _caches()
+    if not os.path.isdir(os.path.expanduser(_DEFAULT_ROOTS["TRITON_CACHE_DIR"])):
+        os.environ.setdefault("TRITON_CACHE_DIR", temporary)  # native code loads what it writes there
     landlock.allow_writes_only_in([scratch, "/dev", "/proc", *caches])
     direct = [folder for folders in caches.values() for folder in folders]
     guard = _guard(scratch, direct)
@@ -99,6 +101,10 @@ def _guard(scratch: str, direct: list[str]) -> Guard:
     commands.install(guard, inherited)
     native_files.install(guard)
     trackers.install(scratch)
+    when_imported("tempfile", lambda tempfile: setattr(tempfile, "tempdir", None))
+    # DataLoader workers make sockets there, which cannot be in the overlay wherever the script sets TMPDIR.
+    temporary = os.path.join(scratch, "t")
+    when_imported("multiprocessing.util", lambda util: wrap(util, "get_temp_dir", lambda _: temporary))
     return guard
 
 

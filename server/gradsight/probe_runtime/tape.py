@@ -74,7 +74,6 @@ def has_values(tensor: Any) -> bool:
         and not (tensor.is_meta or tensor.is_nested or tensor.is_complex())
         and torch._C._functorch.peek_interpreter_stack() is None
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        and torch._C._get_tracing_state() is None
         and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 

@@ -34,6 +34,7 @@ _SINGULAR = set(
     "linalg_vector_norm linalg_eigh linalg_svd".split()
 )
 _thread = threading.local()
+_jit_tracing_state = torch._C._get_tracing_state
 _kinds: dict[Any, tuple[int, str, bool]] = {}
 
 
@@ -100,7 +101,7 @@ class Tracer(TorchFunctionMode):
         keywords = keywords or {}
         if self.stand_in is not None:
             function, args, keywords = self.stand_in.rewrite(function, name, args, keywords)
-        if kind == _QUIET:
+        if kind == _QUIET or _jit_tracing_state() is not None:  # it would record the probe's own work
             return function(*args, **keywords)
         run = self.run
         if kind == _BACKWARD:

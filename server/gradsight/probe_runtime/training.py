@@ -128,7 +128,8 @@ class Training:
         nodes = walk(root.grad_fn for root in call.roots)
         for root, gradient in zip(call.roots, call.gradients):
             if call.trains and (gradient is None or call.function != "grad"):
-                self.losses.observe_root(root, call.place, self.origins.get(root))
+                is_argument = gradient is None or call.function != "backward"
+                self.losses.observe_root(root, call.place, self.origins.get(root), is_argument)
             if gradient is None and call.trains and not self._has_seen_non_finite:
                 self._check_loss(root, call, nodes)
             if root.device.type != self.device and not root.is_meta:

@@ -108,7 +108,7 @@ def reducing_fixes(expression: Site | None, value: Snapshot) -> list[Fix]:
         if loss is not None and loss.gathered_at and loss.reduction == "sum"
         else ["mean", "sum"]
     )
-    places = [expression, *_definitions(expression)]
+    places = [expression, *definitions(expression)]
     return [
         Fix(titles[how], rewrites.suffixed(place, f".{how}()"), group=how)
         for how in order
@@ -116,7 +116,7 @@ def reducing_fixes(expression: Site | None, value: Snapshot) -> list[Fix]:
     ]
 
 
-def _definitions(expression: Site) -> list[Site]:
+def definitions(expression: Site) -> list[Site]:
     """Where the variables in an expression last got their value, for a loss that is also read elsewhere."""
     names = {node.id for node in ast.walk(expression.node) if isinstance(node, ast.Name)}
     assignments = [
