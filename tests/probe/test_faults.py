@@ -79,6 +79,11 @@ def test_a_write_in_torchscript_still_gives_the_save(tmp_path, alone):
     assert probed.line(probed.findings[0].related[0].span) == "out = model(x).exp()"
 
 
+def test_a_write_inside_a_transform_is_named(tmp_path, alone):
+    code = "def f(t):\n    u = t.sigmoid()\n    u *= 2\n    return u.sum()\ntorch.func.grad(f)(x)\n"
+    assert probe(tmp_path, code).summary == [("inplace-modifies-saved", "u *= 2")]
+
+
 FIXABLE = {
     "loss = F.cross_entropy(model(x), y, reduction='none')\nloss.backward()\n": "loss.mean().backward()",
     "out = model(x).tanh()\nout += 1\nout.sum().backward()\n": ".tanh().clone()",

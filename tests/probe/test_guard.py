@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import subprocess
 import sys
 import textwrap
 from contextlib import closing
@@ -250,3 +251,40 @@ def test_trackers_are_off_even_if_the_script_asks_for_them(workspace):
         assert mlflow.set_tracking_uri("the-team's") == os.environ["MLFLOW_TRACKING_URI"]
     """
     guarded(workspace, code)
+
+
+RANDOM_OPERATIONS = """
+import os, random, shutil
+from pathlib import Path
+
+NAMES = "log.txt latest new ckpt ckpt/best.pt ckpt/old ckpt/old/first.pt new/best.pt ckpt/../new".split()
+OPERATIONS = [
+    lambda a, b: open(a, "w").write(b), lambda a, b: open(a, "a").write(b),
+    lambda a, b: open(a, "x").write(b),
+    lambda a, b: os.mkdir(a), lambda a, b: os.rmdir(a), lambda a, b: os.remove(a), os.rename, os.rename,
+    lambda a, b: shutil.rmtree(a), shutil.copyfile, lambda a, b: os.symlink(os.path.abspath(a), b),
+]
+for folder in sorted(os.listdir("trees")):
+    os.chdir(os.path.join("trees", folder))
+    random.seed(folder)
+    for _ in range(25):
+        try:
+            random.choice(OPERATIONS)(random.choice(NAMES), random.choice(NAMES))
+        except OSError:
+            print("refused")
+        found = [Path(top, name) for top, *lists in os.walk(".") for names in lists for name in names]
+        print(folder, [(str(p), p.is_symlink(), p.is_file() and p.read_bytes()[:40]) for p in sorted(found)])
+    os.chdir("../..")
+"""
+
+
+def test_random_operations_end_as_on_the_real_file_system(workspace):
+    for seed in range(180, 195):
+        lay_out(workspace.root / "trees" / str(seed))
+    script, before = workspace.write("train.py", RANDOM_OPERATIONS, prelude=""), state(workspace.root)
+    output = Probed(script).output
+    assert state(workspace.root) == before
+    real = subprocess.run(
+        [sys.executable, script], cwd=workspace.root, capture_output=True, text=True, check=True
+    )
+    assert output.splitlines() == real.stdout.splitlines()

@@ -170,6 +170,7 @@ def test_the_command_with_spawned_workers(workspace):
         "shape"
     ] == [4, 1]
     assert "['--timeout', '--']" in done.stderr and "native" in done.stderr
+    assert "The program failed" in done.stderr and "Traceback" not in done.stderr
     assert not is_running(done.stderr.partition("worker old ")[2].split()[0])
     assert (workspace.root / "log.txt").read_text() == "old" and not list(workspace.root.rglob("__pycache__"))
 

@@ -98,6 +98,7 @@ SET_UP = {
     ),
     "torch.empty(2**60, dtype=torch.uint8)": ("out of memory", "smaller batch"),
     "import os\nos.environ['LOCAL_RANK']": ("KeyError", "torchrun"),
+    "assert torch.cuda.device_count() > 99": ("assert torch.cuda", "more of a GPU"),
     "input()": ("EOFError", "no input"),
     "def broken(:": ("SyntaxError at train.py:7", "Correct it"),
     "model(x.T)": ("RuntimeError at train.py:7: mat1 and mat2", "probe again"),

@@ -12,7 +12,7 @@ from pathlib import Path
 from gradsight.cli import probe_output
 from gradsight.cli.selection import Configuration
 from gradsight.cli.status import CLEAN, FOUND, INCONCLUSIVE, WrongUse
-from gradsight.cli.terminal import Terminal
+from gradsight.cli.terminal import Terminal, note
 from gradsight.ide.analysis import Analysis
 from gradsight.ide.settings import DEVICES, Settings
 from gradsight.probe.entry import request_for
@@ -123,6 +123,8 @@ def _follow(request: Request) -> Report:
         except (OSError, ValueError, AttributeError):
             pass  # nobody reads it
 
+    if sys.stderr is not None and sys.stderr.isatty():
+        note(f"probing with {request.python}")
     report = Prober().run(request, on_output=show)
     if report.output and not report.output.endswith("\n"):
         show("\n")

@@ -12,7 +12,7 @@ _ARGUMENTS = "Give the script its arguments after `--`, or as `args` in [tool.gr
 _SMALLER = "Pass a smaller batch size to the script, or free some memory."
 _CALL = "probe one module with --call"
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.I)
-_NEEDS_GPU = re.compile(r"\bCUDA\b|NVIDIA|\bNCCL\b|\bGPUs?\b")
+_NEEDS_GPU = re.compile(r"\b(cuda|nvidia|nccl|gpus?)\b", re.I)
 _NEEDS_LAUNCHER = re.compile(r"\b(LOCAL_RANK|RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT)\b")
 
 

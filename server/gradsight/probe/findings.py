@@ -61,6 +61,7 @@ class _Seen:
 def finding_of(project: Project, fault: Fault, fallback: Place) -> Finding | None:
     """`fallback` stands for code that is in no file of the user's, such as the backward of `--call`."""
     describe, wanted = _KINDS[fault.kind]
+    wanted = wanted or calling(fault.facts.get("operation", ""))
     made = fault.links.get("made", [])
     sites = (site_at(project, place, wanted) for place in (*fault.stack, *made, fallback))
     site = next((site for site in sites if site is not None), None)
@@ -117,16 +118,29 @@ def _non_tensor(seen: _Seen) -> Finding:
     return finding.propose(*fixes.tensor_again(value, is_method, seen.facts))
 
 
+def _is_tested_itself(site: Site) -> bool:
+    """Unlike in `max(a, b)` or `a in b`, where something inside takes the truth of a tensor."""
+    node = site.node
+    if isinstance(node, ast.Compare):
+        return len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn)
+    if isinstance(node, ast.Call):
+        return isinstance(node.func, ast.Attribute) and node.func.attr in ("isnan", "isinf", "isfinite")
+    return isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
+
+
 def _read(seen: _Seen) -> Finding:
     site, how = seen.site, seen.facts["how"]
     subject: Site | None = None
     if how == "bool":
-        subject = site if isinstance(site.node, ast.expr) and not isinstance(site.node, ast.BoolOp) else None
+        subject = site if _is_tested_itself(site) else None
+    elif how == "format" and isinstance(site.node, ast.FormattedValue | ast.JoinedStr):
+        fields = [node.value for node in ast.walk(site.node) if isinstance(node, ast.FormattedValue)]
+        subject = site.at(fields[0]) if len(fields) == 1 else None
     elif how == "index" and isinstance(site.node, ast.Subscript):
         subject = site.at(site.node.value)
     elif calling("item", "numpy")(site.node):
         subject = rewrites.receiver(site)
-    elif calling("float", "int", "array", "asarray")(site.node):
+    elif calling("float", "int", "isnan", "isinf", "isfinite")(site.node):
         subject = rewrites.argument(site, 0)
     problems = {"index": "is a scalar, and has no element to index", "numpy": "requires grad"}
     problem = problems.get(how) or f"has {_holds(seen)}, not one"
@@ -136,9 +150,18 @@ def _read(seen: _Seen) -> Finding:
     return finding.propose(*fixes.valid_read(site, subject, seen.facts))
 
 
+def _has_switch(node: ast.AST) -> bool:
+    return any(keyword.arg in ("inplace", "max_norm") for keyword in getattr(node, "keywords", ()))
+
+
+def _is_comparison(node: ast.AST) -> bool:
+    callee = getattr(getattr(node, "func", None), "attr", "")
+    return callee.endswith(("_loss", "_entropy", "_logits")) or isinstance(getattr(node, "op", 0), ast.Sub)
+
+
 def _at_the_write(seen: _Seen) -> tuple[Site, Site | None]:
     """Moves the finding to what should be underlined. Gives the code that wrote, and the layer that asked."""
-    write, layer = seen.site, seen.link("layer")
+    write, layer = seen.site, seen.link("layer", _has_switch)
     if layer is not None and seen.facts.get("in_container"):
         seen.site = layer
     elif isinstance(write.node, ast.Subscript):
@@ -152,7 +175,8 @@ def _with_write(seen: _Seen, finding: Finding, write: Site, layer: Site | None) 
 
 
 def _overwritten(seen: _Seen) -> Finding:
-    savers, backward = seen.links("saved"), seen.link("backward", _BACKWARD)
+    saving = calling(*(save["operation"] for save in seen.facts["saves"]))
+    savers, backward = seen.links("saved", saving), seen.link("backward", _BACKWARD)
     write, layer = _at_the_write(seen)
     is_result, is_step = seen.facts.get("is_result"), seen.facts.get("operation") == "step"
     saver = seen.at(savers[0]) if savers else "an earlier operation"
@@ -163,7 +187,7 @@ def _overwritten(seen: _Seen) -> Finding:
             f"{seen.site.quoted(40)} changes weights that {saver} saved for a backward that comes later."
         )
     else:
-        what = "the result" if is_result else "an input"
+        what = "the result" if is_result else "an input" if savers else "a tensor"
         message = f"{seen.site.quoted(40)} overwrites {what} that {saver} saved for backward."
     finding = seen.finding("inplace-modifies-saved", message)
     for site, save in zip(savers, seen.facts.get("saves", ()), strict=False):
@@ -286,7 +310,7 @@ _KINDS: dict[str, tuple[Callable[[_Seen], Finding], Wanted | None]] = {
     "twice": (_twice, _BACKWARD),
     "detached": (_detached, _BACKWARD),
     "loss-input": (_loss_input, calling("kl_div", "binary_cross_entropy")),
-    "broadcast": (_broadcast, None),
+    "broadcast": (_broadcast, _is_comparison),
     "non-finite": (_non_finite, None),
     "no-gradient": (_no_gradient, None),
     "backward-fails": (_backward_fails, _BACKWARD),

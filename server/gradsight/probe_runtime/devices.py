@@ -130,7 +130,7 @@ class StandIn:
             return torch.Tensor.clone, args[:1], {}
         if name == "record_stream":
             return lambda *_: None, args, {}
-        if name == "is_cuda" and self.is_moved(args[0]) and places.is_users(sys._getframe(2)):
+        if name == "is_cuda" and self.is_moved(args[0]) and _is_asked_by_the_user():
             return lambda _: True, args, {}
         return function, args, keywords
 
@@ -154,6 +154,13 @@ class StandIn:
             and not self.is_moved(tensor)
         )
         return self.mark(result.clone() if is_first else result)
+
+
+def _is_asked_by_the_user() -> bool:
+    outside = (
+        frame for frame in places.frames(sys._getframe(2)) if frame.f_code.co_name != "__torch_function__"
+    )
+    return places.is_users(next(outside))
 
 
 _REWRITTEN = {"cuda", "to", "type", "cpu", "pin_memory", "record_stream", "is_cuda", "_parse_to", "device"}

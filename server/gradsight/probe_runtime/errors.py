@@ -76,8 +76,8 @@ def of_backward(run: Training, call: Call, error: str) -> None:
         place, steps = shared.freed_by if shared and shared.freed_by else (None, run.steps)
         links = {"shared": shared and shared.place, "freed": place}
         return send("twice", 0, links, stepped_since=run.steps > steps, carried=_carried())
-    if ERROR in error:  # of a tensor that was saved under other hooks than the probe's
-        return send("overwritten", saves=[], savers=0)
+    if ERROR in error:
+        return run.saves.report_unseen(error, call.stack)
     is_of_the_set_up = any(words in error for words in ("memory", "CUDA", "cuDNN", "CUBLAS", "NCCL", "gloo"))
     return None if is_of_the_set_up else send("backward-fails")
 
@@ -99,8 +99,15 @@ def _carried() -> list[tuple[str, str]]:
     return found
 
 
-def of_missing_backward(error: AttributeError, stack: list[Place]) -> None:
-    if "has no attribute 'backward'" not in str(error) or not stack:
+def of_uncaught(run: Training, error: BaseException, stack: list[Place]) -> None:
+    """The errors that are raised before any mode is asked, or inside a transform."""
+    if str(error).startswith(ERROR) and str(error) != run.saves.reported:
+        run.saves.report_unseen(str(error), stack)
+    if isinstance(error, IndexError) and "invalid index of a 0-dim tensor" in str(error) and stack:
+        places.send_fault("read", [*stack], str(error), how="index")
+    if not (
+        isinstance(error, AttributeError) and "object has no attribute 'backward'" in str(error) and stack
+    ):
         return
     value: Any = getattr(error, "obj", None)
     items = (

@@ -98,8 +98,10 @@ class Overlay:
             if not parent.is_folder:
                 if parent.status is not None:
                     raise failure(errno.ENOTDIR, name)
+                if ".." in (part, *todo):
+                    raise failure(errno.ENOENT, name)
                 path = os.path.join(parent.path, part, *reversed(todo))
-                return Entry(os.path.normpath(path), None, None, self.is_direct(path), has_parent=False)
+                return Entry(path, None, None, self.is_direct(path), has_parent=False)
             if part == "..":
                 is_plain = is_plain and parent.lower is not None
                 trail[1:] = trail[1:-1]

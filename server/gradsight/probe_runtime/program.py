@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 import asyncio
 import builtins
+import functools
 import importlib.machinery
 import importlib.util
+import linecache
 import multiprocessing
 import os
 import runpy
@@ -35,7 +37,7 @@ def run(request: dict[str, Any], training: Training) -> NoReturn:
     sys.path += request["import_roots"]
     sys.modules["__main__"] = main = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
-    threading.excepthook = _thread_crashed
+    threading.excepthook = functools.partial(_thread_crashed, training)
     try:
         if module:
             _announce(module, is_run=not call)
@@ -50,7 +52,7 @@ def run(request: dict[str, Any], training: Training) -> NoReturn:
         if os.getpid() != first_process:
             raise
         if not isinstance(error, SystemExit) or error.code not in (None, 0):
-            _crashed(error)
+            _crashed(training, error)
     if os.getpid() != first_process:
         sys.exit()
     training.conclude()
@@ -98,10 +100,11 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
             error = error.__cause__ or error.__context__
 
 
-def _thread_crashed(crash: Any) -> None:
-    traceback.print_exception(crash.exc_type, crash.exc_value, crash.exc_traceback)
+def _thread_crashed(training: Training, crash: Any) -> None:
     if isinstance(crash.exc_value, RuntimeError) and places.of_traceback(crash.exc_traceback):
-        _crashed(crash.exc_value)
+        _crashed(training, crash.exc_value)
+    elif not isinstance(crash.exc_value, SystemExit):
+        _print_traceback(crash.exc_value)
 
 
 def _print_traceback(error: BaseException) -> None:
@@ -110,22 +113,24 @@ def _print_traceback(error: BaseException) -> None:
     shown = traceback.TracebackException.from_exception(error)
     shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(ours)]
     with suppress(Exception):  # the program may have closed or replaced the stream
-        sys.stderr.write("".join(shown.format()))
+        # Under another heading, so that nobody takes it for a crash of gradsight's.
+        sys.stderr.write("".join(shown.format()).replace("Traceback (most", "The program failed (most"))
 
 
-def _crashed(error: BaseException) -> NoReturn:
+def _crashed(training: Training, error: BaseException) -> NoReturn:
     stack = places.of_traceback(error.__traceback__)
     message = str(error)
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         stack, message = [(error.filename, error.lineno, error.lineno, None, None)], error.msg
+    if isinstance(error, AssertionError) and stack and not message:
+        message = linecache.getline(*stack[0][:2]).strip()
     if not isinstance(error, SystemExit):
         _print_traceback(error)
     for cause in _causes(error):
-        if isinstance(cause, AttributeError):
-            errors.of_missing_backward(cause, places.of_traceback(cause.__traceback__))
+        errors.of_uncaught(training, cause, places.of_traceback(cause.__traceback__))
     places.send_lines()
     types = [kind.__name__ for kind in type(error).__mro__]
-    chain = "\n".join(str(cause) for cause in _causes(error))
+    chain = "\n".join([message, *map(str, _causes(error))])
     channel.end("crashed", error={"types": types, "message": message, "stack": stack, "chain": chain})
 
 

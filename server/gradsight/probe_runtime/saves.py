@@ -5,6 +5,7 @@ Hooks on saved tensors turn torch's own version check off, so the same check is 
 
 from __future__ import annotations
 
+import re
 import sys
 import weakref
 from typing import Any
@@ -77,9 +78,10 @@ class Saves:
     def __init__(self, modules: ByIdentity) -> None:
         self.modules = modules
         self.intact: dict[int, list[Any]] = {}  # weak references, by storage
-        self.last_write: dict[int, Operation] = {}
+        self.last_write: dict[Any, Operation] = {}  # by storage, and by shape and version
         self.damaged: list[Saved] | None = None  # a list while a backward runs
         self._count = 0
+        self.reported = ""
 
     def add(self, tensor: torch.Tensor, operation: Operation) -> Saved:
         saved = Saved(tensor, operation)
@@ -109,7 +111,7 @@ class Saves:
 
     def blame(self, tensor: torch.Tensor, operation: Operation, is_step: bool) -> None:
         key = storage_key(tensor)
-        self.last_write[key] = operation
+        self.last_write[key] = self.last_write[str(list(tensor.shape)), tensor._version] = operation
         write, left = None, []
         for reference in self.intact.pop(key, ()):
             saved = reference()
@@ -122,6 +124,15 @@ class Saves:
             saved.names = [] if is_step else _names_of(saved)
         if left:
             self.intact[key] = left
+
+    def report_unseen(self, error: str, backward: list[Place]) -> None:
+        """Torch's own error, for a tensor that was not saved under these hooks. It gives shape and version."""
+        found = re.search(r"(\[[\d, ]*\])\].* is at version (\d+)", error)
+        write = self.last_write.get((found[1], int(found[2]))) if found else None
+        at: list[Any] = [write.place, *backward] if write else backward
+        self.reported = error
+        facts = {"operation": write and write.name, "variables": {}, "in_backward": True}
+        places.send_fault("overwritten", at, error, {"backward": backward[:1]}, saves=[], savers=0, **facts)
 
     def report(self, damaged: list[Saved], backward: list[Place]) -> RuntimeError:
         """Sends a fault for each place that wrote, and gives the error that torch would have raised."""
@@ -136,6 +147,7 @@ class Saves:
             by_write.setdefault(write and (*write.stack[:1], write.layer), []).append(saved)
         for group in list(by_write.values())[:MAX_WRITES]:
             self._send(group, error, backward)
+        self.reported = error
         return RuntimeError(error)
 
     def _send(self, group: list[Saved], error: str, backward: list[Place]) -> None:

@@ -213,11 +213,16 @@ class Tracer(TorchFunctionMode):
 
 
 def _note_derivative(run: Training, operation: Operation, gradients: Any, _: Any) -> None:
-    with torch._C.DisableTorchFunction():
-        for gradient in gradients:
-            if len(run.derivatives) < MAX_DERIVATIVES and has_values(gradient):
-                if not torch._C._functorch.is_legacy_batchedtensor(gradient):
-                    run.derivatives.append((operation, gradient.detach().sum(dtype=torch.float32)))
+    if not run.is_accumulating or len(run.derivatives) > MAX_DERIVATIVES:
+        return
+    try:
+        with torch._C.DisableTorchFunction():
+            sums = [
+                gradient.detach().sum(dtype=torch.float32) for gradient in gradients if has_values(gradient)
+            ]
+            run.derivatives += [(operation, total) for total in sums]
+    except Exception:
+        channel.own_error()
 
 
 class _Engine:
@@ -270,9 +275,18 @@ def install(stand_in: StandIn | None, device: str, extra_seconds: float) -> Trai
     variable: Any = torch.autograd.Variable
     variable._execution_engine = _Engine(variable._execution_engine)
     _give_way_to_transforms()
+    if "handle_torch_function" not in torch.autograd.backward.__code__.co_names:
+        wrap(torch.autograd, "backward", _shown_to_modes)
     wrap(torch, "compile", _eagerly)
     Tracer(run, stand_in).start()
     return run
+
+
+def _shown_to_modes(backward: Function, /, *args: Any, **keywords: Any) -> Any:
+    """Older releases run `autograd.backward` without asking the modes."""
+    if torch._C._len_torch_function_stack():
+        return torch.overrides.handle_torch_function(torch.autograd.backward, (), *args, **keywords)
+    return backward(*args, **keywords)
 
 
 def _give_way_to_transforms() -> None:

@@ -72,6 +72,7 @@ class Training:
         self.backwards = self.steps = self.stepping = 0
         self.may_stop = True
         self.has_had_optimizer = False
+        self.is_accumulating = False  # whether the latest backward goes into `.grad`
         self.derivatives: list[tuple[Operation, Any]] = []  # sums, in the order of the backward
         self.unused: dict[Place | None, None] = {}  # places that made a scalar with a graph
         self._reached: set[Place | None] = set()
@@ -94,6 +95,7 @@ class Training:
         except Exception:
             channel.own_error()
         damaged = self.saves.damaged = []
+        self.is_accumulating = function != "grad"
         try:
             result = original(*args, **keywords)
         except Exception as error:
@@ -283,7 +285,7 @@ class Training:
     ) -> None:
         self._has_seen_non_finite = True
         facts = {"subject": subject, "names": names, "value": value, "backward": number}
-        place = first.place if first else None
+        place, facts["operation"] = (first.place, first.name) if first else (None, "")
         at = [place, *call.stack]
         places.send_fault(
             "non-finite", at, "", {"backward": call.place}, origin=origin if place else "", **facts
