@@ -86,7 +86,8 @@ def test_a_write_inside_a_transform_is_named(tmp_path, alone):
 
 FIXABLE = {
     "loss = F.cross_entropy(model(x), y, reduction='none')\nloss.backward()\n": "loss.mean().backward()",
-    "out = model(x).tanh()\nout += 1\nout.sum().backward()\n": ".tanh().clone()",
+    "out = model(x).tanh()\nout += 1\nout.sum().backward()\n": "out = out + 1",
+    "out = alias = model(x).tanh()\nout += 1\n(out + alias).sum().backward()\n": ".tanh().clone()",
     "h = x * 1\nout = model(h)\nh[0] = 0\nout.sum().backward()\n": "model(h.clone())",
     "net = nn.Sequential(nn.ReLU(), nn.Dropout(0.5, inplace=True))\nnet(model(x)).sum().backward()\n": (
         "nn.Dropout(0.5))"

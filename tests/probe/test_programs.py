@@ -29,6 +29,12 @@ def test_a_call_adds_the_backward(tmp_path):
     probe(tmp_path, BLOCK.replace("out += x", "out = out + x"), IMPORTS, call=CALL).assert_passes()
 
 
+def test_a_fault_in_the_call_itself_is_not_blamed_on_the_file(tmp_path):
+    code = BLOCK.replace("out += x", "return out")
+    (seen,) = probe(tmp_path, code, IMPORTS, call=CALL + ".add_(1)").result.findings
+    assert "in the probed call" in seen.finding.message and seen.fixes == []
+
+
 def test_an_input_of_a_call_may_be_plain_data(tmp_path):
     code = BLOCK.replace("out += x", "mask.numpy()")
     probe(tmp_path, code, IMPORTS, call=CALL[:-1] + ", torch.ones(2))").assert_passes()

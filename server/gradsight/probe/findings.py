@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable
+from itertools import chain
 
 from gradsight.probe import fixes
 from gradsight.probe.places import Wanted, calling, is_write, site_at
@@ -62,17 +63,31 @@ def finding_of(project: Project, fault: Fault, fallback: Place) -> Finding | Non
     """`fallback` stands for code that is in no file of the user's, such as the backward of `--call`."""
     describe, wanted = _KINDS[fault.kind]
     wanted = wanted or calling(fault.facts.get("operation", ""))
-    made = fault.links.get("made", [])
-    sites = (site_at(project, place, wanted) for place in (*fault.stack, *made, fallback))
+    sites = (site_at(project, place, wanted) for place in (*fault.stack, *fault.links.get("returned", ())))
     site = next((site for site in sites if site is not None), None)
     if site is None:
-        return None
+        return _in_no_file(project, fault, fallback)
     seen = _Seen(project, fault, site)
     # Where a framework calls backward, the line that started it all is of little help.
     returned = None if _BACKWARD(site.node) else seen.link("returned")
     if returned is not None and isinstance(returned.node, ast.expr):
         seen.site = seen.returned = returned
     return describe(seen).link(site if seen.returned else None, "its backward runs from here")
+
+
+def _in_no_file(project: Project, fault: Fault, fallback: Place) -> Finding | None:
+    """A fault in the expression of `--call`, or in a library's own thread, shown where it has a link."""
+    sites = (site_at(project, place) for place in (*chain(*fault.links.values()), fallback))
+    site = next((site for site in sites if site is not None), None)
+    if site is None:
+        return None
+    seen = _Seen(project, fault, site)
+    finding = _KINDS[fault.kind][0](seen)
+    finding.proposals = []
+    if fault.error:
+        cause = "The fault is in the probed call or in a library, and not on this line."
+        finding.message = seen.finding(finding.rule, cause).message
+    return finding
 
 
 def _holds(seen: _Seen) -> str:

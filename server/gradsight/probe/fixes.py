@@ -1,7 +1,7 @@
 """Fixes for a fault that only the probe found, from what the run saw.
 
-The analysis cannot see such a fault, nor therefore whether an alias relies on a write. So only a copy for
-the operation that saves counts as safe: it leaves every write as it is.
+The analysis cannot see such a fault, nor therefore whether an alias relies on a write. So taking a write
+away is safe only where no alias can exist. A copy for the operation that saves always is.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import ast
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from gradsight.probe.places import calling
 from gradsight.probe.report import Json
@@ -183,15 +184,32 @@ def _is_used_later(statement: Site, variable: ast.expr) -> bool:
 def spare_the_saved(write: Site, layer: Site | None, savers: list[Site], facts: Json) -> Iterator[Fix]:
     written = _written(write)
     saved = [_saved_code(site, save, written) for site, save in zip(savers, facts["saves"], strict=False)]
-    if saved and all(saved) and len(saved) == facts["savers"]:
+    is_spared = bool(saved) and all(saved) and len(saved) == facts["savers"]
+    # In `m[i] = f(m[i])` a copy of `m` would be saved and overwritten just the same.
+    is_circular = isinstance(write.node, ast.Subscript) and any(
+        s.statement is write.statement for s in savers
+    )
+    rewritten = [] if is_circular else list(_out_of_place(write, layer, facts))
+    if is_spared and saved == [savers[:1]] and _has_no_alias(write, written, savers[0]):
+        yield from (replace(fix, safe=True) for fix in rewritten)
+        rewritten = []
+    if is_spared:
         sites = dict.fromkeys(site for sites in saved for site in sites)
         edits = tuple(edit for site in sites for edit in rewrites.suffixed(site, ".clone()"))
         yield Fix(f"Copy {saved[0][0].quoted(30)} with `.clone()`", edits, safe=True)
-    # In `m[i] = f(m[i])` a copy of `m` would be saved and overwritten just the same.
-    if not (
-        isinstance(write.node, ast.Subscript) and any(site.statement is write.statement for site in savers)
-    ):
-        yield from _out_of_place(write, layer, facts)
+    yield from rewritten
+
+
+def _has_no_alias(write: Site, written: ast.expr | None, saver: Site) -> bool:
+    """Whether the statement just before the write gave the saver's fresh result its only name."""
+    made, block = saver.statement, rewrites.siblings(rewrites.statement_of(write))
+    return (
+        isinstance(written, ast.Name)
+        and isinstance(made, ast.Assign)
+        and made.value is saver.node
+        and [ast.unparse(target) for target in made.targets] == [written.id]
+        and (made, write.statement) in pairwise(block)
+    )
 
 
 def later_step(write: Site, backward: Site | None) -> Fix | None:

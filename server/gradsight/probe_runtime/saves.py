@@ -126,12 +126,12 @@ class Saves:
             self.intact[key] = left
 
     def report_unseen(self, error: str, backward: list[Place]) -> None:
-        """Torch's own error, for a tensor that was not saved under these hooks. It gives shape and version."""
+        """Torch's own error, for a tensor that was not saved under these hooks, by shape and version."""
         found = re.search(r"(\[[\d, ]*\])\].* is at version (\d+)", error)
         write = self.last_write.get((found[1], int(found[2]))) if found else None
         at: list[Any] = [write.place, *backward] if write else backward
         self.reported = error
-        facts = {"operation": write and write.name, "variables": {}, "in_backward": True}
+        facts: dict[str, Any] = {"operation": write and write.name, "variables": {}, "in_backward": True}
         places.send_fault("overwritten", at, error, {"backward": backward[:1]}, saves=[], savers=0, **facts)
 
     def report(self, damaged: list[Saved], backward: list[Place]) -> RuntimeError:

@@ -3,7 +3,8 @@
 PyTorch raises nothing, and one step later every weight that the gradient reached is NaN. The finding is at
 the operation where such a value first appears: a `log` or `sqrt` of zero, a division, an overflow, or the
 first layer that gets it from the data. Gradients are looked at when the optimizer uses them, so the early
-overflows that `GradScaler` skips do not count.
+overflows that `GradScaler` skips do not count. Under `detect_anomaly`, PyTorch raises
+"returned nan values in its … output".
 
 Wrong:
 
