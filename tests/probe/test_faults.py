@@ -10,6 +10,7 @@ from probing import STEP, Probed, probe
 from gradsight.probe import result
 from gradsight.rules.catalog import PROBE_RULES
 from gradsight.source.text import apply_edits
+from harness import IMPORTS
 
 CASES = Path(__file__).parents[2] / "fixtures" / "cases"
 HEADER = re.compile(r"^# (raises|replicas): (.+)$", re.M)
@@ -133,6 +134,11 @@ def test_an_error_that_the_program_handles_is_no_fault(tmp_path):
 def test_a_swallowed_error_that_prevents_all_training_is_a_fault(tmp_path):
     code = "while True:\n    try:\n        model(x).backward()\n    except Exception:\n        continue\n"
     assert probe(tmp_path, code).summary == [("non-scalar-backward", "model(x).backward()")]
+
+
+def test_a_crash_in_the_last_backward_before_the_stop_is_a_fault(tmp_path):
+    code = "for size in (1, 1, 1, 2):\n    eval('nn.Linear(4, size)')(x[0]).backward()\n"
+    assert probe(tmp_path, code, IMPORTS + "x = torch.ones(1, 4)\n").verdict == "failed"
 
 
 def test_training_in_a_thread_or_a_child_process_is_traced(tmp_path):

@@ -52,6 +52,11 @@ WRONG = {
         "non-finite-value",
         "result of `(model(x) - 9).log()`",
     ),
+    "a loss that the program rejects": (
+        "loss = (model(x) - 9).sqrt().mean()\nassert loss.isfinite()\nloss.backward()",
+        "non-finite-value",
+        "NaN before backward 1",
+    ),
     "bad data": ("model(x * float('nan')).mean().backward()", "non-finite-value", "already gets"),
     "a dropped branch": (
         "out = model(x) - 9\ntorch.where(out > 0, out.sqrt(), out).mean().backward()",
@@ -158,6 +163,13 @@ CORRECT = {
         curve = torch.func.hessian(lambda a: model(a).exp().sum().sqrt())(x[0])
         (each["weight"].pow(2).mean() + each["bias"].mean() + curve.mean()).backward()
         """
+    ),
+    "only torch.func": loop(
+        "model.weight.grad = torch.func.grad(lambda w: F.cross_entropy(x @ w.T, y))(model.weight.detach())",
+        "model.bias.requires_grad = False",
+    ),
+    "a batch that the program skips": loop(
+        f"loss = {CE} / step\nif not loss.isfinite():\n    continue\nloss.backward()"
     ),
     "double backward": loop(
         """

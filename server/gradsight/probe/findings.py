@@ -289,15 +289,17 @@ def _listed(names: list[str]) -> str:
 def _non_finite(seen: _Seen) -> Finding:
     facts, backward = seen.facts, seen.link("backward", _BACKWARD)
     subject = f"the gradient of {_listed(facts['names'])}" if facts["names"] else facts["subject"]
+    when = "before" if facts["is_read"] else "at"
     origins = {
         "makes": f" It first appears in the result of {seen.site.quoted(40)}.",
         "receives": f" {seen.site.quoted(40)} already gets such values as its input.",
         "derivative": f" It first appears in the derivative of {seen.site.quoted(40)}.",
     }
-    message = (
-        f"{subject} is {facts['value']} at backward {facts['backward']}.{origins.get(facts['origin'], '')}"
+    message = f"{subject} is {facts['value']} {when} backward {facts['backward']}."
+    message += origins.get(facts["origin"], "")
+    return seen.finding("non-finite-value", message).link(
+        backward, "it is read here" if facts["is_read"] else "the backward"
     )
-    return seen.finding("non-finite-value", message).link(backward, "the backward")
 
 
 def _no_gradient(seen: _Seen) -> Finding:

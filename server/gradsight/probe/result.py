@@ -132,7 +132,9 @@ def _causes(findings: list[Finding]) -> list[Finding]:
 def _counts(fault: Fault, report: Report) -> bool:
     """An error may be caught on purpose. It counts if it ended the program, or kept it from training."""
     if not fault.error:
-        return True
+        # A NaN that the program looked for is its own affair, if it then trains on.
+        has_given_up = report.error is not None or not report.backwards
+        return not fault.facts.get("is_read") or (has_given_up and fault.facts["backward"] > report.backwards)
     if report.error is not None and fault.error in report.error.chain:
         last = next(other for other in reversed(report.faults) if other.error == fault.error)
         return fault is last or fault.kind == "overwritten"  # which names every write at once

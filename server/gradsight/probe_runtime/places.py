@@ -15,6 +15,7 @@ Place = Tuple[str, int, int, Optional[int], Optional[int]]
 
 _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.abspath(__file__)) + os.sep)
 _INSTALLED = (os.sep + "site-packages" + os.sep, os.sep + "dist-packages" + os.sep)
+_LAUNCHERS = ("torch", "accelerate", "deepspeed", "lightning", "pytest")
 _users: list[str] = []  # the program may itself be installed
 _paths: dict[str, str] = {}  # empty for a library
 _places: dict[tuple[int, int], tuple[Place, CodeType]] = {}
@@ -23,6 +24,8 @@ _unsent: list[Place] = []
 
 def count_as_users(script: str | None, module: str | None) -> None:
     name = module.partition(".")[0] if module else None
+    if name in _LAUNCHERS:
+        return
     _users.extend(
         [script] if script else [f"{folder}{name}{end}" for folder in _INSTALLED for end in (os.sep, ".py")]
     )

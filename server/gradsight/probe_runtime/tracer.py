@@ -24,6 +24,7 @@ _ASKS_ONLY = set(
     "data_ptr untyped_storage storage_offset get_device __len__ __hash__ __set__ __repr__ _set_grad_enabled "
     "device _parse_to _has_compatible_shallow_copy_type register_hook retain_grad".split()
 )
+_TESTS = {"item", "__float__", "isnan", "isinf", "isfinite"}
 _OPERATORS = "add sub mul div truediv floordiv pow mod and or xor lshift rshift matmul".split()
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 # These, or their derivatives, turn finite numbers into others.
@@ -164,6 +165,8 @@ class Tracer(TorchFunctionMode):
             keys = [storage_key(output) for output in outputs]
             for saved in packed:
                 saved.is_result, saved.is_direct = saved.key in keys, is_one or saved.key not in keys
+        if operation.name in _TESTS and args and args[0].grad_fn is not None and args[0].numel() == 1:
+            self.run.look_at_read(args[0])
         if self.stand_in is not None:
             self.stand_in.follow(operation.name, args, outputs)
         for output in outputs:

@@ -70,6 +70,7 @@ class Training:
         self.optimizers = ByIdentity()  # to the number of steps
         self.saves, self.losses = Saves(self.modules), Losses()
         self.backwards = self.steps = self.stepping = 0
+        self._failures = 0  # of backward calls, in a row
         self.may_stop = True
         self.has_had_optimizer = False
         self.is_accumulating = False  # whether the latest backward goes into `.grad`
@@ -87,8 +88,10 @@ class Training:
         self._has_seen_non_finite = False
 
     def backward(self, function: str, original: Function, args: Any, keywords: dict[str, Any]) -> Any:
-        if self.saves.damaged is not None or torch._C._functorch.peek_interpreter_stack() is not None:
-            return original(*args, **keywords)  # inside another backward, or a transform
+        if self.saves.damaged is not None:
+            return original(*args, **keywords)  # inside another backward
+        if torch._C._functorch.peek_interpreter_stack() is not None:
+            return self._inside_transform(original(*args, **keywords))
         call, nodes = Call(function, args, keywords), []
         try:
             nodes = self._before(call)
@@ -101,15 +104,15 @@ class Training:
         except Exception as error:
             if not damaged:
                 self._explain(call, error)
-                self._count(call)
+                self._count_failure(call, error)
                 raise
         finally:
             self.saves.damaged = None
         if damaged:
             failure = self.saves.report(damaged, call.stack)
-            self._count(call)
+            self._count_failure(call, failure)
             raise failure
-        self.backwards += 1
+        self.backwards, self._failures = self.backwards + 1, 0
         try:
             for gradient in result if isinstance(result, tuple) and not call.creates_graph else ():
                 if gradient is not None:
@@ -119,6 +122,25 @@ class Training:
             channel.own_error()
         self._count(call)
         return result
+
+    def _inside_transform(self, result: Any) -> Any:
+        """`torch.func.grad` hides its tensors, but may be all the backward that a program has."""
+        place = places.here(sys._getframe())
+        self.backwards += 1
+        self._since_step[place] += 1
+        self._tell()
+        if self._since_step[place] >= BACKWARDS_WITHOUT_STEP:
+            self._seen_enough()
+        return result
+
+    def _count_failure(self, call: Call, error: Exception) -> None:
+        """A loop that swallows every error would never end."""
+        self._failures += 1
+        if self._failures >= BACKWARDS_WITHOUT_OPTIMIZER:
+            types, text = [type(error).__name__], str(error)
+            channel.end(
+                "crashed", error={"types": types, "message": text, "stack": call.stack, "chain": text}
+            )
 
     def _explain(self, call: Call, error: Exception) -> None:
         try:
@@ -133,7 +155,7 @@ class Training:
                 is_argument = gradient is None or call.function != "backward"
                 self.losses.observe_root(root, call.place, self.origins.get(root), is_argument)
             if gradient is None and call.trains and not self._has_seen_non_finite:
-                self._check_loss(root, call, nodes)
+                self._check_loss(root, call.stack, nodes)
             if root.device.type != self.device and not root.is_meta:
                 channel.note(
                     f"The program kept its loss on the {root.device.type}, though {self.device} was there."
@@ -244,7 +266,14 @@ class Training:
         if getattr(optimizer, "found_inf", None) is None:  # a fused step skips by itself what overflowed
             self._check_gradients(with_gradient)
 
-    def _check_loss(self, root: torch.Tensor, call: Call, nodes: list[Any]) -> None:
+    def look_at_read(self, scalar: torch.Tensor) -> None:
+        """A program that tests its loss for NaN may give up before any backward."""
+        if _non_finite(scalar) and self.losses.is_new("read", self._has_seen_non_finite):
+            self._check_loss(scalar, places.stack(sys._getframe()), walk([scalar.grad_fn]), is_read=True)
+
+    def _check_loss(
+        self, root: torch.Tensor, stack: list[Place], nodes: list[Any], is_read: bool = False
+    ) -> None:
         value = _non_finite(root)
         if not value:
             return
@@ -257,7 +286,8 @@ class Training:
             if _non_finite(s.tensor) == "NaN"
         ]
         first, how = min([*received, *made], key=lambda pair: pair[0].number, default=(None, ""))
-        self._send_non_finite(first, how, call, "the loss", [], value, self.backwards + 1)
+        facts = {"subject": "the loss", "names": [], "value": value, "backward": self.backwards + 1}
+        self._send_non_finite(first, how, stack, is_read, facts)
 
     def _check_gradients(self, weights: list[Any]) -> None:
         derivatives, self.derivatives = self.derivatives, []
@@ -270,26 +300,17 @@ class Training:
         if bad := [weight for weight in suspects if _non_finite(weight.grad)]:
             first = next((operation for operation, total in derivatives if _non_finite(total)), None)
             names = [name for name, _ in filter(None, map(self._names().get, map(id, bad)))]
-            origin, value = "derivative" if first else "", _non_finite(bad[0].grad)
-            self._send_non_finite(first, origin, self._last, "a gradient", names, value, self.backwards)
+            value = _non_finite(bad[0].grad)
+            facts = {"subject": "a gradient", "names": names, "value": value, "backward": self.backwards}
+            self._send_non_finite(first, "derivative", self._last.stack, False, facts)
 
     def _send_non_finite(
-        self,
-        first: Operation | None,
-        origin: str,
-        call: Call,
-        subject: str,
-        names: Any,
-        value: str,
-        number: int,
+        self, first: Operation | None, origin: str, stack: list[Place], is_read: bool, facts: dict[str, Any]
     ) -> None:
-        self._has_seen_non_finite = True
-        facts = {"subject": subject, "names": names, "value": value, "backward": number}
-        place, facts["operation"] = (first.place, first.name) if first else (None, "")
-        at = [place, *call.stack]
-        places.send_fault(
-            "non-finite", at, "", {"backward": call.place}, origin=origin if place else "", **facts
-        )
+        self._has_seen_non_finite |= not is_read
+        place, operation = (first.place, first.name) if first else (None, "")
+        facts.update(operation=operation, origin=origin if place else "", is_read=is_read)
+        places.send_fault("non-finite", [place, *stack], "", {"backward": stack[:1]}, **facts)
 
     def _names(self) -> dict[int, tuple[str, Place | None]]:
         """For each parameter its longest name, and where its own module is made."""
