@@ -152,6 +152,13 @@ def test_training_in_a_thread_or_a_child_process_is_traced(tmp_path):
         ]
 
 
+def test_a_fault_behind_a_launcher_is_found(workspace):
+    workspace.write("worker.py", "nn.Linear(1, 2)(torch.ones(1)).backward()\n")
+    code = "import subprocess, sys\nsubprocess.run([sys.executable, 'worker.py'], check=True)\n"
+    (finding,) = probe(workspace.root, code).findings
+    assert (finding.rule, finding.span.path.name) == ("non-scalar-backward", "worker.py")
+
+
 def test_a_backward_inside_a_framework_is_reported_at_the_loss(workspace):
     workspace.write("site-packages/framework.py", "def fit(step):\n    (step() / 2).backward()\n")
     code = "import sys\nsys.path.append('site-packages')\nimport framework\n"

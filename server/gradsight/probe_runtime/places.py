@@ -20,6 +20,7 @@ _users: list[str] = []  # the program may itself be installed
 _paths: dict[str, str] = {}  # empty for a library
 _places: dict[tuple[int, int], tuple[Place, CodeType]] = {}
 _unsent: list[Place] = []
+latest_error = ""  # that a fault was sent for
 
 
 def count_as_users(script: str | None, module: str | None) -> None:
@@ -103,8 +104,10 @@ def send_lines() -> None:
 
 def send_fault(kind: str, at: list[Place | None], error: str = "", links: Any = (), **facts: Any) -> None:
     """`links` has a place, None or a list of places for each role."""
+    global latest_error
     listed = {role: place if isinstance(place, list) else [place] for role, place in dict(links).items()}
     known = {role: [place for place in found if place] for role, found in listed.items()}
+    latest_error = error or latest_error
     send_lines()
     channel.send(
         "fault", kind=kind, stack=[place for place in at if place], error=error, links=known, facts=facts

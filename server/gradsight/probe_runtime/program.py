@@ -22,6 +22,7 @@ from typing import Any, Iterator, NoReturn
 import torch
 
 from . import channel, errors, places
+from .patching import Function, wrap
 from .saves import ERROR
 from .training import Training
 
@@ -57,6 +58,17 @@ def run(request: dict[str, Any], training: Training) -> NoReturn:
         sys.exit()
     training.conclude()
     channel.end("finished")
+
+
+def watch_child(training: Training) -> None:
+    """A launcher tells only that its child failed, so a child that dies of a fault says so itself."""
+
+    def hook(original: Function, kind: Any, error: BaseException, traceback: Any) -> None:
+        if str(error) == places.latest_error != "" or "has no attribute 'backward'" in str(error):
+            _crashed(training, error)
+        original(kind, error, traceback)
+
+    wrap(sys, "excepthook", hook)
 
 
 def _announce(module: str, is_run: bool) -> None:

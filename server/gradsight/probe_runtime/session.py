@@ -74,7 +74,13 @@ def join(scratch: str) -> None:
         _guard(scratch, [])
         return
     _guard(scratch, request["direct"])
-    when_imported("torch", lambda _: _trace(request))
+
+    def trace(_: object) -> None:
+        from . import program
+
+        program.watch_child(_trace(request))
+
+    when_imported("torch", trace)
 
 
 def _caches() -> dict[str, list[str]]:
