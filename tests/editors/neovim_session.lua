@@ -90,13 +90,13 @@ function scenarios.cancel(started)
 end
 
 function scenarios.on_save(substitution)
-  wait_for_hint("none")
+  wait_for_findings(1)
   vim.cmd(substitution)
-  seen.hover = hover("loss.backward")
+  seen.hover = hover("loss = ")
   vim.wait(1000)
   seen.before_saving = #vim.diagnostic.get(0)
   vim.cmd.write()
-  seen.code = wait_for_findings(1).code
+  wait_for_findings(0)
 end
 
 vim.lsp.handlers["window/showMessage"] = function(_, shown) table.insert(messages, shown.message) end

@@ -76,8 +76,7 @@ def test_the_command_cancels_with_a_bang(play, tmp_path):
 
 
 def test_on_save_mode(play, tmp_path):
-    write_files(tmp_path, {"train.py": PER_SAMPLE.mended})
-    seen = play("on_save", r"%s/\V.mean().backward/.backward/", CONFIG.replace("onType", "onSave"))
-    assert "not a scalar" in seen["hover"]
-    assert seen["before_saving"] == 0
-    assert seen["code"] == PER_SAMPLE.rule
+    write_files(tmp_path, {"train.py": PER_SAMPLE.program})
+    seen = play("on_save", "%s/none/mean/", CONFIG.replace("onType", "onSave"))
+    assert "reduction: `mean`" in seen["hover"]
+    assert seen["before_saving"] == 1

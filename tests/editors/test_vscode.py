@@ -38,7 +38,7 @@ FILES = {
     f"{PER_SAMPLE.rule}.py": PER_SAMPLE.program,
     f"{RESIDUAL.rule}.py": RESIDUAL.program,
     "broken.py": PER_SAMPLE.program,
-    "sound.py": PER_SAMPLE.mended,
+    "on_save.py": PER_SAMPLE.program,
     "hidden.py": HIDDEN,
     **HIDDEN_DATA,
     "block.py": BLOCK,
@@ -115,23 +115,29 @@ class TestInATrustedFolder:
         window.page.locator(".part.panel").get_by_role("button", name="Hide Panel").click()
 
     def test_on_save_mode_starts_without_a_restart(self, window):
-        window.open("sound.py")
+        window.open("on_save.py")
+        expect(window.squiggles).to_have_count(1)
         expect(window.text).to_contain_text("· none")
         starts = window.log().count("Starting the server")
-        # The hint's going shows that the settings have arrived.
-        window.configure({"gradsight.run": "onSave", "gradsight.inlayHints": False})
+        # The other two show when the settings have taken effect.
+        severity = {PER_SAMPLE.rule: "warning"}
+        window.configure(
+            {"gradsight.run": "onSave", "gradsight.inlayHints": False, "gradsight.severity": severity}
+        )
+        warnings = window.page.locator(".squiggly-warning:visible")
+        expect(warnings).to_have_count(1)
         expect(window.text).not_to_contain_text("· none")
 
-        window.go_to(PER_SAMPLE.mended, ".mean().backward")
-        for _ in ".mean()":
-            window.keys.press("Delete")
-        window.go_to(PER_SAMPLE.program, PER_SAMPLE.wrong)
-        window.hover("not a scalar")
+        window.go_to(PER_SAMPLE.program, 'none"')
+        window.keys.press("ControlOrMeta+d")
+        window.keys.insert_text("mean")
+        window.go_to(PER_SAMPLE.program, PER_SAMPLE.hovered)
+        window.hover("reduction: mean")
         window.page.wait_for_timeout(1000)
-        assert window.squiggles.count() == 0
+        assert warnings.count() == 1
 
         window.save()
-        expect(window.squiggles).to_have_count(1)
+        expect(warnings).to_have_count(0)
         assert window.log().count("Starting the server") == starts
 
     def test_a_notebook_is_one_program(self, window):

@@ -28,6 +28,7 @@ QUIET_SETTINGS = {
     "files.hotExit": "off",
     "git.enabled": False,
     "json.schemaDownload.enable": False,
+    "remote.autoForwardPorts": False,
     "security.workspace.trust.startupPrompt": "never",
     "workbench.reduceMotion": "on",
     "workbench.secondarySideBar.defaultVisibility": "hidden",
