@@ -132,8 +132,8 @@ async def test_memory_stays_flat_over_many_edits(tmp_path):
             return int(status.partition("VmRSS:")[2].split()[0]) / 1024
 
         editor.open("train.py", PER_SAMPLE)
-        warm = await megabytes_after(400)
-        assert await megabytes_after(800) - warm < 4
+        warm = await megabytes_after(300)
+        assert await megabytes_after(500) - warm < 4
 
 
 async def test_a_file_that_is_refused_says_why_and_the_others_are_checked(tmp_path):

@@ -16,7 +16,8 @@ from gradsight.lsp.garbage import Collector
 
 # The analysis recurses thousands of frames deep, and some systems give a thread only 128 KB.
 STACK_BYTES = 128 * 1024 * 1024
-IDLE_SECONDS = 0.3
+# A collection stops every thread, so it waits for a pause in which the user is likely to be reading.
+IDLE_SECONDS = 2.0
 SLEEP_SECONDS = 60.0
 
 T = TypeVar("T")
