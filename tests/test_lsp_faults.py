@@ -26,6 +26,15 @@ async def test_a_half_typed_line_is_logged_once_and_the_rest_is_checked(tmp_path
         assert "train.py: syntax error at line 8" in message
 
 
+async def test_a_statement_for_another_python_is_named_where_it_stands(tmp_path):
+    async with editing(tmp_path) as editor:
+        editor.open("train.py", PER_SAMPLE + 'print "done"\n')
+        finding, notice = await editor.diagnostics("train.py")
+        assert finding.code == "non-scalar-backward"
+        assert editor.covered("train.py", notice.range) == 'print "done"'
+        assert "is Python 2" in notice.message
+
+
 async def test_a_file_beyond_parsing_gets_one_notice_until_it_is_mended(tmp_path):
     async with editing(tmp_path) as editor:
         editor.open("train.py", PER_SAMPLE)

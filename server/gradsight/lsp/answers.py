@@ -34,12 +34,29 @@ def diagnostics(snapshot: Snapshot, path: Path, sources: Iterable[Source]) -> li
         return [convert.notice(document, problem), *found]
     if cause := _undecodable(document):
         found.insert(0, convert.notice(document, f"This file will not run as saved: {cause}"))
+    found += _other_python(snapshot, document)
     misspelt = comment_problems(analysis.project, path)
     return found + [convert.remark(span, text, types.DiagnosticSeverity.Warning) for span, text in misspelt]
 
 
 def _diagnostic(shown: Shown) -> Placed:
     return shown.view.convert.diagnostic(shown.finding, shown.severity, shown.remark)
+
+
+def _other_python(snapshot: Snapshot, document: Document) -> list[Placed]:
+    """A statement for another release is no typo, so no other tool may show that it was passed over."""
+    analysis, convert = snapshot.view(document)
+    file = analysis.project.file(document.path)
+    if file.syntax_error is None or " Python " not in file.syntax_error.msg or not file.broken_lines:
+        return []
+    line = file.syntax_error.lineno or 1
+    if file.notebook:  # its errors count lines within the cell, and name the cell
+        return [convert.notice(document, f"Line {line} was not checked: {file.syntax_error.msg}")]
+    if line not in file.broken_lines or line > len(file.lines):
+        return []
+    span = Span(file.path, Position(line, 1), Position(line, len(file.lines[line - 1]) + 1))
+    message = f"This statement was not checked: {file.syntax_error.msg}"
+    return [convert.remark(span, message, types.DiagnosticSeverity.Information)]
 
 
 def _undecodable(document: Document) -> str:
