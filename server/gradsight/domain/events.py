@@ -257,6 +257,7 @@ class Sighting(NamedTuple):
 class Trace:
     logic: Logic
     several_gpus: Guard = FALSE
+    made_up: Guard = FALSE  # the runs on which something was called with made-up arguments
     entries: list[Entry] = field(default_factory=list)
     assumptions: dict[Guard, Assumption] = field(default_factory=dict)
     sightings: dict[ast.AST, list[Sighting]] = field(default_factory=dict)
@@ -264,6 +265,7 @@ class Trace:
     calls: dict[ast.AST, set[tuple[Entry, bool]]] = field(default_factory=dict)
     parallel_runs: set[Guard] = field(default_factory=set)  # on which a DataParallel splits the batch
     unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
+    is_at_defaults: bool = False  # the script has so many options that most were not varied
     is_screening: bool = False  # code with no sign of a fault was left out, and other code cut short
     has_gradient_hooks: bool = False
     container_calls: set[Site] = field(default_factory=set)  # that run a whole Sequential

@@ -7,7 +7,7 @@ truthy when some run satisfies it.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 MAX_WORK = 70_000  # results of one operator between two calls of `Logic.restart`
@@ -40,10 +40,18 @@ class Logic:
         self.defaults: dict[int, bool] = {}  # by rank, for the variables that test an option
         self.origins: dict[int, Origin] = {}  # by rank
         self.names: dict[int, str] = {}  # by rank, of the options
+        self.keeps_default: Callable[[], bool] = lambda: False  # of an option that is tested now
 
     def restart(self) -> None:
         self.conjunctions.clear()
         self.disjunctions.clear()
+
+    def dissolve(self) -> None:
+        """Free the guards now, which spares the collector most of its work. None may be used afterwards."""
+        for guard in self.nodes.values():
+            guard.negation = None
+        self.nodes.clear()
+        self.restart()
 
     def variable(self, default: bool | None = None) -> Guard:
         rank = self.next_rank

@@ -73,7 +73,7 @@ def rehearse_file(
     finally:
         if collects:
             gc.enable()
-    return Rehearsed(
+    outcome = Rehearsed(
         findings,
         f"{describe(file.syntax_error)}; the rest of the file was checked" if file.syntax_error else "",
         frozenset(entry.top_name for entry in trace.entries if entry.needs_caller and entry.top_name),
@@ -89,6 +89,9 @@ def rehearse_file(
         trace.unjudged,
         trace if watched else None,
     )
+    if not watched:
+        trace.logic.dissolve()
+    return outcome
 
 
 def roots_of(path: Path, callers_of: Callable[[Path], list[Path]]) -> list[Path]:

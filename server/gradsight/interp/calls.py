@@ -24,7 +24,7 @@ from gradsight.domain.values import (
     Unknown,
     Value,
 )
-from gradsight.interp import attributes, containers, expressions, imports, iteration, statements
+from gradsight.interp import attributes, containers, expressions, imports, iteration, patience, statements
 from gradsight.interp.state import Frame, Rehearsal, Table
 
 MAX_DEPTH = 40
@@ -122,9 +122,15 @@ def blank_instance(run: Rehearsal, cls: Class) -> Instance:
 
 
 def _call_function(run: Rehearsal, function: Function, call: Call) -> Value:
-    if run.steps > run.allowance or _too_deep(run.frame, function):
-        run.skip(function)
-        return run.library.call_unknown(run, function, call)
+    if run.steps <= run.allowance and not _too_deep(run.frame, function):
+        result = patience.follow(run, function, call, lambda: _enter(run, function, call))
+        if result is not None:
+            return result
+    run.skip(function)
+    return run.library.call_unknown(run, function, call)
+
+
+def _enter(run: Rehearsal, function: Function, call: Call) -> Value:
     names = _bind_arguments(run, function, call)
     if not function.scope.file.yields(function.node):
         return _run_or_abandon(run, function, call, names)
@@ -153,9 +159,9 @@ def _run_or_abandon(run: Rehearsal, function: Function, call: Call, names: Table
     try:
         return _run_body(run, function, names, None)
     except TooComplex:
-        run.abandoned_calls += 1
-        if run.steps > run.last_step or run.abandoned_calls > MAX_ABANDONED:
+        if run.steps > run.last_step or run.abandoned_calls >= MAX_ABANDONED:
             raise
+        run.abandoned_calls += 1
     run.resume(flow)
     run.allowance = allowance
     run.skip(function)

@@ -140,6 +140,7 @@ class _Leftovers:
     def _own_runs(self, definition: Definition) -> Guard:
         mark = self.run.logic.variable()
         guard, self.unused = self.unused & mark & definition.guard, self.unused & ~mark
+        self.run.trace.made_up |= mark
         # What is defined inside another made-up call lives on that call's runs.
         return guard or definition.guard & mark
 
@@ -150,7 +151,9 @@ class _Leftovers:
 
     def _run_function(self, node: _Def, function: Function, definition: Definition) -> None:
         run = self.run
-        if node in run.trace.calls:
+        # Called only at the defaults, a training function has not shown what its flags do.
+        is_retried = run.trace.is_at_defaults and run.library.touches_gradients(self.file.code_of(node))
+        if node in run.trace.calls and not (is_retried and node.args.args and not node.col_offset):
             return
 
         run.at_defaults = False

@@ -174,10 +174,10 @@ def load(run: Rehearsal, module: Module) -> Scope | None:
 def run_at_import(run: Rehearsal, frame: Frame, action: Callable[[], None]) -> None:
     """It would have run before everything else, so nothing about the present applies to it."""
     flow = run.flow()
-    budget = (run.steps, run.allowance, run.last_step)
+    budget = (run.steps, run.allowance, run.last_step, run.patience)
     run.frame = frame
     run.pc, run.alive, run.raised, run.loop, run.modes, run.try_depth = TRUE, TRUE, FALSE, None, Modes(), 0
-    run.allowance = run.steps + IMPORT_STEPS
+    run.allowance, run.patience = run.steps + IMPORT_STEPS, None
     run.last_step = run.allowance + IMPORT_STEPS
     run.importing += 1
     try:
@@ -187,7 +187,7 @@ def run_at_import(run: Rehearsal, frame: Frame, action: Callable[[], None]) -> N
     finally:
         run.importing -= 1
         run.resume(flow)
-        run.steps, run.allowance, run.last_step = budget
+        run.steps, run.allowance, run.last_step, run.patience = budget
 
 
 def run_registrations(run: Rehearsal, key: str) -> None:

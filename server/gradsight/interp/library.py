@@ -67,6 +67,9 @@ class Library(Protocol):
     def only_delegates(self, code: str, function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
         """Whether it is a factory like `def resnet18(**kw): return build(18, **kw)`: costly, and no use."""
 
+    def is_plumbing(self, file: SourceFile) -> bool:
+        """Whether a file has nothing to do with models, losses, optimizers or options."""
+
     def may_train(self, code: str) -> bool:
         """Whether this code deserves a full share of the work, which decides nothing else."""
 

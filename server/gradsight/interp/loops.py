@@ -11,7 +11,7 @@ from functools import partial
 
 from gradsight.domain import shapes
 from gradsight.domain.choices import options
-from gradsight.domain.events import LoopPass
+from gradsight.domain.events import Backward, LoopPass
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.tensors import Tensor, next_serial
 from gradsight.domain.values import Const, Dict, Seq, Unknown, Value
@@ -22,6 +22,7 @@ from gradsight.source.files import Site
 FULL_RUN_STEPS = 2_500  # a loop over like items that would cost more is sampled
 FULL_TRAINING_PASSES = 4
 MIDDLE_PASS_STEPS = 1_500
+EPOCH_STEPS = 4_000
 MAX_PASSES = 64
 LONG_RUN_STEPS = 15_000
 
@@ -42,6 +43,13 @@ class _Loop:
     @property
     def trains(self) -> bool:
         return self.run.backward_calls > self.backward_calls
+
+    @property
+    def repeats_inside(self) -> bool:
+        """Whether a loop in its body has trained."""
+        backwards = self.run.entry.all(Backward)
+        inner = backwards[-1].at.loop if backwards else None
+        return inner is not None and inner.loop != self.site
 
     def run_pass(self, guard: Guard, body: Callable[[], None]) -> None:
         run = self.run
@@ -119,7 +127,15 @@ def over(run: Rehearsal, site: Site, source: Value, body: Callable[[Value], None
         if loop.sampled and loop.passes and seq.uniform:
             item = _varying(item, next_serial())
         loop.run_pass(guard, partial(body, item))
-        if len(todo) > 1 and _skips_ahead(loop, seq):
+        if (
+            todo
+            and run.trace.is_at_defaults
+            and loop.trains
+            and loop.repeats_inside
+            and loop.cost > EPOCH_STEPS
+        ):
+            todo, loop.sampled = [], True  # the inner loop has shown what repeats
+        elif len(todo) > 1 and _skips_ahead(loop, seq):
             keeps_second = loop.passes == 1 and loop.trains and loop.cost < MIDDLE_PASS_STEPS
             todo = [todo[0], todo[-1]] if keeps_second else todo[-1:]
             loop.sampled = True

@@ -44,6 +44,8 @@ MAX_PATHS = 16
 MAX_CHECKED_PATHS = 4
 NODES_PER_STEP = 6
 MAX_SIGHTINGS = 24
+# With more, a script has too many set-ups to try. Only the options that its own loops test are varied.
+MAX_OPTIONS = 120
 STATEMENTS_PER_CHECKPOINT = 16
 
 _new_tuple = tuple.__new__
@@ -79,6 +81,12 @@ class Frame:
     continued: Guard = FALSE
     on_yield: Callable[[Value], None] | None = None
     methods: list[Function] | None = None  # in a class body: the functions defined so far
+
+
+@dataclass(slots=True)
+class Patience:
+    calls_until: int  # past this step, no further call into such code is followed
+    last_step_outside: int
 
 
 class Flow(NamedTuple):
@@ -119,8 +127,11 @@ class Rehearsal:
 
         self.steps = 0
         self.statements = 0
+        self.options = 0
         self.allowance = 0  # past this step, the running call follows no further call
         self.last_step = 0
+        self.patience: Patience | None = None  # inside code that knows no model
+        self.tiresome: set[ast.AST] = set()  # the functions that have outlasted it
         self.guard_nodes = 0
         self.abandoned_calls = 0
 
@@ -199,8 +210,15 @@ class Rehearsal:
 
     def option(self, name: str, default: object) -> Unknown:
         """A setting whose default is the likely value, not the only one."""
+        self.options += 1
+        if self.options == MAX_OPTIONS and self.entry.function is None:
+            self.trace.is_at_defaults = True
+            self.logic.keeps_default = lambda: self.entry.function is None and not self._is_in_own_loop()
         kind = type(default).__name__ if type(default) in (int, float, str) else ""
         return Unknown(Symbol(self.logic, name, Origin.OPTION, default), kind)
+
+    def _is_in_own_loop(self) -> bool:
+        return self.loop is not None and self.frame.scope.file is self.script
 
     def settle(self, guard: Guard) -> Guard:
         """TRUE or FALSE where the runs at this point agree on `guard`."""

@@ -57,6 +57,7 @@ from gradsight.models.torch import (  # noqa: F401
 )
 from gradsight.models.torch.operands import as_tensor, is_tensor, tensor_or_any
 from gradsight.models.torch.sizes import from_size, shape_value
+from gradsight.source.files import SourceFile
 
 _PACKAGES = frozenset(
     {"torch", "numpy", "tqdm", "transformers", "accelerate", "lightning", "pytorch_lightning"}
@@ -83,6 +84,14 @@ class Models:
     suspects = staticmethod(suspects.of_file)
     only_delegates = staticmethod(signs.only_delegates)
     run_entry = staticmethod(made_up_calls.run_entry)
+
+    def __init__(self) -> None:
+        self._plumbing: dict[SourceFile, bool] = {}
+
+    def is_plumbing(self, file: SourceFile) -> bool:
+        if file not in self._plumbing:
+            self._plumbing[file] = signs.is_plumbing("\n".join(file.code_lines))
+        return self._plumbing[file]
 
     def owns(self, package: str) -> bool:
         return package in _PACKAGES

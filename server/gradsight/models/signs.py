@@ -46,6 +46,14 @@ def may_train(code: str) -> bool:
     return any(word in code for word in _TRAINING)
 
 
+def is_plumbing(code: str) -> bool:
+    if may_train(code) or any(word in code for word in ("optim", "add_argument", "Parameter")):
+        return False
+    if any(word in code for word in ("Dataset", "DataLoader", "PIL")):
+        return code.count("nn.") == code.count("nn.Module")
+    return not any(word in code for word in ("nn.", "Module", "forward", "model", "Model"))
+
+
 def has_loss(code: str) -> bool:
     return any(word in code for word in _LOSSES)
 

@@ -47,6 +47,13 @@ def judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:
     takes, or from the options' defaults. Conditions on unknown values may be tied to each other in
     ways that are out of sight, so they prove nothing, except for putting a model on several GPUs.
     """
+    verdict = _judge(trace, fault, context)
+    if verdict and trace.is_at_defaults and not context.implies(trace.made_up):
+        return verdict.given("most options have their defaults")
+    return verdict
+
+
+def _judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:
     if not fault & context & ASSUMED & ~UNSURE:
         return None
     if context.implies(fault):

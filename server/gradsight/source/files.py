@@ -75,7 +75,15 @@ class SourceFile:
 
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
-        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        parents: dict[ast.AST, ast.AST] = {}
+        todo: list[ast.AST] = [self.tree]
+        for node in todo:  # faster than ast.walk
+            for part in vars(node).values():
+                for child in part if type(part) is list else (part,) if isinstance(part, ast.AST) else ():
+                    if isinstance(child, ast.AST):
+                        parents[child] = node
+                        todo.append(child)
+        return parents
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:

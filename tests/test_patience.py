@@ -1,0 +1,69 @@
+"""Bounds on code that is costly and teaches little."""
+
+from gradsight.interp.state import MAX_OPTIONS
+from harness import IMPORTS
+
+TEDIOUS = "".join(f"    total = [part for part in (1, 2, 3) if part > {number}]\n" for number in range(60))
+OPTIONS = "import argparse\nparser = argparse.ArgumentParser()\n" + "".join(
+    f"parser.add_argument('--flag{number}', action='store_true')\n" for number in range(MAX_OPTIONS)
+)
+
+
+def test_a_loader_keeps_its_batch_size_past_a_costly_reader(workspace):
+    workspace.write(
+        "data.py",
+        f"from torch.utils.data import DataLoader, TensorDataset\ndef scan():\n{TEDIOUS}"
+        "def loader():\n    scan()\n    scan()\n"
+        "    return DataLoader(TensorDataset(torch.randn(64, 4), torch.randint(3, (64,))), batch_size=16)\n",
+        "import torch\n",
+    )
+    opened = workspace.open(
+        """
+        from data import loader
+        for a, b in loader():
+            loss = F.cross_entropy(model(a), b, reduction="none")
+            loss.backward()
+        """
+    )
+    assert "(16,)" in opened.hover("$loss.backward")
+    assert opened.analysis.rehearsed(opened.path).trace.entries[0].finished
+
+
+def test_what_a_registry_spends_on_building_is_free(workspace):
+    workspace.write(
+        "registry.py", "def build(maker):\n    return finish(maker())\ndef finish(a): return a\n", ""
+    )
+    opened = workspace.open(
+        f"from registry import build\ndef make():\n{TEDIOUS}    return nn.CrossEntropyLoss(reduction='none')\n"
+        "build(make)(model(x), y).backward()\n"
+    )
+    assert opened.summary == ["error non-scalar-backward"]
+
+
+def test_a_constructor_that_is_cut_short_proves_nothing(workspace):
+    body = "".join(f"    {line}\n" for line in (TEDIOUS * 2).splitlines())
+    code = (
+        f"class Setup:\n    def __init__(self):\n        self.how = 'none'\n{body}        self.how = 'mean'\n"
+    )
+    workspace.write("settings.py", code, "")
+    opened = workspace.open(
+        "import settings\nF.cross_entropy(model(x), y, reduction=settings.Setup().how).backward()"
+    )
+    assert opened.summary == []
+
+
+def test_a_script_with_very_many_options_says_that_it_kept_their_defaults(workspace):
+    opened = workspace.open(
+        OPTIONS + "loss = F.cross_entropy(model(x), y, reduction='none')\n"
+        "if parser.parse_args().flag3:\n    loss = loss.mean()\nloss.backward()\n"
+    )
+    assert opened.summary == ["warning non-scalar-backward"]
+    assert "most options have their defaults" in opened.findings[0].message
+
+
+def test_its_training_function_is_still_tried_with_any_arguments(workspace):
+    train = "def train(args, net, x):\n    if args.flag3:\n        net(x).sum().item().backward()\n"
+    opened = workspace.open(
+        train + "train(parser.parse_args(), nn.Linear(4, 4), torch.ones(4))\n", IMPORTS + OPTIONS
+    )
+    assert opened.summary == ["error backward-on-non-tensor"]
