@@ -1,0 +1,112 @@
+"""What the benchmark runs on and against. Downloads are kept in build/bench."""
+
+from __future__ import annotations
+
+import io
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+STORE = Path(__file__).resolve().parents[2] / "build" / "bench"
+TIMM_URL = "https://github.com/huggingface/pytorch-image-models"
+TIMM_COMMIT = "aa4b5850c1543fa488abf260f18390eda46cf85d"
+
+SCRIPT = """\
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = nn.Linear(20, 64)
+        self.out = nn.Linear(64, 5)
+
+    def forward(self, x):
+        return self.out(torch.relu(self.hidden(x)))
+
+
+model = Net()
+criterion = nn.CrossEntropyLoss()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+data = torch.utils.data.TensorDataset(torch.randn(256, 20), torch.randint(5, (256,)))
+loader = torch.utils.data.DataLoader(data, batch_size=32)
+
+for epoch in range(10):
+    total = 0.0
+    for inputs, labels in loader:
+        optimizer.zero_grad()
+        outputs = model(inputs)
+        loss = criterion(outputs, labels)
+        loss.backward()
+        optimizer.step()
+        total += loss.item()
+    print(epoch, total / len(loader))
+"""
+_PART = """
+class Block{0}(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(8, 8)
+
+    def forward(self, x):
+        out = self.inner(torch.relu(x))
+        out += x
+        return out
+
+
+def train{0}(loader):
+    model = Block{0}()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for inputs, targets in loader:
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(model(inputs), targets)
+        loss.backward()
+        optimizer.step()
+
+"""
+
+
+def installed(requirement: str, *options: str) -> Path:
+    """A folder of its own, since jedi-language-server needs an older pygls and timm needs torchvision."""
+    folder = STORE / requirement.replace("==", "-")
+    if not folder.exists():
+        partial = folder.with_name("partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        command = [sys.executable, "-m", "pip", "install", "--quiet", "--target", str(partial), *options]
+        subprocess.run([*command, requirement], check=True)
+        partial.rename(folder)
+    return folder
+
+
+def timm_repository(source: str) -> Path | None:
+    """The Python files of the pinned commit, from a clone or a URL. None if that cannot be reached."""
+    folder, clone = STORE / "timm-repository", Path(source)
+    if not folder.exists():
+        try:
+            if not clone.exists():
+                clone = STORE / "timm.git"
+                subprocess.run(["git", "init", "--quiet", "--bare", clone], check=True)
+                subprocess.run(
+                    ["git", "-C", clone, "fetch", "--quiet", "--depth=1", source, TIMM_COMMIT], check=True
+                )
+            archive = subprocess.check_output(["git", "-C", clone, "archive", TIMM_COMMIT, "*.py", "*.toml"])
+        except subprocess.CalledProcessError:
+            return None
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder)
+    return folder
+
+
+def generated(folder: Path, files: int, parts: int) -> Path:
+    """A project in which each file has `parts` models with training loops, and imports the file before."""
+    folder.mkdir()
+    for index in range(files):
+        header = "import torch\nfrom torch import nn\n"
+        if index:
+            header += f"from part{index - 1} import Block{(index - 1) * parts}\n"
+        body = "".join(_PART.format(index * parts + part) for part in range(parts))
+        (folder / f"part{index}.py").write_text(header + body)
+    return folder
