@@ -34,8 +34,8 @@ def test_what_a_registry_spends_on_building_is_free(workspace):
         "registry.py", "def build(maker):\n    return finish(maker())\ndef finish(a): return a\n", ""
     )
     opened = workspace.open(
-        f"from registry import build\ndef make():\n{TEDIOUS}    return nn.CrossEntropyLoss(reduction='none')\n"
-        "build(make)(model(x), y).backward()\n"
+        f"from registry import build\ndef make():\n{TEDIOUS}"
+        "    return nn.CrossEntropyLoss(reduction='none')\nbuild(make)(model(x), y).backward()\n"
     )
     assert opened.summary == ["error non-scalar-backward"]
 

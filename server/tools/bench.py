@@ -35,9 +35,8 @@ class Cost(NamedTuple):
 
 def show(work: str, ours: float, theirs: float, unit: str, peer: str, target: float) -> None:
     verdict = "holds" if ours / theirs <= target else "MISSED"
-    print(
-        f"{work}: {ours:.4g} {unit}; {peer} {theirs:.4g} {unit}; ratio {ours / theirs:.2f}, at most {target}: {verdict}"
-    )
+    figures = f"{ours:.4g} {unit}; {peer} {theirs:.4g} {unit}"
+    print(f"{work}: {figures}; ratio {ours / theirs:.2f}, at most {target}: {verdict}")
 
 
 def milliseconds(action: Callable[..., object], *arguments: object) -> float:
@@ -76,15 +75,15 @@ def hover(options: argparse.Namespace, scratch: Path) -> None:
     }
     peer = [sys.executable, "-c", "from jedi_language_server.cli import cli; cli()"]
     servers = [
-        (lambda: Editor([*GRADSIGHT, "server"], scratch, script, {}), "loss.backward"),
-        (lambda: Editor(peer, scratch, script, variables), "criterion(outputs"),
+        ([*GRADSIGHT, "server"], {}, "loss.backward"),
+        (peer, variables, "criterion(outputs"),
     ]
     starts: list[list[float]] = [[], []]
     edits: list[list[float]] = [[], []]
     for _ in range(options.rounds + 1):  # the first fills the peer's cache
-        for index, (launch, at) in enumerate(servers):
+        for index, (command, environment, at) in enumerate(servers):
             start = time.perf_counter()
-            with closing(launch()) as editor:
+            with closing(Editor(command, scratch, script, environment)) as editor:
                 right_hover(editor, at, "CrossEntropyLoss")
                 starts[index].append((time.perf_counter() - start) * 1000)
                 for name in ("MultiMarginLoss", "CrossEntropyLoss") * 10:
