@@ -48,9 +48,11 @@ def _in_worker(work: Callable[[Analysis, Task], T], task: Task) -> T:
 
 
 def _then_collect(work: Callable[[Analysis, Task], T], analysis: Analysis, task: Task) -> T:
-    """A rehearsal leaves cycles behind. They are all young, so the rest of the heap need not be searched."""
+    """A rehearsal leaves cycles behind. What outlives it has none, and need not be searched again."""
     result = work(analysis, task)
-    gc.collect(0)
+    gc.collect()
+    gc.freeze()
+    gc.disable()  # parso switches it on
     return result
 
 

@@ -6,6 +6,7 @@ passes would have changed (counters, growing lists and shapes) becomes unknown.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -127,20 +128,31 @@ def over(run: Rehearsal, site: Site, source: Value, body: Callable[[Value], None
         if loop.sampled and loop.passes and seq.uniform:
             item = _varying(item, next_serial())
         loop.run_pass(guard, partial(body, item))
-        if (
-            todo
-            and run.trace.is_at_defaults
-            and loop.trains
-            and loop.repeats_inside
-            and loop.cost > EPOCH_STEPS
-        ):
+        is_epoch = loop.passes == 1 and todo and loop.trains and loop.repeats_inside
+        if is_epoch and run.trace.is_at_defaults and loop.cost > EPOCH_STEPS:
             todo, loop.sampled = [], True  # the inner loop has shown what repeats
+        elif is_epoch and len(todo) > 1 and seq.uniform and not _tests_counter(site):
+            todo, loop.sampled, run.epoch = todo[-1:], True, site
         elif len(todo) > 1 and _skips_ahead(loop, seq):
-            keeps_second = loop.passes == 1 and loop.trains and loop.cost < MIDDLE_PASS_STEPS
+            is_repeat = loop.outer is not None and loop.outer.loop == run.epoch
+            keeps_second = (
+                loop.passes == 1 and loop.trains and loop.cost < MIDDLE_PASS_STEPS and not is_repeat
+            )
             todo = [todo[0], todo[-1]] if keeps_second else todo[-1:]
             loop.sampled = True
+    if run.epoch == site:
+        run.epoch = None
     loop.finish()
     return seq
+
+
+def _tests_counter(loop: Site) -> bool:
+    """Whether its passes may differ by their number, other than in what they print."""
+    counter = getattr(getattr(loop.node, "target", None), "id", "")
+    lines = loop.file.code_of(loop.node).split("\n")[1:]
+    return not counter or any(
+        counter in re.findall(r"\w+", line) and "print(" not in line.partition(counter)[0] for line in lines
+    )
 
 
 def _skips_ahead(loop: _Loop, seq: Seq) -> bool:

@@ -48,6 +48,7 @@ MAX_SIGHTINGS = 24
 MAX_OPTIONS = 120
 STATEMENTS_PER_CHECKPOINT = 16
 
+_SIGHTED = frozenset({Tensor, Unknown, Instance})
 _new_tuple = tuple.__new__
 
 Table = dict[Hashable, Value]
@@ -122,6 +123,7 @@ class Rehearsal:
         self.here = Site(script, ast.Pass(lineno=1, col_offset=0, end_lineno=1, end_col_offset=0))
         self.context = TRUE
         self.loop: LoopPass | None = None
+        self.epoch: Site | None = None  # a loop around the training loop that only does its first pass again
         self.changes: list[Change] = []  # made inside the loops that are running
         self.backward_calls = 0
 
@@ -321,12 +323,15 @@ class Rehearsal:
             self.trace.lost_write = True
 
     def sight(self, node: ast.AST, value: Value) -> None:
-        if self.frame.scope.file.path not in self.watched:
+        if (
+            type(value) not in _SIGHTED and type(value) is not Choice
+        ) or self.frame.scope.file.path not in self.watched:
             return
-        seen = self.trace.sightings.get(node, [])
         parts = options(value, self.pc)
-        if len(seen) < MAX_SIGHTINGS and any(isinstance(v, Tensor | Unknown | Instance) for _, v in parts):
-            self.trace.sightings[node] = seen
+        if _SIGHTED.isdisjoint([type(option) for _, option in parts]):
+            return
+        seen = self.trace.sightings.setdefault(node, [])
+        if len(seen) < MAX_SIGHTINGS:
             seen += [Sighting(guard, option, snapshot(option), self.entry) for guard, option in parts]
 
 
