@@ -92,7 +92,9 @@ def test_a_notebook_runs_without_its_magics(tmp_path):
     path.write_text(
         json.dumps({"nbformat": 4, "cells": [{"cell_type": "code", "source": cell} for cell in cells]})
     )
-    assert Probed(path).summary == [("non-scalar-backward", cells[-1])]
+    probed = Probed(path)
+    assert probed.summary == [("non-scalar-backward", cells[-1])]
+    assert probed.reason == "non-scalar-backward at line 1 of cell 3 in train.ipynb."
 
 
 SET_UP = {

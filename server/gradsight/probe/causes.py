@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 import signal
 
+from gradsight.probe.places import line_name
 from gradsight.probe.report import Error, Report
+from gradsight.project.files import Project
 
 _OTHER_PYTHON = "choose another interpreter with --python or the `interpreter` setting"
 _ARGUMENTS = "Give the script its arguments after `--`, or as `args` in [tool.gradsight.probe]."
@@ -16,7 +18,7 @@ _NEEDS_GPU = re.compile(r"\b(cuda|nvidia|nccl|gpus?)\b", re.I)
 _NEEDS_LAUNCHER = re.compile(r"\b(LOCAL_RANK|RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT)\b")
 
 
-def why_inconclusive(report: Report) -> str:
+def why_inconclusive(report: Report, project: Project) -> str:
     request = report.request
     if report.ending == "cancelled":
         return "The probe was cancelled."
@@ -29,8 +31,9 @@ def why_inconclusive(report: Report) -> str:
     if report.ending == "died":
         return _death(report)
     if report.error is not None:
-        explain = _unprepared if report.ending == "unprepared" else _crash
-        return explain(report, report.error)
+        if report.ending == "unprepared":
+            return _unprepared(report, report.error)
+        return _crash(report, report.error, project)
     if report.steps:
         return "The optimizer stepped, but no backward ran before it. Check that the loop calls backward()."
     return (
@@ -80,8 +83,8 @@ def _unprepared(report: Report, error: Error) -> str:
     return f"The probe could not start: {message} Check the working directory and the temporary folder."
 
 
-def _crash(report: Report, error: Error) -> str:
-    place = f" at {error.stack[0].path.name}:{error.stack[0].line}" if error.stack else ""
+def _crash(report: Report, error: Error, project: Project) -> str:
+    place = f" at {line_name(project, error.stack[0].path, error.stack[0].line)}" if error.stack else ""
     if "SystemExit" in error.types:
         if error.message.isdigit():
             cause = f"The program exited with status {error.message}{place}.{_last_output(report)}"

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from pathlib import Path
 
 from gradsight.probe.report import Place
 from gradsight.project.files import Project
 from gradsight.source.files import Located, Site
+from gradsight.source.notebooks import is_notebook
 from gradsight.source.text import UnreadableSource
 
 Wanted = Callable[[Located], bool]
@@ -48,6 +50,18 @@ def site_at(project: Project, place: Place, wanted: Wanted | None = None) -> Sit
         iter([*exact[::-1], *tails[::-1], *chosen, *starting, *operations, *simple, *around[::-1]]), None
     )
     return Site(file, _header(node)) if node is not None else None
+
+
+def line_name(project: Project, path: Path, line: int) -> str:
+    """For a message. A notebook runs as one text, but its reader counts lines by cell."""
+    try:
+        notebook = project.file(path).notebook if is_notebook(path) else None
+    except UnreadableSource:
+        notebook = None
+    if notebook is None:
+        return f"{path.name}:{line}"
+    cell = notebook.cell_at(line)
+    return f"line {line - cell.first_line + 1} of cell {cell.number} in {path.name}"
 
 
 def _around(tree: ast.AST, line: int) -> list[Located]:

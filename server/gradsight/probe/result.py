@@ -14,7 +14,7 @@ from gradsight.ide.settings import Settings
 from gradsight.ide.suppressions import reported
 from gradsight.probe.causes import why_inconclusive
 from gradsight.probe.findings import finding_of
-from gradsight.probe.places import calling, site_at
+from gradsight.probe.places import calling, line_name, site_at
 from gradsight.probe.report import Fault, Loss, Place, Report
 from gradsight.probe.static import Status, status_of, twin_of
 from gradsight.project.files import Project
@@ -99,7 +99,9 @@ def result_of(
         fixes = verified_fixes(analysis, twin) if twin else verified_fixes(analysis, finding, script)
         observed.append(Observed(finding, severity, fixes, twin))
     return Result(
-        *_verdict(report, observed, has_crashed=any(finding.severity == "error" for finding in twins)),
+        *_verdict(
+            report, project, observed, has_crashed=any(finding.severity == "error" for finding in twins)
+        ),
         report.device,
         report.simulated_replicas,
         observed,
@@ -141,21 +143,23 @@ def _counts(fault: Fault, report: Report) -> bool:
     return not report.backwards and bool(fault.facts.get("in_backward")) and report.error is None
 
 
-def _verdict(report: Report, observed: list[Observed], has_crashed: bool) -> tuple[Verdict, str]:
+def _verdict(
+    report: Report, project: Project, observed: list[Observed], has_crashed: bool
+) -> tuple[Verdict, str]:
     grave = sorted((o for o in observed if o.severity != "hint"), key=lambda o: o.severity != "error")
     if grave:
         first = grave[0].finding
         more = f", and {len(grave) - 1} more" if len(grave) > 1 else ""
-        reason = f"{first.rule} at {first.span.path.name}:{first.span.start.line}{more}."
+        reason = f"{first.rule} at {line_name(project, first.span.path, first.span.start.line)}{more}."
         is_cut_short = report.ending not in ("stopped", "finished") and not has_crashed
-        return "failed", f"{reason} {why_inconclusive(report)}" if is_cut_short else reason
+        return "failed", f"{reason} {why_inconclusive(report, project)}" if is_cut_short else reason
     if has_crashed:
         return "failed", "PyTorch raised an error, under a rule that is silenced or set to be a hint."
     if report.ending in ("stopped", "finished") and report.backwards:
         return "passed", f"{report.work} ran without a fault."
     if report.ending == "finished" and report.is_evaluation:
         return "passed", "It only evaluates: its losses ran without a fault, and it has no backward to check."
-    return "inconclusive", why_inconclusive(report)
+    return "inconclusive", why_inconclusive(report, project)
 
 
 def _notes(report: Report) -> list[str]:
