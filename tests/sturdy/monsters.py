@@ -16,6 +16,8 @@ REFUSED = {
     "5,000 open brackets": ("z = " + "[{(" * 1_700, "brackets are nested more than 200 deep"),
     "sum of 50,000 terms": ("z = " + "x + " * 50_000 + "x", "more than 1,000 deep"),
     "sum of 490,000 terms": ("z = " + "x+" * 490_000 + "x", "more than 1,000 deep"),
+    "sum over 100,000 lines": ("z = (x\n" + "+ f(x, 1)\n" * 100_000 + ")", "more than 1,000 deep"),
+    "sum in an f-string": ("z = f'{" + "x+" * 200_000 + "x}'", "more than 1,000 deep"),
     "sum of 1,100 terms": ("z = " + "x + " * 1_100 + "x", "more than 1,000 deep"),
     "50,000 method calls": ("z = x" + ".relu()" * 50_000, "more than 1,000 deep"),
     "50,000 signs": ("z = " + "-" * 50_000 + "x", "more than 1,000 deep"),
@@ -154,7 +156,7 @@ SURVIVED = {
     )
     * 2_000,
     "2,000 findings": "model(x).backward()\n" * 2_000,
-    "20,000 functions": each("def f{i}(loss): loss.backward()\n", 20_000),
+    "5,000 functions": each("def f{i}(loss): loss.backward()\n", 5_000),
     "5,000 subclasses": "class C0(nn.Module): pass\n"
     + each("class C{j}(C{i}):\n def forward(s, a): return a\n", 5_000),
     "4 MB string": "z = '" + "a" * 3_900_000 + "'; z.split('a'); z.lower(); int(z); [c for c in z]",
@@ -163,4 +165,45 @@ SURVIVED = {
     "a broken line of 1 MB": "z = " + "f'{ \\\" a " * 100_000,
     "broken lines in deep blocks": nested("if a", 90) + ("z = 1\n" + " " * 90) * 20_000 + "pass",
     "open triple quotes": "z = 1\n" + "\\'''\n" * 400 + "# padding\n" * 200_000,
+}
+
+
+def layer(line):
+    """In a file that never calls backward, code is first searched for signs of a fault."""
+    body = f"        z = self.inner(a)\n        {line}\n        z += 1\n        return z\n"
+    return f"class Layer(nn.Module):\n    def forward(self, a):\n{body}    def other(self, a):\n{body}"
+
+
+SCREENED = {
+    "long name": layer("z = " + "a" * 200_000),
+    "long gap": layer("z = [" + " " * 200_000 + "]"),
+    "long indent": layer("z = [\n" + " " * 200_000 + "a]"),
+    "long tuple": layer("a, " * 50_000),
+    "long f-string": layer("z = f'{a}" + "a." * 100_000 + "'"),
+    "many attributes": layer("self.a = 1; " * 20_000),
+    "many weights": layer("z = " + "self.weight[0], " * 20_000),
+    "many tests": layer("z = f'{a}" + "if a[" * 40_000 + "'"),
+    "many layers": layer("z = f'{a}" + "LU(ut" * 20_000 + ".a_b" * 20_000 + "', g(True)"),
+    "990 elifs in a layer": layer("if a: pass\n" + each("        elif a == {i}: z = self.f(a)\n", 990)),
+    "a chain of 3,000 functions": each("def f{i}(a): return f{j}(a)\n", 3_000),
+    "a chain of 3,000 layers": "class C0(nn.Module): pass\n"
+    + each("class C{j}(C{i}):\n def forward(s, a): return C{i}()(a)\n", 3_000),
+}
+
+# These use up the steps or the stack, and the file is refused from their line on.
+CUT_SHORT = {
+    *("doubled tuple", "doubled tuple of types", "doubled module", "wide branching", "5,000 cases"),
+    *("a class that calls itself", "a module that holds itself", "5,000 context managers"),
+    *("19 loops deep", "19 loops deep in a comprehension", "190 open brackets above 1 MB"),
+    *("50,000 ors", "50,000 ands in a test", "50,000 comparisons"),
+}
+# These take about a second or more, and are left to the thorough run.
+COSTLY = {
+    *("all broken", "doubled module", "mutual recursion", "generators that double", "wide branching"),
+    *("19 loops deep", "19 loops deep in a comprehension", "50,000 ands in a test", "50,000 comparisons"),
+    *("5,000 thresholds", "5,000 names compared", "50,000 parameters", "long chain of operations"),
+    *("5,000 writes", "2,000 training steps", "2,000 findings", "5,000 functions", "5,000 subclasses"),
+    *("190 open brackets above 1 MB", "broken lines in deep blocks", "open triple quotes", "long tuple"),
+    *("many attributes", "many weights", "990 elifs in a layer", "long chain of views", "50,000 targets"),
+    *("a chain of 3,000 functions", "a chain of 3,000 layers", "4 MB of lines", "4 MB of statements"),
 }

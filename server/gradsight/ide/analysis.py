@@ -20,6 +20,7 @@ from gradsight.project.observations import Recorded
 from gradsight.rules.catalog import check_all
 from gradsight.rules.findings import Finding, distinct
 from gradsight.source.faults import internal_error
+from gradsight.source.files import SourceFile
 from gradsight.source.parsing import describe
 from gradsight.source.text import Span, UnreadableSource
 
@@ -68,6 +69,8 @@ def rehearse_file(
         return Rehearsed(problem=f"{NOT_CHECKED}: {error}")
     except (TooComplex, RecursionError):
         return Rehearsed(problem=f"{NOT_CHECKED}: it is too complex to analyse")
+    except MemoryError:
+        return Rehearsed(problem=f"{NOT_CHECKED}: there is not enough memory to analyse it")
     except Exception as error:
         return Rehearsed(problem=f"{NOT_CHECKED}: {internal_error(error)}")
     finally:
@@ -75,7 +78,7 @@ def rehearse_file(
             gc.enable()
     outcome = Rehearsed(
         findings,
-        f"{describe(file.syntax_error)}; the rest of the file was checked" if file.syntax_error else "",
+        _shortfall(file, trace),
         frozenset(entry.top_name for entry in trace.entries if entry.needs_caller and entry.top_name),
         {
             clash.write.at.site.span
@@ -92,6 +95,18 @@ def rehearse_file(
     if not watched:
         trace.logic.dissolve()
     return outcome
+
+
+def _shortfall(file: SourceFile, trace: Trace) -> str:
+    """Why a file was checked only in part. Silence would pass for a clean bill."""
+    stop = trace.entries[0].stopped_at
+    if stop is None:
+        return f"{describe(file.syntax_error)}; the rest of the file was checked" if file.syntax_error else ""
+    place = f"line {stop.node.lineno}"
+    if file.notebook:
+        place = f"cell {file.notebook.cell_at(stop.node.lineno).number}"
+    refusal = f"{NOT_CHECKED} from {place} on: it is too complex to analyse within the limit on steps"
+    return f"{refusal}; {describe(file.syntax_error)}" if file.syntax_error else refusal
 
 
 def roots_of(path: Path, callers_of: Callable[[Path], list[Path]]) -> list[Path]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from gradsight.source.text import Span, UnreadableSource
 
 FILES_PER_WORKER = 8  # for fewer, starting one does not pay
 MAX_WORKERS = 32
+ALL_FIXED = 100  # findings in one script
 
 Progress = Callable[[int, int], None]  # the files done, and their total
 
@@ -57,11 +59,24 @@ def check_files(
         roots = {root for path in wanted for root in roots_of(path, lambda root: outcomes[root].callers)}
         scripts = {finding: root for root in sorted(roots) for finding in outcomes[root].findings}
         findings = distinct(finding for finding in scripts if finding.span.path in wanted)
-        trials = {_Trial(scripts[f], f.span, f.rule): f for f in findings if f.proposals and wants_fixes(f)}
+        trials = _affordable(
+            {_Trial(scripts[f], f.span, f.rule): f for f in findings if f.proposals and wants_fixes(f)}
+        )
         fixes: dict[Finding, list[Fix]] = {finding: [] for finding in findings}
         fixes.update((trials[trial], found) for trial, found in pool.each(_verify, list(trials), list[Fix]()))
     problems = {path: outcomes[path].problem for path in wanted if outcomes[path].problem}
     return Checked(findings, fixes, problems, scripts)
+
+
+def _affordable(trials: dict[_Trial, Finding]) -> dict[_Trial, Finding]:
+    """Each trial finds all of its script's findings again, so of very many only the first are tried."""
+    totals, taken = Counter(trial.script for trial in trials), Counter[Path]()
+    kept = {}
+    for trial, finding in trials.items():
+        if taken[trial.script] * totals[trial.script] < ALL_FIXED**2:
+            taken[trial.script] += 1
+            kept[trial] = finding
+    return kept
 
 
 def _rehearse_all(pool: Workers, paths: list[Path], on_progress: Progress) -> dict[Path, _Outcome]:

@@ -216,7 +216,7 @@ def _parameters(spec: ast.arguments) -> list[ast.arg]:
 def _bind_arguments(run: Rehearsal, function: Function, call: Call) -> Table:
     spec = function.node.args
     positional = [parameter.arg for parameter in (*spec.posonlyargs, *spec.args)]
-    run.spend(len(positional) // 32)
+    run.spend(len(positional) // 8)
     names: Table = dict(zip(positional, call.args, strict=False))
     extra = dict(call.kwargs)
     for parameter in _parameters(spec):

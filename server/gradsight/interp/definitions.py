@@ -20,6 +20,8 @@ from gradsight.interp import broken_code, calls, expressions, imports, statement
 from gradsight.interp.state import Definition, Frame, Rehearsal
 from gradsight.source.files import FunctionNode
 
+MAX_ANCESTORS = 64
+
 
 def make_function(run: Rehearsal, node: FunctionNode) -> Function:
     spec, frame = node.args, run.frame
@@ -53,6 +55,8 @@ def define_class(run: Rehearsal, node: ast.ClassDef) -> None:
     # Keeping each class's last mention gives Python's order for all but contrived hierarchies.
     mentions = [ancestor for base in known for ancestor in base.order]
     cls.ancestors = list(dict.fromkeys(reversed(mentions)))[::-1]
+    if len(cls.ancestors) > MAX_ANCESTORS:
+        cls.ancestors, cls.opaque = cls.ancestors[:MAX_ANCESTORS], True
     body = Scope(outer.scope.file, outer.scope, run.pc, cls.attributes)
     methods: list[Function] = []
     run.frame = Frame(body, outer.trail.child(node), None, outer, outer.callers, methods=methods)

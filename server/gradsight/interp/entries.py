@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from gradsight.domain.events import Backward, Entry, Trace
-from gradsight.domain.guards import FALSE, TRUE, Guard, TooComplex
+from gradsight.domain.guards import FALSE, TRUE, Guard, Logic, TooComplex
 from gradsight.domain.tape import Modes
 from gradsight.domain.values import Class, Descriptor, Function, Instance
 from gradsight.interp import (
@@ -34,6 +34,7 @@ LATE_STEPS = 1_000
 SHALLOW_STEPS = 500  # while screening, where what the callees do hardly matters
 SCREENING_STEPS = 2_500  # ... and where it does
 OWN_STEPS = 3_000  # ... and beyond those, for the statements of calls that have begun
+CHAIN_LENGTH = 32
 
 _Def = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -80,10 +81,27 @@ def _start(run: Rehearsal, entry: Entry, steps: int, action: Callable[[], object
     try:
         action()
     except (TooComplex, RecursionError):
-        entry.finished = False
+        entry.finished, entry.stopped_at = False, (*run.frame.callers, run.here)[0]
         run.pc = entry.guard
     run.frame = frame
     return run.pc
+
+
+class _Shares:
+    """Hands out disjoint parts of some runs. In one long chain, each would cost as much as all before."""
+
+    def __init__(self, logic: Logic, runs: Guard) -> None:
+        self.logic, self.chain, self.spare, self.given = logic, runs, FALSE, 0
+
+    def take(self) -> tuple[Guard, Guard]:
+        """The next part, and the variable that marks it."""
+        if self.given and self.given % CHAIN_LENGTH == 0:
+            spare, block = self.spare or self.chain, self.logic.variable()
+            self.chain, self.spare = spare & block, spare & ~block
+        self.given += 1
+        mark = self.logic.variable()
+        part, self.chain = self.chain & mark, self.chain & ~mark
+        return part, mark
 
 
 class _Leftovers:
@@ -94,7 +112,7 @@ class _Leftovers:
     ) -> None:
         self.run = run
         self.file = run.script
-        self.unused = start
+        self.shares = _Shares(run.logic, start)
         self.wanted, self.suspects = wanted, suspects
 
     @cached_property
@@ -138,11 +156,10 @@ class _Leftovers:
         return max(0, min(OTHER_STEPS, OTHER_FILE_STEPS - self.run.steps))
 
     def _own_runs(self, definition: Definition) -> Guard:
-        mark = self.run.logic.variable()
-        guard, self.unused = self.unused & mark & definition.guard, self.unused & ~mark
+        part, mark = self.shares.take()
         self.run.trace.made_up |= mark
         # What is defined inside another made-up call lives on that call's runs.
-        return guard or definition.guard & mark
+        return part & definition.guard or definition.guard & mark
 
     def _entry(self, node: _Def | ast.ClassDef, guard: Guard) -> Entry:
         around = [node, *self.file.outline.around(node)]
@@ -177,20 +194,19 @@ class _Leftovers:
         unused = _start(run, entry, steps, lambda: made.append(made_up.instance(run, cls)))
         if not made or not unused:
             return
+        shares = _Shares(run.logic, unused)
         for method in sorted(
             methods, key=lambda m: (not self._is_wanted(cls, m), self._is_mentioned(m.name))
         ):
             if self._needs_run(cls, method) and method.name != "__init__":
-                mark = run.logic.variable()
                 site = Site(method.scope.file, method.node)
                 steps = self._steps(site, self._is_wanted(cls, method))
                 _start(
                     run,
-                    Entry(site, entry.top_name, unused & mark),
+                    Entry(site, entry.top_name, shares.take()[0]),
                     steps,
                     partial(self._call, method, made[0]),
                 )
-                unused &= ~mark
 
     def _methods(self, node: ast.ClassDef, cls: Class) -> list[Function]:
         """Its own, and the inherited ones that train, which only a subclass gives a model to train."""

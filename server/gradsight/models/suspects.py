@@ -16,6 +16,7 @@ from gradsight.source.files import SourceFile
 from gradsight.source.outline import Declaration, statements
 from gradsight.source.text import UnreadableSource
 
+MAX_REACH = 200  # definitions
 SMALL_FILE = 2_000  # characters of code
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Judged = Declaration | ast.Assign | ast.AnnAssign | ast.Expr
@@ -164,7 +165,7 @@ class Suspects:
         """`start`, and what it names in this file, directly or not. A class ends the search."""
         found, seen = [start], {start}
         for node in found:
-            if node not in self._methods:
+            if node not in self._methods and len(found) < MAX_REACH:
                 found += [other for other in self._mentioned(node) if other not in seen]
                 seen.update(self._mentioned(node))
         return found

@@ -13,7 +13,8 @@ from gradsight.domain.tensors import Snapshot
 from gradsight.rules import rewrites
 from gradsight.rules.certainty import Verdict
 from gradsight.rules.findings import Finding, Fix
-from gradsight.source.files import Site, own_nodes
+from gradsight.source.files import Site
+from gradsight.source.outline import statements
 
 
 def is_per_gpu(shape: Shape) -> bool:
@@ -121,7 +122,7 @@ def definitions(expression: Site) -> list[Site]:
     names = {node.id for node in ast.walk(expression.node) if isinstance(node, ast.Name)}
     assignments = [
         node
-        for node in own_nodes(expression.scope)
+        for node in statements(expression.scope)
         if isinstance(node, ast.Assign) and node.lineno < expression.node.lineno and len(node.targets) == 1
         if getattr(node.targets[0], "id", None) in names
     ]

@@ -179,7 +179,7 @@ def _without_backward(entry: Entry) -> Iterator[Finding]:
 
 def _never_stepped(trace: Trace, entry: Entry) -> Iterator[Finding]:
     steps = entry.all(Step)
-    if any(step.parameters is None for step in steps):
+    if any(step.parameters is None for step in steps) or not any(b.at.loop for b in entry.all(Backward)):
         return
     stepped = {tensor for step in steps for tensor in step.parameters or ()}
     for made in trace.all(OptimizerMade):

@@ -12,7 +12,7 @@ from gradsight.source.magics import parse_notebook
 from gradsight.source.notebooks import Notebook, is_notebook
 from gradsight.source.outline import Outline, statements
 from gradsight.source.parsing import parse
-from gradsight.source.prose import without_prose
+from gradsight.source.prose import without_prose, wrapped
 from gradsight.source.text import Position, Span, split_lines
 
 Located = ast.expr | ast.stmt | ast.keyword | ast.arg
@@ -68,7 +68,7 @@ class SourceFile:
     @cached_property
     def code_lines(self) -> list[str]:
         """The lines without their prose, for a quick look at what code mentions."""
-        return without_prose("\n".join(self.lines)).split("\n")
+        return wrapped(without_prose("\n".join(self.lines)).split("\n"))
 
     def code_of(self, node: Located) -> str:
         return "\n".join(self.code_lines[node.lineno - 1 : node.end_lineno])

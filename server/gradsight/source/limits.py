@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from itertools import accumulate, islice
 
+from gradsight.source.prose import without_prose
 from gradsight.source.text import UnreadableSource
 
 MAX_CODE_BYTES = 4_000_000
@@ -14,6 +16,10 @@ MAX_BRACKETS = 200  # Python's own
 MAX_INDENTS = 99  # Python's own
 MAX_TREE_DEPTH = 1_000  # what Python's parser takes differs by release, and all take this
 MAX_BROKEN_STATEMENTS = 500
+
+_SAFE_DEPTH = 5 * MAX_TREE_DEPTH  # for a count of signs, which overestimates
+_LINKS = "+-*/%@&|^<>.(["
+_CHAIN_SIGN = re.compile(r"[-+*/%@&|^.()\[\]{},;=]|<(?=<)|>(?=>)|(?<!\\)\n|\b(?:and|or)\b")
 
 TOO_LARGE = f"it is larger than {MAX_CODE_BYTES // 1_000_000} MB"
 TOO_DEEP = f"a chain of operators, calls or `elif`s is nested more than {MAX_TREE_DEPTH:,} deep"
@@ -27,6 +33,31 @@ def check_text(text: str) -> None:
     if (at := text.find("\0")) >= 0:
         line = text.count("\n", 0, at) + 1
         raise UnreadableSource(f"line {line} holds a NUL byte, which Python does not allow in source code")
+    if sys.version_info < (3, 11) and _may_overflow_stack(text):
+        raise UnreadableSource(TOO_DEEP)
+
+
+def _may_overflow_stack(text: str) -> bool:
+    """Python 3.10 builds a tree by recursion in C, with no check: a long enough sum kills the process."""
+    if sum(map(text.count, _LINKS)) < _SAFE_DEPTH:
+        return False
+    links, inner = 0, 0  # in the expression so far, and in the deepest of its brackets
+    deepest, around = 0, list[tuple[int, int, int]]()
+    for sign in _CHAIN_SIGN.findall(without_prose(text)):
+        if sign in "([{":
+            around.append((links + 1, inner, deepest))
+            links = inner = deepest = 0
+        elif sign in ")]}" and around:
+            depth = max(deepest, links + inner)
+            links, inner, deepest = around.pop()
+            inner = max(inner, depth)
+        elif sign in _LINKS:
+            links += 1
+        elif sign != "\n" or not around:
+            links, inner, deepest = 0, 0, max(deepest, links + inner)
+        if links + inner > _SAFE_DEPTH:
+            return True
+    return False
 
 
 def check_error(error: SyntaxError) -> None:

@@ -79,6 +79,7 @@ class Scanner:
         self.text = "\n".join(lines) + "\n"
         self.starts = [0, *accumulate(len(line) + 1 for line in lines)]
         self.never_closed: set[int] = set()  # offsets; without it each broken line would scan to the end
+        self.last_opened: dict[str, int] = {}  # the offset from which triple quotes no longer close
         self.unpaired = {quotes for quotes in ('"""', "'''") if self.text.count(quotes) % 2}
 
     def statements(self, doubted: range) -> Iterator[Statement]:
@@ -143,8 +144,11 @@ class Scanner:
         return None
 
     def _past_string(self, quotes: str, at: int) -> int | None:
-        rest = None if at in self.never_closed else _STRING_RESTS[quotes].match(self.text, at)
-        if rest is None:
+        if at in self.never_closed or at >= self.last_opened.get(quotes, len(self.text)):
+            return None
+        if (rest := _STRING_RESTS[quotes].match(self.text, at)) is None:
+            if len(quotes) == 3:
+                self.last_opened[quotes] = at
             return None
         # Quotes that were just typed pair up with those that open the next docstring.
         if quotes in self.unpaired and self.text.find("\n", at, rest.end()) >= 0:

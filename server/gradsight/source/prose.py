@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+LONGEST_LINE = 300
+_PIECE = re.compile(rf".{{1,{LONGEST_LINE}}}(?: |$)|.{{{LONGEST_LINE}}}")
 _COMMENT = r"#[^\n]*"
 _LONG = r'"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*(?:""")?'
 _SHORT = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
@@ -24,3 +26,10 @@ def without_prose(text: str) -> str:
         return '""' + "\n" * prose.count("\n")
 
     return _PROSE.sub(shortened, text)
+
+
+def wrapped(lines: list[str]) -> list[str]:
+    """An overlong line gets breaks inside it, since a pattern may take the square of a line's length."""
+    if max(map(len, lines)) <= LONGEST_LINE:
+        return lines
+    return [line if len(line) <= LONGEST_LINE else "\n".join(_PIECE.findall(line)) for line in lines]
