@@ -2,6 +2,8 @@
 
 import pytest
 
+from gradsight.ide.fixes import verified_fixes
+from gradsight.source.text import apply_edits
 from harness import IMPORTS, PRELUDE, run
 
 EACH = 'loss = F.cross_entropy(model(x), y, reduction="none")\n'
@@ -220,3 +222,18 @@ class Trainer:
     opened = workspace.open(code, IMPORTS)
     assert opened.summary == ["warning detached-loss"]
     assert opened.fixes() == []
+
+
+def test_fixes_in_a_file_with_many_findings_are_tried_with_their_callers(workspace):
+    others = "".join(
+        f"def part{number}():\n    nn.Linear(4, 3)(torch.ones(8, 4)).backward()\n" for number in range(8)
+    )
+    opened = workspace.open(
+        "def shift(t):\n    t += 1\n"
+        "def train():\n    out = model(x).sigmoid()\n    shift(out)\n    out.sum().backward()\n" + others
+    )
+    assert len(opened.findings) == 9
+    # The caller relies on the write, so `t = t + 1` would change what is trained.
+    assert "t = t + 1" not in "".join(apply_edits(opened.text, fix.edits) for fix in opened.fixes())
+    last = verified_fixes(opened.analysis, opened.findings[-1])
+    assert apply_edits(opened.text, last[0].edits).endswith(".mean().backward()\n")

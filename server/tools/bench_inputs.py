@@ -62,7 +62,7 @@ def train{0}(loader):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for inputs, targets in loader:
         optimizer.zero_grad()
-        loss = nn.functional.mse_loss(model(inputs), targets)
+        loss = nn.functional.mse_loss(model(inputs), targets, reduction="{1}")
         loss.backward()
         optimizer.step()
 
@@ -101,12 +101,14 @@ def timm_repository(source: str) -> Path | None:
 
 
 def generated(folder: Path, files: int, parts: int) -> Path:
-    """A project in which each file has `parts` models with training loops, and imports the file before."""
+    """A project in which each file has `parts` training loops, a quarter of them wrong."""
     folder.mkdir()
     for index in range(files):
         header = "import torch\nfrom torch import nn\n"
         if index:
             header += f"from part{index - 1} import Block{(index - 1) * parts}\n"
-        body = "".join(_PART.format(index * parts + part) for part in range(parts))
+        body = "".join(
+            _PART.format(index * parts + part, "mean" if part % 4 else "none") for part in range(parts)
+        )
         (folder / f"part{index}.py").write_text(header + body)
     return folder

@@ -3,23 +3,50 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import lru_cache
 from pathlib import Path
 
 from gradsight.ide.analysis import NOT_CHECKED, Analysis, rehearse_file
 from gradsight.rules.findings import Finding, Fix
+from gradsight.source.excerpts import Excerpts
 from gradsight.source.text import Edit, UnreadableSource, apply_edits, line_after
 
 MAX_TRIALS = 16
+FEW_FINDINGS = 6
+
+_excerpts = lru_cache(maxsize=1)(Excerpts)
 
 
 def verified_fixes(analysis: Analysis, finding: Finding, script: Path | None = None) -> list[Fix]:
     """The fixes that work, the preferred one first. `script` is for a finding that only the probe made."""
+    script = script or analysis.script_of(finding)
+    analysis, finding = _narrowed(analysis, finding, script)
     offered: list[Fix] = []
     for fix in finding.proposals[:MAX_TRIALS]:
         is_covered = fix.group and any(other.group == fix.group for other in offered)
-        if not is_covered and _works(analysis, finding, fix, script or analysis.script_of(finding)):
+        if not is_covered and _works(analysis, finding, fix, script):
             offered.append(fix)
     return offered
+
+
+def _narrowed(analysis: Analysis, finding: Finding, script: Path) -> tuple[Analysis, Finding]:
+    """The same finding in an excerpt. Trials of the whole file would take the square of its length."""
+    edited = [edit.span for fix in finding.proposals for edit in fix.edits]
+    if len(analysis.rehearsed(script).findings) <= FEW_FINDINGS or any(
+        span.path != script for span in edited
+    ):
+        return analysis, finding
+    file = analysis.project.file(script)
+    if file.notebook or file.broken_lines:
+        return analysis, finding
+    excerpt = _excerpts(file).around(span.start.line for span in (finding.span, *edited))
+    narrow = Analysis(analysis.project.with_texts({script: excerpt}))
+    same = (
+        f
+        for f in narrow.rehearsed(script).findings
+        if (f.span, f.proposals) == (finding.span, finding.proposals)
+    )
+    return next(((narrow, other) for other in same if other.rule == finding.rule), (analysis, finding))
 
 
 def _works(analysis: Analysis, finding: Finding, fix: Fix, script: Path) -> bool:
