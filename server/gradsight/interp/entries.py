@@ -80,8 +80,11 @@ def _start(run: Rehearsal, entry: Entry, steps: int, action: Callable[[], object
     run.last_step = run.allowance + max(steps // 2, OWN_STEPS * run.trace.is_screening)
     try:
         action()
-    except (TooComplex, RecursionError):
-        entry.finished, entry.stopped_at = False, (*run.frame.callers, run.here)[0]
+    except (TooComplex, RecursionError) as error:
+        entry.finished = False
+        # Real scripts can tangle the conditions of a call, and only generated code gets further than that.
+        if isinstance(error, RecursionError) or run.steps > run.last_step or not run.frame.callers:
+            entry.stopped_at = (*run.frame.callers, run.here)[0]
         run.pc = entry.guard
     run.frame = frame
     return run.pc
