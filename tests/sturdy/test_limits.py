@@ -90,6 +90,11 @@ def test_findings_before_the_steps_run_out_are_kept(workspace):
     assert rehearsed.problem.startswith("not checked from line 7 on")
 
 
+def test_a_script_without_tensors_runs_out_in_silence(workspace):
+    path = workspace.write("tool.py", "class A: pass\nA.__call__ = A()\nA()()\n", prelude="")
+    assert Analysis(Project(workspace.root)).rehearsed(path).problem == ""
+
+
 def test_the_manual_states_the_limits():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
     rows = dict(re.findall(r"^\| (.+?) \| (.+?) \|", page, re.M))

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import time
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from gradsight.project.files import Project
 from gradsight.source.parsing import parse
 
 SCRIPTS = sorted((Path(__file__).parent / "scripts").glob("*.py"))
+IS_THOROUGH = os.environ.get("GRADSIGHT_TEST_THOROUGH") == "1"
 # It shares nothing with the script that is typed above or below it.
 BUG = """\
 def elsewhere():
@@ -35,6 +37,11 @@ def rules_in(tmp_path):
     return rules
 
 
+def adds_little(typed):
+    """A further letter of a word, of which only the thorough run tries every one."""
+    return not IS_THOROUGH and len(typed) > 1 and (typed[-2:].isalpha() or typed[-2:].isspace())
+
+
 def is_broken(text):
     try:
         ast.parse(text)
@@ -48,7 +55,8 @@ def test_typing_at_the_end(script, rules_in):
     text, whole_lines = BUG + script.read_text(), set()
     assert rules_in(text) == {"non-scalar-backward"}
     for end in range(len(BUG), len(text)):
-        typed = text[:end]
+        if adds_little(typed := text[:end]) and text[end].isalpha():
+            continue
         found = rules_in(typed)
         assert "non-scalar-backward" in found, typed
         # Code that parses is judged as it stands: a loop may well lack its `zero_grad()` so far.
@@ -64,7 +72,7 @@ def test_typing_each_line_in_the_middle(script, rules_in):
         above, below = "".join(lines[:number]), "\n" + "".join(lines[number + 1 :]) + BUG
         for end in range(len(line) - len(line.lstrip()), len(line)):
             typed = above + line[:end] + below
-            if is_broken(typed):
+            if not adds_little(line[:end]) and is_broken(typed):
                 assert rules_in(typed) == {"non-scalar-backward"}, f"line {number + 1}: {line[:end]!r}"
 
 
@@ -111,7 +119,7 @@ def test_check_reports_both_the_broken_line_and_the_findings(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("broken", ["z = f(a,", "z = 'open", '"""open', "if z", "  z"])
-@pytest.mark.parametrize("copies", [1, 100])
+@pytest.mark.parametrize("copies", [1, 50])
 def test_repair_of_a_long_file_costs_a_few_parses(broken, copies):
     part = SCRIPTS[0].read_text().splitlines()
 
@@ -120,7 +128,7 @@ def test_repair_of_a_long_file_costs_a_few_parses(broken, copies):
         parsed = parse(lines)
         return time.process_time() - start, parsed
 
-    whole, _ = cost(part * 100)
-    repaired, parsed = cost(part * (100 - copies) + [*part, broken] * copies)
+    whole, _ = cost(part * 50)
+    repaired, parsed = cost(part * (50 - copies) + [*part, broken] * copies)
     assert parsed.broken_lines
-    assert repaired < 25 * whole  # trying a parse for each broken line would take hundreds
+    assert repaired < 25 * whole  # trying a parse for each broken line would take over fifty

@@ -22,7 +22,7 @@ class Entry:
     guard: Guard = TRUE
     complete: bool = True  # no training code was skipped, so what is absent between events did not happen
     finished: bool = True  # it did not run out of steps, so the same holds after the last event
-    stopped_at: Site | None = None  # its own code that was running when it ran out
+    stopped_at: Site | None = None  # where the module ran out, if the user should hear of it
     infers: bool = False  # it puts a module in evaluation mode
     needs_caller: bool = False  # a caller's arguments would tell more about its loss
     events: list[Event] = field(default_factory=list)

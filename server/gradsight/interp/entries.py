@@ -80,14 +80,23 @@ def _start(run: Rehearsal, entry: Entry, steps: int, action: Callable[[], object
     run.last_step = run.allowance + max(steps // 2, OWN_STEPS * run.trace.is_screening)
     try:
         action()
-    except (TooComplex, RecursionError) as error:
+    except (TooComplex, RecursionError):
         entry.finished = False
-        # Real scripts can tangle the conditions of a call, and only generated code gets further than that.
-        if isinstance(error, RecursionError) or run.steps > run.last_step or not run.frame.callers:
-            entry.stopped_at = (*run.frame.callers, run.here)[0]
+        entry.stopped_at = None if entry.function else _stop_worth_telling(run)
         run.pc = entry.guard
     run.frame = frame
     return run.pc
+
+
+def _stop_worth_telling(run: Rehearsal) -> Site | None:
+    """Where a script ran out. Real ones do so in a last call to `main()`, or in code that uses no tensors."""
+    file, stop = run.script, (*run.frame.callers, run.here)[0]
+    if "torch" not in file.text:
+        return None
+    if not run.frame.callers:
+        return stop
+    later = (node for node in file.tree.body if node.lineno > stop.node.lineno)
+    return stop if any(run.library.may_train(file.code_of(node)) for node in later) else None
 
 
 class _Shares:
