@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 from probing import STEP, Probed, probe
 
+from gradsight.probe.runner import RUNTIME
 from gradsight.probe_runtime import landlock
 from harness import PRELUDE
 
@@ -216,8 +217,18 @@ def test_a_command_that_cannot_be_imitated_is_left_out(workspace):
     ]
 
 
-def test_a_way_around_the_overlay_is_refused(workspace):
-    guarded(workspace, "import posix\nraises(PermissionError, posix.remove, 'log.txt')\n")
+def test_a_way_around_the_overlay_is_refused_without_the_kernels_help(tmp_path):
+    folder, scratch = lay_out(tmp_path / "project"), tmp_path / "scratch"
+    scratch.mkdir()
+    code = f"""
+import posix, runpy
+runpy.run_path({str(RUNTIME)!r})["load"]("session")._guard({str(scratch)!r}, [], audits=True)
+raises(PermissionError, posix.remove, "log.txt"), raises(PermissionError, posix.open, "log.txt", 1)
+"""
+    before = state(folder)
+    code += textwrap.dedent(PROGRAMS["shutil"])
+    subprocess.run([sys.executable, "-Bc", IMPORTS + RAISES + code], cwd=folder, check=True)
+    assert state(folder) == before
 
 
 def test_the_kernel_refuses_a_native_write(workspace):

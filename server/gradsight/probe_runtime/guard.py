@@ -160,7 +160,8 @@ class Guard:
             return self.overlay.location(entry)  # it holds nothing that could be lost
         return self.overlay.writable(entry, keep)
 
-    def install(self) -> None:
+    def install(self, audits: bool) -> None:
+        """An audit hook slows every traced operation, so it is for where the kernel does not refuse."""
         ours: dict[str, Function] = {name: functools.partial(self._read, name) for name in _READERS}
         ours.update({name: functools.partial(self._change, name) for name in _CHANGERS + _LINK_CHANGERS})
         ours.update({name: functools.partial(self._make, name) for name in _MAKERS})
@@ -188,7 +189,8 @@ class Guard:
         _replace_everywhere(stand_ins)
         io.FileIO = self._file_class()  # type: ignore[assignment,misc]
         self._show_to_imports()
-        sys.addaudithook(self._audit)
+        if audits:
+            sys.addaudithook(self._audit)
 
     def _show_to_imports(self) -> None:
         def path_stat(path: str) -> Any:

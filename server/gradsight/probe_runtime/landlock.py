@@ -35,20 +35,21 @@ def version() -> int:
     return found if found > 1 else 0
 
 
-def allow_writes_only_in(folders: list[str]) -> None:
-    """For this thread, and the threads and processes that it starts."""
+def allow_writes_only_in(folders: list[str]) -> bool:
+    """For this thread, and the threads and processes that it starts. False if that is not possible."""
     # The first use of CUDA after a boot runs a setuid helper, which Landlock would strip of its rights.
     if not version() or (os.path.exists("/proc/driver/nvidia") and not os.path.exists("/dev/nvidia-uvm")):
-        return
+        return False
     rights = _WRITE_FILE | _REMOVE_MAKE_AND_MOVE | (_TRUNCATE if version() > 2 else 0)
     ruleset = _call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
     if ruleset < 0:
-        return
+        return False
     for folder in folders:
         with suppress(OSError):
             descriptor = os.open(folder, os.O_PATH)
             _call(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
             os.close(descriptor)
     _libc().prctl(_PR_SET_NO_NEW_PRIVS, 1, None, None, None)
-    _call(_RESTRICT_SELF, ruleset, 0)
+    is_restricted = _call(_RESTRICT_SELF, ruleset, 0) == 0
     os.close(ruleset)
+    return is_restricted

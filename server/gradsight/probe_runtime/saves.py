@@ -5,6 +5,7 @@ Hooks on saved tensors turn torch's own version check off, so the same check is 
 
 from __future__ import annotations
 
+import json
 import re
 import sys
 import weakref
@@ -111,7 +112,7 @@ class Saves:
 
     def blame(self, tensor: torch.Tensor, operation: Operation, is_step: bool) -> None:
         key = storage_key(tensor)
-        self.last_write[key] = self.last_write[str(list(tensor.shape)), tensor._version] = operation
+        self.last_write[key] = self.last_write[tensor.shape, tensor._version] = operation
         write, left = None, []
         for reference in self.intact.pop(key, ()):
             saved = reference()
@@ -128,7 +129,7 @@ class Saves:
     def report_unseen(self, error: str, backward: list[Place]) -> None:
         """Torch's own error, for a tensor that was not saved under these hooks, by shape and version."""
         found = re.search(r"(\[[\d, ]*\])\].* is at version (\d+)", error)
-        write = self.last_write.get((found[1], int(found[2]))) if found else None
+        write = self.last_write.get((tuple(json.loads(found[1])), int(found[2]))) if found else None
         at: list[Any] = [write.place, *backward] if write else backward
         self.reported = error
         facts: dict[str, Any] = {"operation": write and write.name, "variables": {}, "in_backward": True}

@@ -45,9 +45,9 @@ def serve(scratch: str, is_standby: bool) -> None:
     caches = _caches()
     if not os.path.isdir(os.path.expanduser(_DEFAULT_ROOTS["TRITON_CACHE_DIR"])):
         os.environ.setdefault("TRITON_CACHE_DIR", temporary)  # native code loads what it writes there
-    landlock.allow_writes_only_in([scratch, "/dev", "/proc", *caches])
+    audits = not landlock.allow_writes_only_in([scratch, "/dev", "/proc", *caches])
     direct = [folder for folders in caches.values() for folder in folders]
-    guard = _guard(scratch, direct)
+    guard = _guard(scratch, direct, audits)
     _load_torch(is_standby)
     from . import devices, program
 
@@ -57,7 +57,7 @@ def serve(scratch: str, is_standby: bool) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     request = json.loads(line)
     _lay_unsaved(guard, request.pop("unsaved"))
-    request.update(device=devices.choose(request["device"]), direct=direct)
+    request.update(device=devices.choose(request["device"]), direct=direct, audits=audits)
     with open(os.path.join(scratch, "request"), "w") as file:
         json.dump(request, file)
     channel.send("started", device=request["device"], torch=sys.modules["torch"].__version__)
@@ -71,9 +71,9 @@ def join(scratch: str) -> None:
         with open(os.path.join(scratch, "request")) as file:
             request = json.load(file)
     except FileNotFoundError:  # torch started it while loading
-        _guard(scratch, [])
+        _guard(scratch, [], audits=True)
         return
-    _guard(scratch, request["direct"])
+    _guard(scratch, request["direct"], request["audits"])
 
     def trace(_: object) -> None:
         from . import program
@@ -95,10 +95,10 @@ def _caches() -> dict[str, list[str]]:
     return found
 
 
-def _guard(scratch: str, direct: list[str]) -> Guard:
+def _guard(scratch: str, direct: list[str], audits: bool) -> Guard:
     sys.dont_write_bytecode = True
     guard = Guard(Overlay(scratch, direct))
-    guard.install()
+    guard.install(audits)
     # Only now, so that the modules which these import get the guard's functions.
     from . import commands, native_files, trackers
 

@@ -34,6 +34,7 @@ _SINGULAR = set(
     "log_softmax cdist lgamma digamma logdet xlogy linalg_norm "
     "linalg_vector_norm linalg_eigh linalg_svd".split()
 )
+MAX_WATCHED = 8  # at one place, between two backward calls
 _thread = threading.local()
 _jit_tracing_state = torch._C._get_tracing_state
 _kinds: dict[Any, tuple[int, str, bool]] = {}
@@ -186,6 +187,9 @@ class Tracer(TorchFunctionMode):
 
     def _with_graph(self, operation: Operation, is_singular: bool, args: Any, output: Any, node: Any) -> None:
         run = self.run
+        if is_singular:  # watching costs more than a small operation does, so a long loop is watched in part
+            run.watched[operation.place] += 1
+            is_singular = run.watched[operation.place] <= MAX_WATCHED
         is_scalar = not output.is_nested and output.numel() == 1
         if (is_scalar or is_singular or operation.reduction) and has_values(output):
             run.unused[operation.place] = None

@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
+from itertools import islice
 from typing import Any, NoReturn
 
 import torch
@@ -78,6 +79,7 @@ class Training:
         self.unused: dict[Place | None, None] = {}  # places that made a scalar with a graph
         self._reached: set[Place | None] = set()
         self._since_step: Counter[Place | None] = Counter()
+        self.watched: Counter[Place | None] = Counter()  # for NaN, since the last backward
         self._last: Call | None = None
         self._weights: dict[int, tuple[Any, int]] = {}  # each leaf that was reached, with its version then
         self._stepped: dict[int, tuple[Any, Place | None]] = {}  # and where
@@ -161,11 +163,11 @@ class Training:
                     f"The program kept its loss on the {root.device.type}, though {self.device} was there."
                 )
         if call.function != "grad":
-            self._look_at_old_gradients(call, [node.variable for node in nodes if hasattr(node, "variable")])
+            self._look_at_old_gradients(call, nodes)
         return nodes
 
-    def _look_at_old_gradients(self, call: Call, leaves: list[Any]) -> None:
-        for leaf in leaves[:8]:
+    def _look_at_old_gradients(self, call: Call, nodes: list[Any]) -> None:
+        for leaf in islice((node.variable for node in nodes if hasattr(node, "variable")), 8):
             holds_gradient = has_values(leaf.grad) and bool(leaf.grad.any())
             was_updated = id(leaf) in self._weights and (
                 id(leaf) not in self._fresh or leaf._version != self._weights[id(leaf)][1]
@@ -194,6 +196,7 @@ class Training:
                 self._weights[id(leaf)] = leaf, leaf._version
                 self._fresh[id(leaf)] = call.place
         self._last = call
+        self.watched.clear()
         self._note_kept_losses(call)
         if self._since_step[call.place] and call.trains:
             self.losses.evidence("unscaled-accumulation", call.place)
