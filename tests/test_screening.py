@@ -133,3 +133,15 @@ def test_a_name_that_is_bound_twice_has_its_last_value(workspace):
 def test_prose_goes_and_lines_stay():
     text = 'a = "# loss" # loss\n"""loss\n\'loss"""\nb = f"{c.item()}", \'word\'\n'
     assert without_prose(text) == 'a = "" \n""\n\nb = f"{c.item()}", \'word\'\n'
+
+
+def test_a_script_is_passed_over_only_if_no_import_leads_to_tensors(workspace):
+    workspace.write("pack/__init__.py", "", "")
+    workspace.write("pack/middle.py", "from . import last\ndef go():\n    last.go(8)\n", "")
+    path = workspace.write("main.py", "import pack.middle\npack.middle.go()\n", "")
+    workspace.write("pack/last.py", "def go(size):\n    print(size)  # not torch\n", "")
+    assert not Analysis(Project(workspace.root), [path]).rehearsed(path).trace.calls
+    workspace.write("pack/last.py", "def go(size):\n    nn.Linear(4, 1)(torch.ones(size, 4)).backward()\n")
+    assert [f.rule for f in Analysis(Project(workspace.root)).rehearsed(path).findings] == [
+        "non-scalar-backward"
+    ]

@@ -17,6 +17,8 @@ from gradsight.project.files import Project
 if TYPE_CHECKING:
     from concurrent.futures import ProcessPoolExecutor
 
+KEPT_CHARACTERS = 6_000_000  # more than a server keeps: each file of a large package imports much of it
+
 T = TypeVar("T")
 Task = TypeVar("Task")
 
@@ -40,6 +42,7 @@ def _start_worker(root: Path, unsaved: dict[Path, str], src: tuple[Path, ...], p
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
     _analysis = Analysis(Project(root, unsaved, src=src, interpreter=python))
+    _analysis.project.keep_parsed(KEPT_CHARACTERS)
     gc.disable()
 
 
@@ -62,6 +65,7 @@ class Workers:
     def __init__(self, project: Project, count: int) -> None:
         self._project, self._count = project, count
         self._analysis = Analysis(project)
+        project.keep_parsed(KEPT_CHARACTERS)
         self._pool: ProcessPoolExecutor | None = None
         self._collected = gc.isenabled()
         gc.disable()

@@ -51,6 +51,9 @@ def rehearse(
     """`screening` leaves out what shows no sign of a fault. `focus` leaves out all but one top statement."""
     run = Rehearsal(project, library, file)
     run.watched, run.replaced = watched, replaced
+    if screening and library.is_bystander(project, file.path):
+        run.trace.entries.append(Entry())
+        return run.trace
     module = imports.module_at(run, file.path)
     module.started, module.scope = True, imports.module_scope(file, "__main__")
     run.frame = Frame(module.scope, run.frame.trail)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from gradsight.domain.values import Call, Class, Instance, Seq, Unknown, Value
@@ -60,6 +61,9 @@ class Library(Protocol):
 
     def stand_in(self, run: Rehearsal, cls: Class) -> Value | None:
         """Some instance of a modelled class, for a parameter annotated with it."""
+
+    def is_bystander(self, project: Project, path: Path) -> bool:
+        """Whether running the file can make no tensor."""
 
     def suspects(self, project: Project, file: SourceFile) -> Suspects | None:
         """None where all of the file is worth rehearsing."""

@@ -81,6 +81,7 @@ class Models:
     is_differentiated = staticmethod(made_up_calls.is_differentiated)
     may_train = staticmethod(signs.may_train)
     touches_gradients = staticmethod(signs.touches_gradients)
+    is_bystander = staticmethod(suspects.is_bystander)
     suspects = staticmethod(suspects.of_file)
     only_delegates = staticmethod(signs.only_delegates)
     run_entry = staticmethod(made_up_calls.run_entry)

@@ -17,6 +17,7 @@ _TRAINING = (
 )
 _LOSSES = ("loss", "Loss", "criterion", "cross_entropy", "kl_div", "zero_grad")
 _DRIVES_TRAINING = (".backward(", "_backward(", "autograd.grad(", "training_step")
+_TENSORS = ("torch", "nn.", "F.", "optim.", "Variable", "forward(", "lightning", "transformers", "accelerate")
 _READS = (".item()", ".numpy()", ".data[0]", "sum()[0]", "mean()[0]")
 _WEIGHTS = ("parameters(", "Parameter(", "requires_grad", ".weight", ".bias")
 
@@ -52,6 +53,10 @@ def is_plumbing(code: str) -> bool:
     if any(word in code for word in ("Dataset", "DataLoader", "PIL")):
         return code.count("nn.") == code.count("nn.Module")
     return not any(word in code for word in ("nn.", "Module", "forward", "model", "Model"))
+
+
+def knows_tensors(text: str) -> bool:
+    return any(word in text for word in _TENSORS) or may_train(text)
 
 
 def has_loss(code: str) -> bool:

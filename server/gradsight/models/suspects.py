@@ -8,18 +8,43 @@ from __future__ import annotations
 
 import ast
 from functools import cached_property
+from pathlib import Path
 
 from gradsight.models import signs
 from gradsight.project.files import Project
-from gradsight.project.names import definition_of
+from gradsight.project.names import definition_of, imported_files
 from gradsight.source.files import SourceFile
 from gradsight.source.outline import Declaration, statements
 from gradsight.source.text import UnreadableSource
 
 MAX_REACH = 200  # definitions
+MAX_IMPORTED = 100
 SMALL_FILE = 2_000  # characters of code
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Judged = Declaration | ast.Assign | ast.AnnAssign | ast.Expr
+
+
+def is_bystander(project: Project, path: Path) -> bool:
+    """Neither the file nor any that it imports, directly or not, has to do with tensors."""
+    return project.observe(_is_bystander, path)
+
+
+def _is_bystander(project: Project, path: Path) -> bool:
+    found = [path]
+    for file in found:
+        if len(found) > MAX_IMPORTED or project.observe(_knows_tensors, file):
+            return False
+        found += [other for other in imported_files(project, file) if other not in found]
+    return True
+
+
+def _knows_tensors(project: Project, path: Path) -> bool:
+    try:
+        return signs.knows_tensors(project.text(path)) and signs.knows_tensors(
+            "\n".join(project.file(path).code_lines)
+        )
+    except UnreadableSource:
+        return False
 
 
 def of_file(project: Project, file: SourceFile) -> Suspects | None:

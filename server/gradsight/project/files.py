@@ -99,6 +99,9 @@ class Project(Observer):
         trial.site_packages = self.site_packages
         return trial
 
+    def keep_parsed(self, characters: int) -> None:
+        self._parsed.capacity = characters
+
     def text(self, path: Path) -> str:
         text = self.observe(Project._text, path)
         if isinstance(text, _Unreadable):

@@ -18,6 +18,23 @@ def _definition_of(project: Project, path: Path, dotted: str) -> Definition | No
     return _Search(project, path).member(path, dotted.split("."))
 
 
+def imported_files(project: Project, path: Path) -> list[Path]:
+    """The project's files that the file at `path` imports."""
+    return project.observe(_imported_files, path)
+
+
+def _imported_files(project: Project, path: Path) -> list[Path]:
+    try:
+        origins = dict.fromkeys(project.file(path).outline.everything_imported)
+    except UnreadableSource:
+        return []
+    search, found = _Search(project, path), list[Path | None]()
+    for origin in origins:
+        if module := search.module(path, origin):
+            found += [module, search.submodule(module, origin.member) if origin.member else None]
+    return [file for file in dict.fromkeys(found) if file and file.suffix == ".py"]
+
+
 class _Search:
     def __init__(self, project: Project, script: Path) -> None:
         self.project, self.script = project, script
@@ -31,7 +48,7 @@ class _Search:
             self.seen.add((module, name))
             if found := self._bound(module, parts):
                 return found
-        inner = self._submodule(module, name)
+        inner = self.submodule(module, name)
         return self.member(inner, parts[1:]) if inner else None
 
     def _bound(self, path: Path, parts: list[str]) -> Definition | None:
@@ -45,24 +62,24 @@ class _Search:
         if name in outline.declarations:
             return Definition(path, name)
         if (origin := outline.imports.get(name)) is not None:
-            module, rest = self._module(path, origin), parts[1:]
+            module, rest = self.module(path, origin), parts[1:]
             return self.member(module, [origin.member, *rest] if origin.member else rest) if module else None
         for origin in reversed(outline.star_imports):
-            if (module := self._module(path, origin)) and (found := self.member(module, parts)):
+            if (module := self.module(path, origin)) and (found := self.member(module, parts)):
                 return found
         return None
 
-    def _module(self, importer: Path, origin: Imported) -> Path | None:
+    def module(self, importer: Path, origin: Imported) -> Path | None:
         parts, module = list(origin.module), None
         if not origin.level:
             module = self.project.find_import(parts.pop(0), importer, self.script)
         elif origin.level < len(importer.parents):
             module = self.project.package_at(importer.parents[origin.level - 1])
         for part in parts:
-            module = module and self._submodule(module, part)
+            module = module and self.submodule(module, part)
         return module
 
-    def _submodule(self, module: Path, name: str) -> Path | None:
+    def submodule(self, module: Path, name: str) -> Path | None:
         if module.name == "__init__.py":
             return self.project.find_in(module.parent, name)
         return None if module.suffix == ".py" else self.project.find_in(module, name)

@@ -15,10 +15,12 @@ class ParsedFiles:
     def __init__(self) -> None:
         self._files: dict[Path, SourceFile] = {}  # the one used last comes last
         self._characters = 0
+        self.capacity = MAX_CHARACTERS
 
     def copy(self) -> ParsedFiles:
         made = ParsedFiles()
         made._files, made._characters = dict(self._files), self._characters
+        made.capacity = self.capacity
         return made
 
     def get(self, path: Path, text: str, pinned: Container[Path]) -> SourceFile:
@@ -28,9 +30,9 @@ class ParsedFiles:
             return file
         file = SourceFile(path, text)
         self._drop(path)
-        excess = self._characters - MAX_CHARACTERS
+        excess = self._characters - self.capacity
         for old in [old for old in self._files if old not in pinned] if excess > 0 else ():
-            if self._characters > MAX_CHARACTERS:
+            if self._characters > self.capacity:
                 self._drop(old)
         self._files[path] = file
         self._characters += len(text)

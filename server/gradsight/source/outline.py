@@ -45,6 +45,7 @@ class Outline:
         self.declarations: dict[str, Declaration] = {}  # at the top level
         self.imports: dict[str, Imported] = {}  # in any scope
         self.star_imports: list[Imported] = []
+        self.everything_imported: list[Imported] = []
         self.import_lines: set[int] = set()
         self.parents: dict[ast.AST, ast.AST] = {}  # the scope around each function and class
         self._read(tree, tree)
@@ -73,11 +74,13 @@ class Outline:
         for alias in node.names:
             if isinstance(node, ast.Import):
                 parts = tuple(alias.name.split("."))
+                self.everything_imported += [Imported(0, parts), Imported(0, parts[:1])]
                 self.imports.setdefault(
                     alias.asname or parts[0], Imported(0, parts if alias.asname else parts[:1])
                 )
                 continue
             module = tuple(node.module.split(".")) if node.module else ()
+            self.everything_imported.append(Imported(node.level, module, alias.name))
             if alias.name == "*":
                 self.star_imports.append(Imported(node.level, module))
             else:
