@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import compileall
 import os
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from statistics import median
 from typing import NamedTuple
 
 import bench_inputs as inputs
+import gradsight
 from bench_client import Editor
 
 GRADSIGHT = [sys.executable, "-m", "gradsight"]
@@ -162,6 +164,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.rows) - rows.keys():
         parser.error(f"no such row: {', '.join(unknown)}")
+    compileall.compile_dir(Path(gradsight.__file__).parent, quiet=1)  # as pip does for an installed package
     for name in options.rows or rows:
         with tempfile.TemporaryDirectory() as scratch:
             rows[name](options, Path(scratch).resolve())
