@@ -82,6 +82,7 @@ def evaluate(run: Rehearsal, node: ast.expr) -> Value:
 
 def condition(run: Rehearsal, node: ast.expr) -> Guard:
     """The runs on which `node` is true."""
+    run.tests += 1
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
         return ~condition(run, node.operand)
     if isinstance(node, ast.BoolOp):

@@ -34,6 +34,7 @@ class _Loop:
         self.outer = run.loop
         self.first_step, self.backward_calls = run.steps, run.backward_calls
         self.first_change = self.pass_change = len(run.changes)
+        self.first_test = run.tests
         self.passes = 0
         self.sampled = False
 
@@ -134,7 +135,10 @@ def over(run: Rehearsal, site: Site, source: Value, body: Callable[[Value], None
         elif is_epoch and len(todo) > 1 and seq.uniform and not _tests_counter(site):
             todo, loop.sampled, run.epoch = todo[-1:], True, site
         elif len(todo) > 1 and _skips_ahead(loop, seq):
-            is_repeat = loop.outer is not None and loop.outer.loop == run.epoch
+            # A pass that tests nothing is like every other.
+            is_repeat = run.tests == loop.first_test or (
+                loop.outer is not None and loop.outer.loop == run.epoch
+            )
             keeps_second = (
                 loop.passes == 1 and loop.trains and loop.cost < MIDDLE_PASS_STEPS and not is_repeat
             )

@@ -134,6 +134,12 @@ def instance(run: Rehearsal, cls: Class, use_defaults: bool = True) -> Instance:
         made.payload.open()
     # Other methods, or code out of sight, may have run since.
     for name, value in list(made.attributes.items()):
+        if (
+            run.at_defaults
+            and isinstance(value, Const)
+            and (value.value is not None or not _setters(cls, str(name)))
+        ):
+            continue
         if isinstance(value, Const) and isinstance(name, str) and _setters(cls, name):
             del made.attributes[name]
         elif isinstance(value, Const) and value.value is None:
@@ -157,6 +163,11 @@ def _setters(cls: Class, name: str) -> list[Function]:
     ]
 
 
+def _assigned_at_start(cls: Class) -> set[str]:
+    start = cls.find("__init__")
+    return start.scope.file.assigned_attributes(start.node) if isinstance(start, Function) else set()
+
+
 def run_setup(run: Rehearsal, owner: Instance, name: str) -> None:
     """Before an attribute is first read, run the one method that gives it its value."""
     setters = _setters(owner.cls, name)
@@ -165,6 +176,8 @@ def run_setup(run: Rehearsal, owner: Instance, name: str) -> None:
         if frame.function in setters:
             return
         frame = frame.caller
+    if run.at_defaults and name in _assigned_at_start(owner.cls):
+        return  # the constructor chose to leave it out
     if len(setters) != 1 or ("setup", owner, setters[0], run.entry) in run.memo:
         return
     method = setters[0]

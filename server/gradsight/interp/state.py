@@ -139,7 +139,8 @@ class Rehearsal:
 
         self.modules: dict[Path, Module] = {}
         self.importing = 0
-        self.at_defaults = False
+        self.at_defaults = False  # while screening: a made-up instance is just as its constructor leaves it
+        self.tests = 0  # conditions evaluated
         self.postponed: list[Postponed] = []
         self.registrations = 0  # modules that were run for what they register
         self.definitions: dict[ast.AST, Definition] = {}  # of the script

@@ -130,7 +130,10 @@ class Suspects:
     def needs_options(self, cls: ast.ClassDef) -> bool:
         """An overwritten tensor is reported at the defaults only: any other setting may be for inference."""
         methods = self._methods.get(cls)
-        return methods is None or any(map(self._may_fail, (cls, *methods.values())))
+        if methods is None:
+            return True
+        main = (methods[name] for name in ("__init__", "forward") if name in methods)
+        return self._may_fail(cls) or self._reads_in_forward(cls) or any(map(self._may_fail, main))
 
     def _may_fail(self, node: ast.stmt) -> bool:
         """Running this code may show a fault, with no backward implied."""
