@@ -71,6 +71,7 @@ class Probing:
         self._prober.close()
 
     async def run(self, uri: str, call: str) -> dict[str, str | None]:
+        await self._session.is_configured.wait()  # the settings say what to run, and with which Python
         documents = self._session.documents
         if uri:
             document = documents.holding(uri) or documents.by_path.get(path_of(uri) or Path())

@@ -68,6 +68,8 @@ class SourceFile:
     @cached_property
     def code_lines(self) -> list[str]:
         """The lines without their prose, for a quick look at what code mentions."""
+        if self.broken_lines or self.notebook:  # an open string must not swallow the code after it
+            return wrapped([without_prose(line) for line in self.lines])
         return wrapped(without_prose("\n".join(self.lines)).split("\n"))
 
     def code_of(self, node: Located) -> str:
