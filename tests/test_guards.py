@@ -46,3 +46,15 @@ def test_a_value_equals_at_most_one_constant():
     assert symbol.equals("mean") & symbol.equals("sum") is FALSE
     assert symbol.equals("mean") & symbol.is_none() is FALSE
     assert symbol.equals("mean").implies(symbol.is_truthy())
+
+
+def test_pruning_frees_what_nothing_holds_and_keeps_equal_guards_identical(monkeypatch):
+    monkeypatch.setattr("gradsight.domain.guards.FEW_NODES", 0)
+    logic = Logic()
+    a, b, c = (logic.variable() for _ in range(3))
+    kept = a & ~b
+    assert (kept | c) & ~(a & c)
+    before = len(logic.nodes)
+    logic.prune()
+    assert len(logic.nodes) < before
+    assert ~(~a | b) is kept

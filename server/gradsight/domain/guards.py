@@ -7,10 +7,12 @@ truthy when some run satisfies it.
 from __future__ import annotations
 
 import enum
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 MAX_WORK = 70_000  # results of one operator between two calls of `Logic.restart`
+FEW_NODES = 60_000
 FIRST_OWN_RANK = 2  # after ASSUMED and UNSURE
 
 Results = dict[tuple["Guard", "Guard"], "Guard"]
@@ -53,6 +55,14 @@ class Logic:
         self.nodes.clear()
         self.restart()
 
+    def prune(self) -> None:
+        """Free the guards that nothing holds, which are nearly all of a tangled script's."""
+        if len(self.nodes) > FEW_NODES:
+            known = [weakref.ref(guard) for guard in self.nodes.values()]
+            self.dissolve()
+            held = (guard for reference in known if (guard := reference()) is not None)
+            self.nodes = {(guard.rank, guard.low, guard.high): guard for guard in held}
+
     def variable(self, default: bool | None = None) -> Guard:
         rank = self.next_rank
         self.next_rank += 1
@@ -76,7 +86,7 @@ class Logic:
 
 
 class Guard:
-    __slots__ = ("high", "logic", "low", "negation", "paths", "rank")
+    __slots__ = ("__weakref__", "high", "logic", "low", "negation", "paths", "rank")
 
     def __init__(self, logic: Logic, rank: int, low: Guard | None = None, high: Guard | None = None) -> None:
         self.logic = logic

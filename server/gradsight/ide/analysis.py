@@ -92,7 +92,9 @@ def rehearse_file(
         trace.unjudged,
         trace if watched else None,
     )
-    if not watched:
+    if watched:
+        trace.logic.prune()
+    else:
         trace.logic.dissolve()
     return outcome
 

@@ -12,7 +12,7 @@ import sys
 
 # How far the heap may grow, as a share of what was alive last time.
 GROWTH_WHEN_IDLE = 0.1
-GROWTH_WHEN_BUSY = 0.3
+GROWTH_WHEN_BUSY = 0.25
 # The answers that follow from one analysis go out first.
 JOBS_OF_GRACE = 4
 
