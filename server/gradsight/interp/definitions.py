@@ -23,6 +23,9 @@ from gradsight.source.files import FunctionNode
 MAX_ANCESTORS = 64
 
 
+DECORATOR_STEPS = 600  # some build documentation from signatures, at any length
+
+
 def make_function(run: Rehearsal, node: FunctionNode) -> Function:
     spec, frame = node.args, run.frame
     positional = [*spec.posonlyargs, *spec.args]
@@ -84,8 +87,9 @@ def _base(run: Rehearsal, node: ast.expr) -> Value:
 
 
 def _define(run: Rehearsal, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, raw: Value) -> None:
-    value = raw
+    value, allowance = raw, run.allowance
     for expression in reversed(node.decorator_list):
+        run.allowance = min(allowance, run.steps + DECORATOR_STEPS)
         decorator = expressions.evaluate(run, expression)
         run.at(expression)
         # A decorator that is out of sight is taken to leave the function as it is.
@@ -93,6 +97,7 @@ def _define(run: Rehearsal, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.C
             result = calls.call_value(run, decorator, Call([value]))
             if not any(_is_opaque(option) for _, option in options(result)):
                 value = result
+    run.allowance = allowance
     statements.bind_name(run, node.name, value)
     if run.frame.scope.file is run.script and run.pc:
         run.definitions.setdefault(node, Definition(raw, value, run.pc))

@@ -60,11 +60,16 @@ def rehearse(
     suspects = library.suspects(project, file) if screening else None
     wanted: Container[object] | None = set(ast.walk(focus)) if focus else suspects
     run.trace.is_screening = suspects is not None
+    is_package = suspects is not None and file.path.name == "__init__.py"  # which nobody runs as a script
+    steps = SHALLOW_STEPS if is_package else MODULE_STEPS
     if wanted is None:
         survivors = _start(run, Entry(), MODULE_STEPS, lambda: statements.exec_block(run, file.tree.body))
     else:
         survivors = _start(
-            run, Entry(), MODULE_STEPS, lambda: postponed.exec_module(run, file.tree.body, wanted)
+            run,
+            Entry(),
+            steps,
+            lambda: postponed.exec_module(run, file.tree.body, wanted),
         )
     _Leftovers(run, survivors or TRUE, wanted, suspects).run_all()
     run.logic.restart()

@@ -15,6 +15,7 @@ from gradsight.domain.values import MISSING, Const, External, Scope, Value
 from gradsight.interp import postponed, statements
 from gradsight.interp.state import Frame, Rehearsal
 from gradsight.project import inference
+from gradsight.project.names import MAX_STAR_IMPORTS
 from gradsight.source.files import SourceFile
 from gradsight.source.text import UnreadableSource
 
@@ -138,7 +139,7 @@ def starred(run: Rehearsal, scope: Scope, name: str) -> Value | None:
     """The value that a `from module import *` has given `name`."""
     # Modules that import each other's names are searched once each, not once for each way to them.
     searched: set[Scope] = run.memo.setdefault(("starred", name), set())
-    if scope in searched:
+    if scope in searched or len(scope.star_imports) > MAX_STAR_IMPORTS:
         return None
     is_outermost = not searched
     searched.add(scope)

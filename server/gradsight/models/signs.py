@@ -65,7 +65,7 @@ def has_loss(code: str) -> bool:
 
 def touches_gradients(code: str) -> bool:
     return any(word in code for word in _GRADIENTS) and bool(
-        re.search(r"backward|\.step\b|zero_grad|\.grad\b", code)
+        re.search(r"backward(?!s?_compat)|\.step\b|zero_grad|\.grad\b", code)
     )
 
 

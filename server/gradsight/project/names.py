@@ -8,6 +8,9 @@ from gradsight.project.files import Definition, Project
 from gradsight.source.outline import Imported
 from gradsight.source.text import UnreadableSource
 
+# Past this, finding one name would mean reading a whole library, as in transformers.
+MAX_STAR_IMPORTS = 150
+
 
 def definition_of(project: Project, path: Path, dotted: str) -> Definition | None:
     """What a dotted name in the file at `path` starts with, if the project defines that."""
@@ -64,7 +67,7 @@ class _Search:
         if (origin := outline.imports.get(name)) is not None:
             module, rest = self.module(path, origin), parts[1:]
             return self.member(module, [origin.member, *rest] if origin.member else rest) if module else None
-        for origin in reversed(outline.star_imports):
+        for origin in reversed(outline.star_imports) if len(outline.star_imports) <= MAX_STAR_IMPORTS else ():
             if (module := self.module(path, origin)) and (found := self.member(module, parts)):
                 return found
         return None
