@@ -67,3 +67,16 @@ def test_its_training_function_is_still_tried_with_any_arguments(workspace):
         train + "train(parser.parse_args(), nn.Linear(4, 4), torch.ones(4))\n", IMPORTS + OPTIONS
     )
     assert opened.summary == ["error backward-on-non-tensor"]
+
+
+def test_a_search_of_the_disk_is_cut_short_beside_a_model(workspace):
+    workspace.write(
+        "net.py",
+        f"def latest():\n    os.listdir('.')\n{TEDIOUS * 20}"
+        "def criterion():\n    return nn.CrossEntropyLoss(reduction='none')\n",
+        IMPORTS + "import os\n",
+    )
+    opened = workspace.open(
+        "import net\n" + "net.latest()\n" * 20 + "net.criterion()(model(x), y).backward()"
+    )
+    assert opened.summary == ["error non-scalar-backward"]

@@ -4,7 +4,8 @@ import textwrap
 
 import pytest
 
-from gradsight.ide.analysis import Analysis, rehearse_file
+from gradsight.ide.analysis import Analysis
+from gradsight.ide.rehearsals import rehearse_file
 from gradsight.models import suspects
 from gradsight.project.files import Project
 from gradsight.source.prose import without_prose
@@ -100,7 +101,7 @@ def test_screening_finds_what_a_full_rehearsal_finds(name, library):
     path = library.write("net.py", FAULTS[name], HEADER)
     project = Project(library.root)
     assert suspects.of_file(project, project.file(path)) is not None
-    full, screened = (rehearse_file(project, path, screening=choice).findings for choice in (False, True))
+    full, screened = (rehearse_file(project, path, screening=c).judged().findings for c in (False, True))
     assert [(f.span, f.message) for f in screened] == [(f.span, f.message) for f in full] != []
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from gradsight.cli.progress import progress_bar
 from gradsight.cli.reports import Problem, Report, place_in
 from gradsight.cli.selection import Configuration, Selection
-from gradsight.ide.analysis import NOT_CHECKED
 from gradsight.ide.batch import check_files
+from gradsight.ide.rehearsals import NOT_CHECKED
 from gradsight.ide.suppressions import comment_problems, reported
 from gradsight.project.files import Project, text_of
 from gradsight.rules.findings import Finding

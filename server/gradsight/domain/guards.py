@@ -55,9 +55,13 @@ class Logic:
         self.nodes.clear()
         self.restart()
 
+    @property
+    def is_large(self) -> bool:
+        return len(self.nodes) > FEW_NODES
+
     def prune(self) -> None:
         """Free the guards that nothing holds, which are nearly all of a tangled script's."""
-        if len(self.nodes) > FEW_NODES:
+        if self.is_large:
             known = [weakref.ref(guard) for guard in self.nodes.values()]
             self.dissolve()
             held = (guard for reference in known if (guard := reference()) is not None)

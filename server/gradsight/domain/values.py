@@ -217,7 +217,10 @@ class Call:
     def get(self, position: int | None, *names: str) -> Value | None:
         if position is not None and position < len(self.args):
             return self.args[position]
-        return next((self.kwargs[name] for name in names if name in self.kwargs), None)
+        for name in names:
+            if name in self.kwargs:
+                return self.kwargs[name]
+        return None
 
     def with_args(self, *args: Value) -> Call:
         return Call(list(args), self.kwargs, self.more_args, self.more_kwargs)
@@ -225,7 +228,7 @@ class Call:
     @property
     def rest(self) -> Call:
         """The call without its receiver."""
-        return self.with_args(*self.args[1:])
+        return Call(self.args[1:], self.kwargs, self.more_args, self.more_kwargs)
 
     @property
     def values(self) -> list[Value]:

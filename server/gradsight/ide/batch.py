@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from gradsight.ide.analysis import CALLER_LEVELS, NOT_CHECKED, Analysis, roots_of
+from gradsight.ide.analysis import CALLER_LEVELS, Analysis, roots_of
 from gradsight.ide.fixes import verified_fixes
+from gradsight.ide.rehearsals import NOT_CHECKED
 from gradsight.ide.workers import Workers, cores
 from gradsight.project.files import Project
 from gradsight.rules.findings import Finding, Fix, distinct

@@ -6,7 +6,8 @@ from collections import Counter
 from functools import lru_cache
 from pathlib import Path
 
-from gradsight.ide.analysis import NOT_CHECKED, Analysis, rehearse_file
+from gradsight.ide.analysis import Analysis
+from gradsight.ide.rehearsals import NOT_CHECKED, rehearse_file
 from gradsight.rules.findings import Finding, Fix
 from gradsight.source.excerpts import Excerpts
 from gradsight.source.text import Edit, UnreadableSource, apply_edits, line_after
@@ -68,7 +69,7 @@ def _works(analysis: Analysis, finding: Finding, fix: Fix, script: Path) -> bool
                 return False
     except UnreadableSource:
         return False
-    before, after = analysis.rehearsed(script), rehearse_file(trial, script, replaced=fix.replaced)
+    before, after = analysis.rehearsed(script), rehearse_file(trial, script, replaced=fix.replaced).judged()
     if after.lost_write or after.type_mixups > before.type_mixups or after.problem.startswith(NOT_CHECKED):
         return False
     if finding.rule in after.unjudged:

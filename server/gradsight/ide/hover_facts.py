@@ -12,7 +12,7 @@ from gradsight.ide.analysis import Analysis
 
 
 def traces_of(analysis: Analysis, path: Path) -> list[Trace]:
-    return [trace for root in analysis.roots(path) if (trace := analysis.rehearsed(root).trace)]
+    return [trace for root in analysis.roots(path) if (trace := analysis.trace(root))]
 
 
 def is_loss(*values: Snapshot) -> bool:

@@ -41,11 +41,11 @@ def get_attribute(run: Rehearsal, value: Value, name: str) -> Value:
 def _attribute(run: Rehearsal, value: Value, name: str) -> Value:
     if isinstance(value, Instance):
         return _of_instance(run, value, name)
-    if isinstance(value, External | imports.Module):
+    if isinstance(value, (External, imports.Module)):
         return imports.member(run, value, name) or Unknown(run.symbols.child((value, name)))
     if isinstance(value, Super):
         return _of_super(run, value, name)
-    if isinstance(value, Class | Function) and name in ("__name__", "__qualname__"):
+    if name in ("__name__", "__qualname__") and isinstance(value, Class | Function):
         return Const(value.name.rpartition(".")[2])
     if isinstance(value, Class) and (found := value.find(name)) is not None:
         return run.each(narrow(found, run.pc), lambda option: _bind_to_class(option, value))

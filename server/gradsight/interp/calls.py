@@ -46,13 +46,13 @@ def call_method(run: Rehearsal, receiver: Value, name: str, *args: Value) -> Val
 
 def _call(run: Rehearsal, callee: Value, call: Call) -> Value:
     run.spend(1)
-    if isinstance(callee, Bound):
+    if type(callee) is Bound:
         kwargs = {**callee.kwargs, **call.kwargs} if callee.kwargs else call.kwargs
         bound = Call([*callee.args, *call.args], kwargs, call.more_args, call.more_kwargs)
         return call_value(run, callee.function, bound)
-    if isinstance(callee, Native):
+    if type(callee) is Native:
         return _call_native(run, callee, call)
-    if isinstance(callee, Function):
+    if type(callee) is Function:
         return _call_function(run, callee, call)
     if isinstance(callee, Class):
         return instantiate(run, callee, call)

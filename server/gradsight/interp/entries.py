@@ -154,7 +154,8 @@ class _Leftovers:
             done.update(node for node, _ in todo)
             todo = [item for item in todo if not self._is_method(item[0]) and self._is_chosen(item[0])]
             # Callers first, so that callees get real arguments.
-            todo.sort(key=lambda item: self._is_mentioned(getattr(item[0], "name", "")))
+            if len(todo) > 1:
+                todo.sort(key=lambda item: self._is_mentioned(getattr(item[0], "name", "")))
             for node, definition in todo:
                 if isinstance(definition.raw, Class) and isinstance(node, ast.ClassDef):
                     self._run_class(node, definition.raw, definition)

@@ -11,7 +11,7 @@ from gradsight.domain.values import Call, Class, Instance, Seq, Unknown, Value
 if TYPE_CHECKING:
     from gradsight.interp.state import Rehearsal
     from gradsight.project.files import Project
-    from gradsight.source.files import SourceFile
+    from gradsight.source.files import FunctionNode, SourceFile
 
 
 class Suspects(Protocol):
@@ -71,8 +71,8 @@ class Library(Protocol):
     def only_delegates(self, code: str, function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
         """Whether it is a factory like `def resnet18(**kw): return build(18, **kw)`: costly, and no use."""
 
-    def is_plumbing(self, file: SourceFile) -> bool:
-        """Whether a file has nothing to do with models, losses, optimizers or options."""
+    def is_plumbing(self, file: SourceFile, function: FunctionNode) -> bool:
+        """Whether a function has nothing to do with models, losses, optimizers or options."""
 
     def may_train(self, code: str) -> bool:
         """Whether this code deserves a full share of the work, which decides nothing else."""

@@ -6,7 +6,6 @@ passes would have changed (counters, growing lists and shapes) becomes unknown.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import partial
 
@@ -16,7 +15,7 @@ from gradsight.domain.events import Backward, LoopPass
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.tensors import Tensor, next_serial
 from gradsight.domain.values import Const, Dict, Seq, Unknown, Value
-from gradsight.interp import iteration
+from gradsight.interp import epochs, iteration
 from gradsight.interp.state import Rehearsal
 from gradsight.source.files import Site
 
@@ -34,7 +33,7 @@ class _Loop:
         self.outer = run.loop
         self.first_step, self.backward_calls = run.steps, run.backward_calls
         self.first_change = self.pass_change = len(run.changes)
-        self.first_test = run.tests
+        self.first_test, self.first_event = run.tests, len(run.entry.events)
         self.passes = 0
         self.sampled = False
 
@@ -70,6 +69,8 @@ class _Loop:
     def finish(self) -> None:
         if self.sampled:
             self._widen(self.pass_change, is_last=True)
+        if self.trains:
+            self.run.sampled_training = self.site if self.sampled and self.passes > 1 else None
         if self.outer is None:
             del self.run.changes[self.first_change :]
 
@@ -132,8 +133,12 @@ def over(run: Rehearsal, site: Site, source: Value, body: Callable[[Value], None
         is_epoch = loop.passes == 1 and todo and loop.trains and loop.repeats_inside
         if is_epoch and run.trace.is_at_defaults and loop.cost > EPOCH_STEPS:
             todo, loop.sampled = [], True  # the inner loop has shown what repeats
-        elif is_epoch and len(todo) > 1 and seq.uniform and not _tests_counter(site):
-            todo, loop.sampled, run.epoch = todo[-1:], True, site
+        elif is_epoch and len(todo) > 1 and seq.uniform and not epochs.tests_counter(site):
+            loop.sampled = True
+            if epochs.only_continues(run, site, run.entry.events[loop.first_event :]):
+                todo, loop.passes = [], 2
+            else:
+                todo, run.epoch = todo[-1:], site
         elif len(todo) > 1 and _skips_ahead(loop, seq):
             # A pass that tests nothing is like every other.
             is_repeat = run.tests == loop.first_test or (
@@ -148,15 +153,6 @@ def over(run: Rehearsal, site: Site, source: Value, body: Callable[[Value], None
         run.epoch = None
     loop.finish()
     return seq
-
-
-def _tests_counter(loop: Site) -> bool:
-    """Whether its passes may differ by their number, other than in what they print."""
-    counter = getattr(getattr(loop.node, "target", None), "id", "")
-    lines = loop.file.code_of(loop.node).split("\n")[1:]
-    return not counter or any(
-        counter in re.findall(r"\w+", line) and "print(" not in line.partition(counter)[0] for line in lines
-    )
 
 
 def _skips_ahead(loop: _Loop, seq: Seq) -> bool:

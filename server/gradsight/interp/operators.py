@@ -76,6 +76,8 @@ def unary(run: Rehearsal, name: str, operand: Value) -> Value:
 
 
 def binary(run: Rehearsal, name: str, left: Value, right: Value, in_place: bool = False) -> Value:
+    if type(left) is not Choice and type(right) is not Choice:
+        return _binary(run, name, left, right, in_place)
     return run.spread([left, right], lambda pair: _binary(run, name, pair[0], pair[1], in_place))
 
 

@@ -1,6 +1,6 @@
 """Code that reads files, parses names or sets up logging can take any number of steps, and teaches nothing.
 
-A call into such a file gets few steps. Those that it spends elsewhere, say on building a model, are free.
+Such a call into another file gets few steps. What it spends elsewhere, as on building a model, is free.
 In a script with very many options, every other file is treated so, unless it is handed a loss.
 """
 
@@ -63,7 +63,7 @@ def _within(
 def _is_plumbing(run: Rehearsal, function: Function, call: Call) -> bool:
     file = function.scope.file
     is_hurried = run.trace.is_at_defaults and run.entry.function is None
-    if file is run.script or not (is_hurried or run.library.is_plumbing(file)):
+    if file is run.script or not (is_hurried or run.library.is_plumbing(file, function.node)):
         return False
     given = (tensor_behind(option) for value in call.values for _, option in options(value))
     return not any(tensor and (tensor.loss or tensor.grad & KNOWN) for tensor in given)

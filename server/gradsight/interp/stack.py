@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable
 from typing import TypeVar
 
 RECURSION_LIMIT = 6_000
 _FRAME_WORDS = 2**17
+_thread = threading.local()
 
 T = TypeVar("T")
 
@@ -23,4 +25,10 @@ _in_large_frame.__code__ = _in_large_frame.__code__.replace(co_stacksize=_FRAME_
 
 def with_deep_stack(action: Callable[[], T]) -> T:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
-    return _in_large_frame(action)
+    if getattr(_thread, "has_room", False):
+        return action()
+    _thread.has_room = True
+    try:
+        return _in_large_frame(action)
+    finally:
+        _thread.has_room = False

@@ -124,6 +124,7 @@ class Rehearsal:
         self.context = TRUE
         self.loop: LoopPass | None = None
         self.epoch: Site | None = None  # a loop around the training loop that only does its first pass again
+        self.sampled_training: Site | None = None  # the last loop that trained, if it skipped passes
         self.changes: list[Change] = []  # made inside the loops that are running
         self.backward_calls = 0
 
@@ -145,6 +146,7 @@ class Rehearsal:
         self.registrations = 0  # modules that were run for what they register
         self.definitions: dict[ast.AST, Definition] = {}  # of the script
         self.watched: frozenset[Path] = frozenset()  # files whose values hover may ask for
+        self._sighted_file: SourceFile | None = None  # the last of them
         self.replaced: frozenset[Replaced] = frozenset()
         self.memo: dict[Hashable, Any] = {}  # for the models
 
@@ -324,21 +326,25 @@ class Rehearsal:
             self.trace.lost_write = True
 
     def sight(self, node: ast.AST, value: Value) -> None:
-        if (
-            type(value) not in _SIGHTED and type(value) is not Choice
-        ) or self.frame.scope.file.path not in self.watched:
+        kind, file = type(value), self.frame.scope.file
+        if kind not in _SIGHTED and kind is not Choice:
             return
+        if file is not self._sighted_file:  # hashing a path runs Python code
+            if file.path not in self.watched:
+                return
+            self._sighted_file = file
         parts = options(value, self.pc)
-        if _SIGHTED.isdisjoint([type(option) for _, option in parts]):
+        if kind is Choice and _SIGHTED.isdisjoint([type(option) for _, option in parts]):
             return
         seen = self.trace.sightings.setdefault(node, [])
-        if len(seen) < MAX_SIGHTINGS:
-            seen += [Sighting(guard, option, snapshot(option), self.entry) for guard, option in parts]
+        for guard, option in parts if len(seen) < MAX_SIGHTINGS else ():
+            seen.append(_new_tuple(Sighting, (guard, option, snapshot(option), self.entry)))
 
 
 def snapshot(value: Value | None) -> Snapshot | None:
-    tensor = tensor_behind(value)
+    tensor = value if type(value) is Tensor else tensor_behind(value)
     if tensor is None:
         return None
-    refresh(tensor)
+    if tensor.base is not None:
+        refresh(tensor)
     return Snapshot.of(tensor)

@@ -89,7 +89,7 @@ def _store_item(run: Rehearsal, target: ast.Subscript, owner: Value, index: Valu
 def _note_binding(run: Rehearsal, target: ast.expr, value: Value, old: Value | None, holder: object) -> None:
     if run.watched:
         run.sight(target, value)
-    for guard, option in options(value, run.pc):
+    for guard, option in options(value, run.pc) if type(value) is not Const else ():
         if _may_be_loss(option) and (seen := snapshot(option)):
             earlier = [(g, s) for g, part in options(old or MISSING, guard) if (s := snapshot(part))]
             at = run.moment(guard)._replace(site=run.site(target), context=run.pc)

@@ -10,7 +10,7 @@ from lsprotocol import types
 
 from gradsight.ide import hints, hover, lenses
 from gradsight.ide.actions_call import suggested_call
-from gradsight.ide.analysis import NOT_CHECKED
+from gradsight.ide.rehearsals import NOT_CHECKED
 from gradsight.ide.suppressions import comment_problems, silencing_edit
 from gradsight.lsp.conversion import Placed
 from gradsight.lsp.documents import Document

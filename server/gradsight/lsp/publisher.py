@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lsprotocol import types
 
-from gradsight.ide.analysis import NOT_CHECKED
+from gradsight.ide.rehearsals import NOT_CHECKED
 from gradsight.lsp import answers
 from gradsight.lsp.connection import Connection
 from gradsight.lsp.conversion import Placed

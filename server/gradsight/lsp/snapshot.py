@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from gradsight.ide.analysis import NOT_CHECKED, Analysis
+from gradsight.ide.analysis import Analysis
 from gradsight.ide.fixes import verified_fixes
+from gradsight.ide.rehearsals import NOT_CHECKED
 from gradsight.ide.settings import Settings
 from gradsight.ide.suppressions import reported
 from gradsight.lsp.client import Dialect

@@ -12,6 +12,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gradsight.interp.stack import with_deep_stack
 from gradsight.lsp.garbage import Collector
 
 # The analysis recurses thousands of frames deep, and some systems give a thread only 128 KB.
@@ -19,6 +20,8 @@ STACK_BYTES = 128 * 1024 * 1024
 # A collection stops every thread, so it waits for a pause in which the user is likely to be reading.
 IDLE_SECONDS = 2.0
 SLEEP_SECONDS = 60.0
+# Measuring the heap stops every thread too, so the answer goes out first.
+SENDING_SECONDS = 0.005
 
 T = TypeVar("T")
 
@@ -59,7 +62,7 @@ class Worker:
         # The size applies to every thread started while it is set.
         usual = threading.stack_size(STACK_BYTES)
         try:
-            threading.Thread(target=self._work, name="analysis", daemon=True).start()
+            threading.Thread(target=with_deep_stack, args=[self._work], name="analysis", daemon=True).start()
         finally:
             threading.stack_size(usual)
 
@@ -96,6 +99,8 @@ class Worker:
                 has_work = self._changed.wait_for(lambda: bool(self._waiting), pause)
             if has_work:
                 self._do(self._take(None))  # in no variable, which would keep an old analysis alive
+                with self._changed:
+                    self._changed.wait_for(lambda: bool(self._waiting), SENDING_SECONDS)
                 self._collector.after_job()
             else:
                 self._collector.when_idle()

@@ -57,7 +57,7 @@ from gradsight.models.torch import (  # noqa: F401
 )
 from gradsight.models.torch.operands import as_tensor, is_tensor, tensor_or_any
 from gradsight.models.torch.sizes import from_size, shape_value
-from gradsight.source.files import SourceFile
+from gradsight.source.files import FunctionNode, SourceFile
 
 _PACKAGES = frozenset(
     {"torch", "numpy", "tqdm", "transformers", "accelerate", "lightning", "pytorch_lightning"}
@@ -87,12 +87,14 @@ class Models:
     run_entry = staticmethod(made_up_calls.run_entry)
 
     def __init__(self) -> None:
-        self._plumbing: dict[SourceFile, bool] = {}
+        self._plumbing: dict[SourceFile | FunctionNode, bool] = {}
 
-    def is_plumbing(self, file: SourceFile) -> bool:
+    def is_plumbing(self, file: SourceFile, function: FunctionNode) -> bool:
         if file not in self._plumbing:
             self._plumbing[file] = signs.is_plumbing("\n".join(file.code_lines))
-        return self._plumbing[file]
+        if function not in self._plumbing:
+            self._plumbing[function] = self._plumbing[file] or signs.is_errand(file.code_of(function))
+        return self._plumbing[function]
 
     def owns(self, package: str) -> bool:
         return package in _PACKAGES

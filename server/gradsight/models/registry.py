@@ -55,6 +55,9 @@ def define_class(name: str, base: Class | None = None, *aliases: str, payload_ki
 def method(cls: Class, *names: str, spreads: bool = False) -> Callable[[Method], Method]:
     def register(handler: Method) -> Method:
         def on_instance(run: Rehearsal, call: Call) -> Value:
+            if type(first := call.args[0]) is Instance:
+                return handler(run, first, call.rest)
+
             def apply(receiver: Value) -> Value:
                 return (
                     handler(run, receiver, call.rest)

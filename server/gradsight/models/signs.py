@@ -16,8 +16,9 @@ _TRAINING = (
     "backward loss Loss criterion optimizer optimiser cross_entropy kl_div autograd.grad zero_grad".split()
 )
 _LOSSES = ("loss", "Loss", "criterion", "cross_entropy", "kl_div", "zero_grad")
-_DRIVES_TRAINING = (".backward(", "_backward(", "autograd.grad(", "training_step")
+_DRIVES_TRAINING = (".backward(", "autograd.grad(", "training_step")
 _TENSORS = ("torch", "nn.", "F.", "optim.", "Variable", "forward(", "lightning", "transformers", "accelerate")
+_LOOKING_AROUND = ("listdir(", "os.walk(", "scandir(", "glob(", "iterdir(", "importlib", "_available(")
 _READS = (".item()", ".numpy()", ".data[0]", "sum()[0]", "mean()[0]")
 _WEIGHTS = ("parameters(", "Parameter(", "requires_grad", ".weight", ".bias")
 
@@ -34,7 +35,7 @@ _TESTED = re.compile(
     _TEST + r"(?:(\w+)(?:\[[^]\n]*\])? *(?:[<>:)\n]|[=!]=|and |or |else )|(?:torch|F)\.(?!is_)[a-z]\w*\()"
 )
 _COMPUTES = re.compile(r"(?:torch\.\w+|F\.\w+|self\.\w+|model|net)\(")
-_ALIAS = re.compile(r" *(?:for )?([\w, ()]+) (?:=|in) (.*)")
+_ALIAS = re.compile(r" *(?! )(?:for )?([\w, ()]+) (?:=|in) (.*)")
 _HOLDS_WEIGHT = re.compile(
     r"parameters\(|Parameter\(|requires_grad(?:=True|_\()"
     r"|\.(?:weight|bias)\w*(?:\[.*\]|\.(?:view|t)\(.*\))? *$"
@@ -55,6 +56,15 @@ def is_plumbing(code: str) -> bool:
     return not any(word in code for word in ("nn.", "Module", "forward", "model", "Model"))
 
 
+def is_errand(code: str) -> bool:
+    """A function that looks around the disk or the installation, whatever else its file holds."""
+    if not any(word in code for word in _LOOKING_AROUND):
+        return False
+    return not may_train(code) and not any(
+        word in code for word in ("torch.", "nn.", "optim", "add_argument")
+    )
+
+
 def knows_tensors(text: str) -> bool:
     return any(word in text for word in _TENSORS) or may_train(text)
 
@@ -70,7 +80,8 @@ def touches_gradients(code: str) -> bool:
 
 
 def drives_training(code: str) -> bool:
-    return any(word in code for word in _DRIVES_TRAINING)
+    wrapped = code.count("_backward(") > code.count(".save_for_backward(")  # as in `manual_backward(`
+    return wrapped or any(word in code for word in _DRIVES_TRAINING)
 
 
 def has_weights(code: str) -> bool:

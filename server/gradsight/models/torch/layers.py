@@ -68,18 +68,18 @@ def layer(
 
 def _functional(name: str, *fields: str, **keywords: str) -> Forward:
     """A forward that passes attributes to an operation, by position and by keyword."""
+    # Only tensors are worth running each option of.
+    held = [index for index, key in enumerate(fields) if key in ("weight", "bias")]
 
     def forward(run: Rehearsal, module: Instance, inputs: list[Value]) -> Value:
         as_tensor(run, inputs[0])
         kwargs = {key: field(run, module, attribute) for key, attribute in keywords.items()}
         values = [field(run, module, key) if key != "-" else NONE for key in fields]
-        # Only tensors are worth running each option of.
-        held = [index for index, key in enumerate(fields) if key in ("weight", "bias")]
 
         def call_with(chosen: list[Value]) -> Value:
-            args = [
-                dict(zip(held, chosen, strict=True)).get(index, value) for index, value in enumerate(values)
-            ]
+            args = list(values)
+            for index, value in zip(held, chosen, strict=True):
+                args[index] = value
             return apply(run, name, Call([*inputs, *args], kwargs))
 
         return run.spread([values[index] for index in held], call_with)

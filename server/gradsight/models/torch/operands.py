@@ -29,10 +29,7 @@ class Match(NamedTuple):
     facts: Facts
     slots: dict[str, list[Operand]]
     strays: list[Tensor]  # tensors that the row does not cover
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [operand.tensor for operands in self.slots.values() for operand in operands]
+    tensors: list[Tensor]  # those of the slots
 
 
 def is_tensor(value: Value | None) -> bool:
@@ -143,4 +140,4 @@ def _matched(run: Rehearsal, facts: Facts, chosen: dict[str, Value], given: list
         elif tensor := as_tensor(run, value, proves=False):
             slots[slot] = [Operand(tensor)]
     strays = [v for v in given if isinstance(v, Tensor) and v.grad is not FALSE and v not in chosen.values()]
-    return Match(facts, slots, strays)
+    return Match(facts, slots, strays, [operand.tensor for held in slots.values() for operand in held])

@@ -175,15 +175,11 @@ def _check_base_unchanged(run: Rehearsal, view: Tensor) -> None:
                 run.emit(ForbiddenWrite(at, fault, write, view, None, run.here))
 
 
-def _flows(found: Match, mode: Guard) -> list[tuple[Guard, tuple[str, ...], bool]]:
-    return [
-        (
-            mode & any_of(op.there & op.tensor.grad for op in found.slots.get(flow.slot, ())),
-            flow.needs,
-            flow.frees,
-        )
-        for flow in found.facts.flows
-    ]
+def _requires_grad(found: Match, slot: str) -> Guard:
+    total = FALSE
+    for tensor, there in found.slots.get(slot, ()):
+        total |= there & tensor.grad
+    return total
 
 
 def _node(run: Rehearsal, name: str, found: Match, call: Call, mode: Guard) -> Node | None:
@@ -201,10 +197,11 @@ def _node(run: Rehearsal, name: str, found: Match, call: Call, mode: Guard) -> N
     if name in _MATRIX_PRODUCTS or name.startswith("conv"):
         saves_inputs &= ~run.modes.autocast
     needed: dict[str, Guard] = {}
-    for guard, needs, frees in _flows(found, mode):
-        if frees:
+    for flow in found.facts.flows:
+        guard = mode & _requires_grad(found, flow.slot)
+        if flow.frees:
             node.holds |= guard
-        for slot in needs:
+        for slot in flow.needs:
             needed[slot] = needed.get(slot, FALSE) | guard
     for slot, guard in needed.items():
         for tensor, there in found.slots.get(slot, ()):
@@ -236,8 +233,12 @@ def _save_results(
     run: Rehearsal, node: Node, name: str, found: Match, results: list[Tensor], mode: Guard
 ) -> None:
     for index, result in enumerate(results):
-        needed = any_of(guard for guard, needs, _ in _flows(found, mode) if f"out{index}" in needs)
-        save(node, result, needed & run.saving, name, is_result=True)
+        slot, needed = f"out{index}", FALSE
+        for flow in found.facts.flows:
+            if slot in flow.needs:
+                needed |= mode & _requires_grad(found, flow.slot)
+        if needed:
+            save(node, result, needed & run.saving, name, is_result=True)
 
 
 def _in_place(run: Rehearsal, name: str, found: Match, call: Call, switch: Site | None) -> Value:

@@ -60,13 +60,13 @@ def parameters_of(run: Rehearsal, optimizer: Instance) -> dict[Tensor, Guard] | 
 
     def collect(value: Value, there: Guard, depth: int) -> None:
         for guard, option in options(value, there):
-            if isinstance(option, Seq) and depth < 3:
+            if tensor := tensor_behind(option):
+                found[tensor] = found[tensor] | guard if tensor in found else guard
+            elif isinstance(option, Seq) and depth < 3:
                 for inner, item in option.items:
                     collect(item, guard & inner, depth + 1)
             elif isinstance(option, Dict) and depth < 3:
                 collect(option.entries.get(("const", "params"), NONE), guard, depth + 1)
-            elif tensor := tensor_behind(option):
-                found[tensor] = found.get(tensor, FALSE) | guard
 
     collect(field(run, optimizer, "param_groups"), TRUE, 0)
     return found or None

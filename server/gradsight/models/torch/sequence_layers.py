@@ -38,7 +38,8 @@ def _run(
     # The table has no slot for a state or a memory, so they pass their gradient without being saved.
     operands = [Operand(first), *(Operand(derived(run, ANY, [other], name)) for other in others)]
     weights = Operand(tensor_or_any(run, field(run, module, _WEIGHTS)))
-    found = Match(forms(f"nn.{name}")[0], {"0": operands, "1": [weights]}, [])
+    tensors = [operand.tensor for operand in (*operands, weights)]
+    found = Match(forms(f"nn.{name}")[0], {"0": operands, "1": [weights]}, [], tensors)
     results = make_results(run, name, found, Call([]), outputs)
     for result in results:
         result.contiguous, result.device = False, "model"
