@@ -24,6 +24,7 @@ from gradsight.interp.library import Library, Suspects
 from gradsight.interp.state import Definition, Frame, Rehearsal, Replaced
 from gradsight.project.files import Project
 from gradsight.source.files import Site, SourceFile
+from gradsight.source.prose import words_of
 
 MODULE_STEPS = 120_000
 FUNCTION_STEPS = 40_000
@@ -137,7 +138,7 @@ class _Leftovers:
 
     @cached_property
     def _words(self) -> set[str]:
-        return set(re.findall(r"\w+", re.sub(r"(?:def|class) \w+", "", "\n".join(self.file.code_lines))))
+        return set(words_of(re.sub(r"(?:def|class) \w+", "", "\n".join(self.file.code_lines))))
 
     def _is_mentioned(self, name: str) -> bool:
         return name in self._words

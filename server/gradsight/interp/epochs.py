@@ -8,6 +8,7 @@ import re
 from gradsight.domain.events import Bind, Event, Read, Reduction
 from gradsight.interp.state import Rehearsal
 from gradsight.source.files import Site
+from gradsight.source.prose import words_of
 
 _REPORTING = frozenset("print len float round sum format item append info time perf_counter".split())
 _CALLED = re.compile(r"(\w*)\(")
@@ -81,4 +82,4 @@ def _calls(statement: Site) -> set[str]:
 
 
 def _words(code: str) -> set[str]:
-    return set(re.findall(r"\w+", code))
+    return set(words_of(code))

@@ -23,7 +23,7 @@ _READS = (".item()", ".numpy()", ".data[0]", "sum()[0]", "mean()[0]")
 _WEIGHTS = ("parameters(", "Parameter(", "requires_grad", ".weight", ".bias")
 
 WORD = re.compile(r"\w+")
-CALLED = re.compile(r"\b(?<!\.)([\w.]+)\(")
+_CALLED_REVERSED = re.compile(r"\(([\w.]+)")
 _AUGMENTED = re.compile(r"=(?<=[-+*/%@&|^]=)(?! *(?:\[|f?[\"']))")
 _ITEM_STORE = re.compile(r"\](?<![\"']\]) *=(?!=)")
 _WRITING_CALL = re.compile(r"\.(?<!init\.)(?!requires_grad_)[a-z]\w*[^\W_]_\(")
@@ -190,5 +190,10 @@ def only_delegates(code: str, function: ast.FunctionDef | ast.AsyncFunctionDef) 
     ):
         return False
     parameters = {parameter.arg for parameter in function.args.args}
-    callees = (name for name in CALLED.findall(code) if not name.startswith(f"{options.arg}."))
-    return not any("." in name or name in parameters for name in callees)
+    called = (name for name in callees(code) if not name.startswith(f"{options.arg}."))
+    return not any("." in name or name in parameters for name in called)
+
+
+def callees(code: str) -> list[str]:
+    """The dotted names that are called. Searching backwards from each bracket spares trying every word."""
+    return [name[::-1] for name in reversed(_CALLED_REVERSED.findall(code[::-1])) if name[-1] != "."]

@@ -15,6 +15,7 @@ from gradsight.project.files import Project
 from gradsight.project.names import definition_of, imported_files
 from gradsight.source.files import SourceFile
 from gradsight.source.outline import Declaration, statements
+from gradsight.source.prose import words_of
 from gradsight.source.text import UnreadableSource
 
 MAX_REACH = 200  # definitions
@@ -203,7 +204,7 @@ class Suspects:
             code = self._code_of(node)
             siblings = self._methods[self._class_of[node]] if node in self._class_of else {}
             self._mentions[node] = [
-                *(self._named[word] for word in self._named.keys() & signs.WORD.findall(code)),
+                *(self._named[word] for word in self._named.keys() & words_of(code)),
                 *(method for name, method in siblings.items() if f"self.{name}" in code),
             ]
         return self._mentions[node]
@@ -241,7 +242,7 @@ class Suspects:
         """The project's functions and classes in other files that this one calls, by their names here."""
         outline, found = self._file.outline, dict[str, tuple[SourceFile, ast.stmt]]()
         bases = " ".join(map(self._bases, self._methods))
-        for dotted in dict.fromkeys(signs.CALLED.findall(f"{self._code} {bases}")):
+        for dotted in dict.fromkeys(signs.callees(f"{self._code} {bases}")):
             head = dotted.partition(".")[0]
             is_starred = outline.star_imports and head not in self._named and head != "self"
             if head not in ("torch", "nn", "F") and (head in outline.imports or is_starred):

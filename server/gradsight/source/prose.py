@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import string
 
 LONGEST_LINE = 300
 _PIECE = re.compile(rf".{{1,{LONGEST_LINE}}}(?: |$)|.{{{LONGEST_LINE}}}")
@@ -12,6 +13,12 @@ _SHORT = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
 _PROSE = re.compile(
     "|".join([_COMMENT, _LONG, _LONG.replace('"', "'"), _SHORT, _SHORT.replace('"', "'")]), re.S
 )
+_SIGNS_TO_SPACES = str.maketrans(dict.fromkeys(string.punctuation.replace("_", ""), " "))
+
+
+def words_of(code: str) -> list[str]:
+    """Several times as fast as a pattern."""
+    return code.translate(_SIGNS_TO_SPACES).split()
 
 
 def without_prose(text: str) -> str:
