@@ -90,3 +90,38 @@ def test_an_unused_loss_that_was_scaled_in_place_is_found(workspace):
     first.backward()
     """
     assert workspace.open(code, "").summary == ["warning unused-loss"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "found"),
+    [
+        ("self.opt.register_step_post_hook(lambda opt, *_: opt.zero_grad())", []),
+        ("pass", ["warning missing-zero-grad"]),
+    ],
+)
+def test_a_hook_from_the_constructor_may_clear_in_a_method_that_nothing_calls(setup, found, workspace):
+    code = f"""
+    class Fit:
+        def __init__(self, net):
+            self.net, self.opt = net, torch.optim.SGD(net.parameters(), 0.1)
+            {setup}
+
+        def epoch(self, batches):
+            for x, y in batches:
+                F.mse_loss(self.net(x), y).backward()
+                self.opt.step()
+    """
+    assert workspace.open(code, "").summary == found
+
+
+def test_either_of_two_losses_that_is_collected_keeps_its_graph(workspace):
+    code = """
+    history = []
+    for _ in range(10):
+        optimizer.zero_grad()
+        loss = model(x).abs().mean() if x.sum() > 0 else model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        history.append(loss)
+    """
+    assert workspace.open(code).summary == ["warning graph-retained"]

@@ -223,12 +223,9 @@ class _Leftovers:
             if self._needs_run(cls, method) and method.name != "__init__":
                 site = Site(method.scope.file, method.node)
                 steps = self._steps(site, self._is_wanted(cls, method))
-                _start(
-                    run,
-                    Entry(site, entry.top_name, shares.take()[0]),
-                    steps,
-                    partial(self._call, method, made[0]),
-                )
+                call = Entry(site, entry.top_name, shares.take()[0])
+                call.complete = entry.complete  # the constructor may have left a hook that clears or steps
+                _start(run, call, steps, partial(self._call, method, made[0]))
 
     def _methods(self, node: ast.ClassDef, cls: Class) -> list[Function]:
         """Its own, and the inherited ones that train, which only a subclass gives a model to train."""

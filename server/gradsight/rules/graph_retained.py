@@ -38,7 +38,7 @@ from collections.abc import Iterator
 from gradsight.domain import shapes
 from gradsight.domain.events import Append, Backward, Bind, Entry, Escape, LossCall, Step, Trace
 from gradsight.domain.guards import KNOWN, TRUE
-from gradsight.domain.tape import reach
+from gradsight.domain.tape import any_of, reach
 from gradsight.domain.tensors import Node, Snapshot
 from gradsight.rules import losses, rewrites
 from gradsight.rules.certainty import judge
@@ -58,9 +58,18 @@ def check(trace: Trace) -> Iterator[Finding]:
             site = second.at.site
             tries[site] = tries.get(site, 0) + 1
             if tries[site] <= MAX_TRIES and _is_only_kept(first, second):
-                if judge(trace, second.at.guard & second.value.grad, second.at.guard):
+                if _is_sure(trace, second):
                     tries[site] = MAX_TRIES
                     yield _finding(second)
+
+
+def _is_sure(trace: Trace, kept: Bind | Append) -> bool:
+    at = kept.at
+    if isinstance(kept, Bind):
+        return bool(judge(trace, at.guard & kept.value.grad, at.guard))
+    # On other runs the same statement may append another tensor, or a plain number.
+    same = (e for e in at.entry.all(Append) if e.at.site == at.site and e.at.loop is at.loop)
+    return bool(judge(trace, any_of(e.at.guard & e.value.grad for e in same), at.context))
 
 
 def _repeats(entry: Entry) -> Iterator[tuple[Bind | Append, Bind | Append]]:
