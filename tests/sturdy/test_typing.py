@@ -77,6 +77,14 @@ def test_typing_each_line_in_the_middle(script, rules_in):
 
 
 LOOP = "for _ in range(9):\n    {}\n    model(x).sum().backward()\n    optimizer.step()\n"
+CARRIED = """\
+h = torch.ones(3)
+for _ in range(9):
+    optimizer.zero_grad()
+    h = (model(x) * cut(h)).tanh()
+    h.sum().backward()
+    optimizer.step()
+"""
 
 
 @pytest.mark.parametrize(
@@ -102,11 +110,23 @@ def test_a_broken_line_that_cannot_be_the_missing_call_leaves_the_finding(code, 
         "wi\n    model.weight *= 0.5\n",
         "x.requires_grad_(\nx.sum().backward()\n",
         "extra = model(x).abs().mean()\nloss = model(x).sum()\nloss = loss +\nloss.backward()\n",
+        "def cut(h\n    return h.detach()\n" + CARRIED,
+        "def cu\n    return h.detach()\n" + CARRIED,
+        "def\n    return torch.enable_grad()\nwith saving():\n    model(x).exp().add_(1).sum().backward()\n",
+        "w = torch.zeros(4, requires_grad=\nfor _ in range(9):\n    (x @ w).sum().backward()\n"
+        "    with torch.no_grad():\n        w -= w.grad\n    w.grad.zero_()\n",
     ],
 )
 def test_a_broken_line_that_may_be_the_cure_brings_no_finding(code, workspace):
     opened = workspace.open(code)
     assert (opened.summary, opened.problem[:12]) == ([], "syntax error")
+
+
+def test_nothing_is_assumed_of_what_a_broken_constructor_sets(rules_in):
+    cases = Path(__file__).parents[2] / "fixtures" / "cases"
+    text = (cases / "inplace-modifies-saved" / "mean_teacher_between_forward_and_backward_ok.py").read_text()
+    assert is_broken(typed := text.replace("decay=0.95):", "decay"))
+    assert rules_in(typed) == set()
 
 
 def test_check_reports_both_the_broken_line_and_the_findings(tmp_path, monkeypatch, capsys):

@@ -89,9 +89,16 @@ def _inherited(run: Rehearsal, instance: Instance, name: str) -> Value:
         return found
     unknown = Unknown(symbol_of(run, instance).child(name), owner=instance, name=name)
     unknown.from_caller = instance.made_up
+    if instance.cls.opaque and _has_broken_method(instance.cls):
+        unknown.kind = "broken"  # that method may set it
     if instance.made_up or instance.cls.opaque:
         run.store(instance.attributes, name, unknown, instance.born)
     return unknown
+
+
+def _has_broken_method(cls: Class) -> bool:
+    members = (member for base in cls.order for member in base.attributes.values())
+    return any(isinstance(member, Unknown) and member.kind == "broken" for member in members)
 
 
 def _is_container_method(container: Seq | Dict, name: str) -> bool:

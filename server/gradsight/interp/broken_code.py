@@ -34,6 +34,7 @@ _TEXT_OR_COMMENT = re.compile(r"""(?<![fF])(?:"[^"\n]*"?|'[^'\n]*'?)|#.*""")
 _UNSEEN = re.compile(
     r"\s*(?:%|run\s|time|\Z)|.*=\s*%"
 )  # a magic that runs Python, or a cell that was refused
+_HEADER = re.compile(r"\s*(?:def|class)\b\s*(\w*)\s*\Z")
 _MENTION = re.compile(r"(?<![\w.])([^\W\d]\w*(?:\.\w+)*)(\(?)")
 _IN_PLACE_CALL = re.compile(r"(?<![\w.])([^\W\d]\w*)(?:\.\w+)*\.\w*[^\W_]_\(")
 
@@ -76,9 +77,15 @@ def function(run: Rehearsal, node: ast.FunctionDef | ast.AsyncFunctionDef) -> Va
     def note_call(_: Call) -> None:
         run.entry.complete = False
 
-    value = run.unknown()
+    value = run.unknown("broken")
     value.lookup = note_call
     return value
+
+
+def may_define(file: SourceFile, name: str) -> bool:
+    """Whether a broken header may become the definition of `name`."""
+    headers = (_HEADER.match(file.lines[line - 1]) for line in file.broken_lines if line <= len(file.lines))
+    return any(header and name.startswith(header[1]) for header in headers)
 
 
 def _code_at(file: SourceFile, line: int) -> str:

@@ -128,8 +128,12 @@ def _name(run: Rehearsal, node: ast.Name) -> Value:
     value = load_name(run, node.id) or run.library.undefined(node.id)
     if value is None:
         # A pasted fragment uses names that are defined nowhere.
-        key = ("undefined", run.frame.scope.file.path, node.id)
-        value = run.memo.setdefault(key, Unknown(run.symbols.child(key), shape=ANY_BATCH))
+        file = run.frame.scope.file
+        key = ("undefined", file.path, node.id)
+        if key not in run.memo:
+            kind = "broken" if broken_code.may_define(file, node.id) else ""
+            run.memo[key] = Unknown(run.symbols.child(key), kind, shape=ANY_BATCH)
+        value = run.memo[key]
     if run.watched:
         run.sight(node, value)
     return value

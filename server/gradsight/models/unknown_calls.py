@@ -120,7 +120,9 @@ def call_unknown(run: Rehearsal, callee: Value, call: Call) -> Value:
     result = Unknown(run.symbols.child(key)) if is_repeatable else run.unknown_here()
     result.made_at = run.here
     result.from_caller = getattr(callee, "from_caller", False)
-    if isinstance(callee, Unknown) and not is_method and not is_onlooker:
+    if isinstance(callee, Unknown) and callee.kind == "broken":
+        result.kind = "broken"  # nothing is assumed of code that is being typed
+    if isinstance(callee, Unknown) and not (is_method or is_onlooker or result.kind):
         _as_layer(run, callee, call, reachable, result)
     elif has_graph and not (is_onlooker and package not in ("torch", "operator", "numpy")):
         # What screening cuts short must not hide a fault before it. A full rehearsal checks what it finds.

@@ -64,7 +64,8 @@ def operator(run: Rehearsal, name: str, operands: list[Value], in_place: bool) -
     if in_place and is_tensor(operands[0]) and is_operation(f"{name}_"):
         return apply(run, f"{name}_", Call(operands))
     result = apply(run, name, Call(operands))
-    if in_place and isinstance(operands[0], Unknown) and not operands[0].kind and not run.modes.grad & run.pc:
+    is_unseen = isinstance(operands[0], Unknown) and operands[0].kind in ("", "broken")
+    if in_place and is_unseen and not run.modes.grad & run.pc:
         return Unknown(run.unknown_here().symbol)  # `w -= lr * w.grad` may leave a weight that requires grad
     return result if any(map(is_tensor, operands)) else in_doubt(run, result)
 
