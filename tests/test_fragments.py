@@ -125,3 +125,15 @@ def test_either_of_two_losses_that_is_collected_keeps_its_graph(workspace):
         history.append(loss)
     """
     assert workspace.open(code).summary == ["warning graph-retained"]
+
+
+def test_no_pass_of_a_loop_belongs_to_the_longer_of_two_options_alone(workspace):
+    code = """
+    import lib
+    out = model(x) if lib.is_single() else lib.buffers()
+    for row in out:
+        row[:2] = 0
+    model(x).sum().backward()
+    optimizer.step()
+    """
+    assert workspace.open(code).summary == []

@@ -1,7 +1,12 @@
 """Bounds on code that is costly and teaches little."""
 
+import pytest
+
+from gradsight.ide.analysis import Analysis
+from gradsight.interp import entries
 from gradsight.interp.state import MAX_OPTIONS
-from harness import IMPORTS
+from gradsight.project.files import Project
+from harness import IMPORTS, PRELUDE, run
 
 TEDIOUS = "".join(f"    total = [part for part in (1, 2, 3) if part > {number}]\n" for number in range(60))
 OPTIONS = "import argparse\nparser = argparse.ArgumentParser()\n" + "".join(
@@ -80,3 +85,48 @@ def test_a_search_of_the_disk_is_cut_short_beside_a_model(workspace):
         "import net\n" + "net.latest()\n" * 20 + "net.criterion()(model(x), y).backward()"
     )
     assert opened.summary == ["error non-scalar-backward"]
+
+
+CHUNKED = """
+def layer(rows):
+    return model(rows).relu()
+def empty_like(tree):
+    return tuple(map(empty_like, tree)) if isinstance(tree, tuple) else tree.new_zeros(8, 3)
+out = None
+for i in range(2):
+    part = layer(x[4 * i : 4 * i + 4])
+    out = empty_like(part) if out is None else out
+    if isinstance(part, tuple):
+        for whole, piece in zip(out, part):
+            whole[4 * i : 4 * i + 4] = piece
+    else:
+        out[4 * i : 4 * i + 4] = part
+out.sum().backward()
+"""
+SIDE_OUTPUT = """
+class Net(nn.Linear):
+    def forward(self, rows):
+        self.penalty = self.weight.exp().sum()
+        return super().forward(rows)
+net = nn.Sequential(Net(4, 3))
+for _ in range(3):
+    (net(x).sum() + net[0].penalty).backward()
+"""
+
+
+@pytest.mark.parametrize("code", [CHUNKED, SIDE_OUTPUT], ids=["type", "attribute"])
+def test_steps_that_run_out_between_two_passes_make_no_finding(code, workspace, monkeypatch):
+    run(PRELUDE + code)
+    path, start = workspace.write("train.py", code, PRELUDE), entries._start
+
+    for steps in range(20, 300, 5):
+
+        def hurried(rehearsal, entry, share, action, steps=steps):
+            def with_few_calls():
+                rehearsal.allowance = rehearsal.steps + steps
+                action()
+
+            return start(rehearsal, entry, share, with_few_calls)
+
+        monkeypatch.setattr(entries, "_start", hurried)
+        assert Analysis(Project(workspace.root)).findings([path]) == [], steps

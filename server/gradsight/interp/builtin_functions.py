@@ -180,7 +180,15 @@ def _is_subclass(run: Rehearsal, value: Value, cls: Class | None, wanted: Value)
 
 @builtin("isinstance", arity=2)
 def _isinstance(run: Rehearsal, call: Call) -> Value:
-    return boolean(_is_subclass(run, call.args[0], class_of(run, call.args[0]), call.args[1]))
+    value = call.args[0]
+    holds = _is_subclass(run, value, class_of(run, value), call.args[1])
+    if run.loop is not None:
+        answers = run.memo.setdefault(("isinstance", run.here.node, run.frame.callers), set())
+        # A call that was cut short for want of steps returns the type that it did on the earlier passes.
+        if isinstance(value, Unknown) and run.steps > run.allowance and answers in ({TRUE}, {FALSE}):
+            (holds,) = answers
+        answers.add(holds)
+    return boolean(holds)
 
 
 @builtin("issubclass", arity=2)

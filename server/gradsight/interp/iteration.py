@@ -126,6 +126,8 @@ def _of_choice(run: Rehearsal, choice: Choice) -> Seq:
     items = []
     for index in range(width):
         there = [(guard & f.items[index][0], f.items[index][1]) for guard, f in forms if index < len(f.items)]
+        # A sample stands for more items, so no pass belongs to the longer options alone.
+        there += [(guard, run.unknown()) for guard, f in forms if f.gap and index >= len(f.items)]
         items.append((run.settle(any_of(guard for guard, _ in there)), join(there)))
     gaps = [form.gap for _, form in forms if form.gap]
     gap = (min(gap[0] for gap in gaps), max(gap[1] for gap in gaps)) if gaps else None

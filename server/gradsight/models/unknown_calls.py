@@ -152,16 +152,28 @@ def _forget(run: Rehearsal, callee: Value, call: Call, reachable: Reachable) -> 
             value.is_data = False  # it may be made to require grad
     parameters = [value.weights for value in reachable.seen if isinstance(value, Unknown) and value.weights]
     for instance in reachable.objects:
+        parts: list[Value] = [instance]
         if optimizers.is_optimizer(instance):
             parameters += optimizers.parameters_of(run, instance) or ()
         elif modules.is_module(instance):
-            held = list(modules.contents(run, instance).tensors())
+            found = modules.contents(run, instance)
+            held, parts = list(found.tensors()), [part for _, _, part in found.modules]
             parameters += held
             for tensor in held if instance is not getattr(callee, "owner", None) else ():
                 tensor.grad = (tensor.grad & ASSUMED) | UNSURE  # it may be frozen or thawed
+        for part in parts if isinstance(callee, Function) and run.loop is not None else ():
+            if isinstance(part, Instance) and part.cls.site is not None:
+                _forget_results(run, part)
     nodes = [t.node for guard, t in reachable.tensors if t.node is not None and guard & t.grad & run.pc]
     if nodes or parameters or run.loop is not None:
         run.emit(Escape(run.moment(), nodes, parameters, list(reachable.seen)))
+
+
+def _forget_results(run: Rehearsal, instance: Instance) -> None:
+    """A method that was cut short would have replaced the tensors that it left on an earlier pass."""
+    for name, value in list(instance.attributes.items()):
+        if isinstance(value, Tensor) and value.node is not None and value.node.edges:
+            run.store(instance.attributes, name, run.unknown(), instance.born)
 
 
 def _as_layer(run: Rehearsal, module: Unknown, call: Call, reachable: Reachable, result: Unknown) -> None:
