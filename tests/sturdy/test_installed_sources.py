@@ -1,6 +1,6 @@
 """`check` over large packages meets no internal error, no limit and no false alarm.
 
-A seeded sample by default. GRADSIGHT_TEST_THOROUGH=1 takes every file, in some minutes.
+A seeded sample by default. GRADSIGHT_TEST_THOROUGH=1 takes every file: an hour of CPU for transformers.
 """
 
 import json
