@@ -48,8 +48,7 @@ def test_a_value_equals_at_most_one_constant():
     assert symbol.equals("mean").implies(symbol.is_truthy())
 
 
-def test_pruning_frees_what_nothing_holds_and_keeps_equal_guards_identical(monkeypatch):
-    monkeypatch.setattr("gradsight.domain.guards.FEW_NODES", 0)
+def test_pruning_frees_what_nothing_holds_and_keeps_equal_guards_identical():
     logic = Logic()
     a, b, c = (logic.variable() for _ in range(3))
     kept = a & ~b

@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import NamedTuple
 
 import bench_inputs as inputs
@@ -119,6 +119,8 @@ def repository(options: argparse.Namespace, scratch: Path) -> None:
             memory.append(editor.megabytes)
             parses.append(milliseconds(ast.parse, original))
     show("Edit to diagnostics in timm's train.py", median(ours), median(parses), "ms", "ast.parse", 25)
+    # Only some edits wait for the collector, which the median hides.
+    print(f"  mean: {mean(ours):.4g} ms; ratio {mean(ours) / mean(parses):.2f}")
     tenth = max(len(memory) // 10, 1)
     show(f"Peak memory over {len(memory)} edits", max(memory), 150, "MB", "the limit", 1)
     show(

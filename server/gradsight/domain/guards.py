@@ -60,12 +60,11 @@ class Logic:
         return len(self.nodes) > FEW_NODES
 
     def prune(self) -> None:
-        """Free the guards that nothing holds, which are nearly all of a tangled script's."""
-        if self.is_large:
-            known = [weakref.ref(guard) for guard in self.nodes.values()]
-            self.dissolve()
-            held = (guard for reference in known if (guard := reference()) is not None)
-            self.nodes = {(guard.rank, guard.low, guard.high): guard for guard in held}
+        """Free the guards that nothing holds. Left to the collector, they are most of its work."""
+        known = [weakref.ref(guard) for guard in self.nodes.values()]
+        self.dissolve()
+        held = (guard for reference in known if (guard := reference()) is not None)
+        self.nodes = {(guard.rank, guard.low, guard.high): guard for guard in held}
 
     def variable(self, default: bool | None = None) -> Guard:
         rank = self.next_rank
