@@ -60,7 +60,7 @@ class Logic:
         return len(self.nodes) > FEW_NODES
 
     def prune(self) -> None:
-        """Free the guards that nothing holds. Left to the collector, they are most of its work."""
+        """Free the guards that nothing holds. Otherwise they wait for the collector, and slow it."""
         known = [weakref.ref(guard) for guard in self.nodes.values()]
         self.dissolve()
         held = (guard for reference in known if (guard := reference()) is not None)
