@@ -94,6 +94,21 @@ def test_abandoned_work_leaves_nothing_behind(workspace):
         assert plain(analysis.findings([engine])) == expected != []
 
 
+def test_a_finding_keeps_its_fixes_when_its_rehearsal_interrupted_another(workspace):
+    workspace.write("losses.py", LOSSES.format("none"), "")
+    train = workspace.write("train.py", TRAIN, "")
+    analysis, inner = Analysis(Project(workspace.root), [train]), []
+
+    def checkpoint():
+        analysis.checkpoint = lambda: None
+        inner.extend(analysis.findings([train]))
+
+    analysis.checkpoint = checkpoint
+    (finding,) = analysis.findings([train])
+    assert verified_fixes(analysis, finding)
+    assert inner == [finding]
+
+
 def test_workers_and_order_change_nothing():
     paths = sorted(CASES.rglob("*.py"))[::12]
     analysis = Analysis(Project(CASES))

@@ -76,7 +76,8 @@ class Analysis:
                 known = self.project.record(
                     lambda: rehearse_file(self.project, path, self.watched, screening=True)
                 )
-            self._rehearsed[path] = known
+            # Work that interrupted this may have rehearsed the file too, and given out its findings.
+            self._rehearsed.setdefault(path, known)
         return self._rehearsed[path]
 
     def focused(self, path: Path, line: int) -> Trace | None:
