@@ -193,6 +193,22 @@ def test_static_findings_are_marked(tmp_path):
     assert ("non-scalar-backward", "confirmed") in statuses(probe(tmp_path, code, replicas=2))
 
 
+@pytest.mark.parametrize(
+    ("scale", "condition", "status"), [(0, "", "not reproduced"), (1, "not", "confirmed")]
+)
+def test_a_gradient_of_zero_is_not_taken_for_a_cleared_one(scale, condition, status, tmp_path):
+    code = f"""
+        import pathlib
+        for _ in range(9):
+            optimizer.zero_grad()
+            (model(x) * {scale}).sum().backward()
+            optimizer.step()
+            if {condition} pathlib.Path("never").exists():
+                model(x).mean().backward()
+    """
+    assert statuses(probe(tmp_path, code)) == [("step-order", status)]
+
+
 def test_only_an_expected_crash_takes_the_run_beyond_two_steps(tmp_path):
     loop = "for step in range(9):\n    optimizer.zero_grad()\n    out = model(x).exp()\n{}" + (
         "    out.sum().backward()\n    optimizer.step()\n"

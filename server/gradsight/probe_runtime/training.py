@@ -26,6 +26,7 @@ BACKWARDS_WITHOUT_STEP = 64
 EXTRA_ROUNDS = 30
 MAX_DERIVATIVES = 10_000
 _SMALL_LEAF = 10_000  # a larger one that is no parameter is a batch, which must not be kept
+_SAMPLED_LEAVES = 8  # whose gradients are read around each backward
 _SIGNATURES = {
     "backward": ("self", "gradient", "retain_graph", "create_graph"),
     "autograd.backward": ("tensors", "grad_tensors", "retain_graph", "create_graph"),
@@ -62,6 +63,14 @@ def _non_finite(tensor: Any) -> str:
     return "NaN" if torch.isnan(tensor).any() else "infinite"
 
 
+def _sampled_leaves(nodes: list[Any]) -> list[Any]:
+    return list(islice((node.variable for node in nodes if hasattr(node, "variable")), _SAMPLED_LEAVES))
+
+
+def _holds_gradient(leaf: Any) -> bool:
+    return has_values(leaf.grad) and bool(leaf.grad.any())
+
+
 class Training:
     def __init__(self, device: str, extra_seconds: float) -> None:
         self.device, self.extra_seconds = device, extra_seconds
@@ -85,6 +94,7 @@ class Training:
         self._stepped: dict[int, tuple[Any, Place | None]] = {}  # and where
         self._had_gradient: set[int] = set()
         self._fresh: dict[int, Place | None] = {}  # gradients that no step has used, and their backward
+        self._nonzero: set[int] = set()  # after their last backward; a dead unit's zeros were not cleared
         self._inner: list[Any] = []  # optimizers that have stepped inside the step that is running
         self._old_losses: list[tuple[Any, Place | None, int]] = []  # weakly, with place and step
         self._has_seen_non_finite = False
@@ -167,8 +177,8 @@ class Training:
         return nodes
 
     def _look_at_old_gradients(self, call: Call, nodes: list[Any]) -> None:
-        for leaf in islice((node.variable for node in nodes if hasattr(node, "variable")), 8):
-            holds_gradient = has_values(leaf.grad) and bool(leaf.grad.any())
+        for leaf in _sampled_leaves(nodes):
+            holds_gradient = _holds_gradient(leaf)
             was_updated = id(leaf) in self._weights and (
                 id(leaf) not in self._fresh or leaf._version != self._weights[id(leaf)][1]
             )
@@ -178,7 +188,9 @@ class Training:
                 self.losses.evidence(
                     "missing-zero-grad", call.place, self._stepped.get(id(leaf), (0, None))[1]
                 )
-            elif not holds_gradient and id(leaf) in self._fresh and not was_updated:
+            elif (
+                not (holds_gradient or was_updated) and id(leaf) in self._fresh and id(leaf) in self._nonzero
+            ):
                 self.losses.evidence("step-order", call.place, self._fresh[id(leaf)])
 
     def _after(self, call: Call, nodes: list[Any]) -> None:
@@ -195,6 +207,8 @@ class Training:
             if isinstance(leaf, torch.nn.Parameter) or leaf.numel() < _SMALL_LEAF:
                 self._weights[id(leaf)] = leaf, leaf._version
                 self._fresh[id(leaf)] = call.place
+        for leaf in _sampled_leaves(nodes):
+            (self._nonzero.add if _holds_gradient(leaf) else self._nonzero.discard)(id(leaf))
         self._last = call
         self.watched.clear()
         self._note_kept_losses(call)
@@ -260,7 +274,8 @@ class Training:
         self._had_gradient.update(map(id, with_gradient))
         if not any(not has_values(weight.grad) or weight.grad.any() for weight in with_gradient):
             backward = self._last.place if self._last else None
-            self.losses.evidence("step-order", place, backward)
+            if self._nonzero or self._last is None:
+                self.losses.evidence("step-order", place, backward)
             self.losses.evidence("detached-loss", backward)
         for weight in weights:
             self._fresh.pop(id(weight), None)
