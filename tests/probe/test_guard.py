@@ -6,12 +6,13 @@ import subprocess
 import sys
 import textwrap
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from probing import STEP, Probed, probe
 
 from gradsight.probe.runner import RUNTIME
-from gradsight.probe_runtime import landlock
+from gradsight.probe_runtime import landlock, overlay
 from harness import PRELUDE
 
 IMPORTS = "import glob, io, numpy, os, shutil, sqlite3, subprocess, sys, tempfile\nfrom pathlib import Path\n"
@@ -207,6 +208,28 @@ def test_the_programs_assert_what_really_happens(name, tmp_path, monkeypatch):
     before = state(tmp_path)
     exec(PRELUDE + IMPORTS + RAISES + textwrap.dedent(PROGRAMS[name]), {})
     assert state(tmp_path) != before
+
+
+def append_through(view, entry, text):
+    with open(view.writable(entry), "a") as file:
+        file.write(text)
+
+
+def refuse_hard_links(*_):
+    raise PermissionError
+
+
+@pytest.mark.parametrize("link", [os.link, refuse_hard_links])
+def test_two_processes_that_both_find_a_file_unchanged_share_one_copy(link, tmp_path, monkeypatch):
+    monkeypatch.setattr(overlay.real, "link", link)
+    log, scratch = lay_out(tmp_path / "project") / "log.txt", tmp_path / "scratch"
+    scratch.mkdir()
+    first, second = overlay.Overlay(str(scratch), []), overlay.Overlay(str(scratch), [])
+    outdated = second.find(str(log))
+    append_through(first, first.find(str(log)), "1")
+    append_through(second, outdated, "2")
+    assert Path(first.location(first.find(str(log)))).read_text() == "old\n12"
+    assert (log.read_text(), sorted(os.listdir(scratch))) == ("old\n", ["hidden", "upper"])
 
 
 def test_a_command_that_cannot_be_imitated_is_left_out(workspace):

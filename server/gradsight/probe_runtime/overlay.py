@@ -51,6 +51,18 @@ def _status(path: str) -> os.stat_result | None:
         return None
 
 
+def _move_unless_taken(source: str, target: str) -> None:
+    """The first copy stays, since the process that made it may have written to it already."""
+    try:
+        real.link(source, target)  # unlike a rename, it fails if the name is taken
+    except OSError:
+        if _status(target) is None:  # a file system without hard links
+            real.replace(source, target)
+            return
+    with suppress(PermissionError):  # Windows keeps a file that is read-only or open
+        real.unlink(source)
+
+
 def _names(path: str) -> list[str]:
     """The last one first."""
     tail = os.path.splitdrive(path)[1].replace(os.altsep or os.sep, os.sep)
@@ -180,19 +192,20 @@ class Overlay:
     def _copy_file(self, entry: Entry, target: str, keep: bool = True) -> None:
         status, source = entry.status, self.location(entry)
         assert status is not None
+        if stat.S_ISLNK(status.st_mode):
+            with suppress(FileExistsError):
+                real.symlink(real.readlink(source), target)
+            return
         # Under another name at first, so that no other process sees half of it.
         partial = os.path.join(self.scratch, f"copy-{os.urandom(8).hex()}")
-        if stat.S_ISLNK(status.st_mode):
-            real.symlink(real.readlink(source), partial)
-        else:
-            with io.BufferedWriter(real.FileIO(partial, "w")) as copy:
-                if keep and stat.S_ISREG(status.st_mode):
-                    with real.FileIO(source) as original:
-                        for chunk in iter(lambda: original.read(1 << 20), b""):
-                            copy.write(chunk)
-            real.chmod(partial, stat.S_IMODE(status.st_mode))
-            real.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))
-        real.replace(partial, target)
+        with io.BufferedWriter(real.FileIO(partial, "w")) as copy:
+            if keep and stat.S_ISREG(status.st_mode):
+                with real.FileIO(source) as original:
+                    for chunk in iter(lambda: original.read(1 << 20), b""):
+                        copy.write(chunk)
+        real.chmod(partial, stat.S_IMODE(status.st_mode))
+        real.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))
+        _move_unless_taken(partial, target)
 
     def _copy_tree(self, entry: Entry, target: str) -> None:
         if not entry.is_folder:
