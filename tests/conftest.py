@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gradsight.source.faults import FATAL_SWITCH
+from gradsight.syntax.faults import FATAL_SWITCH
 from harness import Workspace
 
 # Set on import, so that fixtures of every scope and the processes that tests start have it.

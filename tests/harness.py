@@ -2,11 +2,11 @@
 
 import textwrap
 
-from gradsight.ide.analysis import Analysis
-from gradsight.ide.fixes import verified_fixes
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.verification import verified_fixes
 from gradsight.ide.hover import hover
 from gradsight.project.files import Project
-from gradsight.source.text import Position, apply_edits
+from gradsight.syntax.text import Position, apply_edits
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
 PRELUDE = IMPORTS + (
@@ -38,7 +38,7 @@ class Opened:
         self.analysis = Analysis(Project(root), watched=[path])
         self.text = self.analysis.project.text(path)
         self.findings = self.analysis.findings([path])
-        self.problem = self.analysis.rehearsed(path).problem
+        self.problem = self.analysis.outcome(path).problem
         assert "not checked" not in self.problem, self.problem
 
     @property

@@ -16,8 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from gradsight.ide.analysis import Analysis
-from gradsight.ide.settings import ProbeSettings, Settings
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.settings import ProbeSettings, Settings
 from gradsight.probe.entry import request_for
 from gradsight.probe.result import result_of
 from gradsight.probe.runner import Prober

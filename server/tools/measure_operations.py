@@ -34,7 +34,7 @@ from operation_samples import form_of, opinfo_samples, spellings
 from operation_samples_extra import extra_samples
 from operation_trials import Needs, Observation, map_tensors, observe
 
-TABLE = Path(__file__).resolve().parents[1] / "gradsight" / "models" / "torch" / "operations.json"
+TABLE = Path(__file__).resolve().parents[1] / "gradsight" / "libraries" / "torch" / "operations.json"
 
 Facts = dict[str, Any]
 

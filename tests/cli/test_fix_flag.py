@@ -9,8 +9,8 @@ import pytest
 from command_samples import IN_PLACE, IN_PLACE_FIXED, NOT_SCALAR, write
 
 from gradsight.cli import fixing
-from gradsight.rules.findings import Fix
-from gradsight.source.text import Edit, Position, Span
+from gradsight.diagnostics.findings import Fix
+from gradsight.syntax.text import Edit, Position, Span
 from harness import PRELUDE, run
 
 LOOP = PRELUDE + "for _ in range(3):\n    F.cross_entropy(model(x), y).backward()\n    optimizer.step()\n"

@@ -2,11 +2,11 @@
 
 import pytest
 
-from gradsight.ide.analysis import Analysis
-from gradsight.ide.fixes import verified_fixes
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.verification import verified_fixes
 from gradsight.project.files import Project
-from gradsight.source.notebooks import Notebook, join_cells
-from gradsight.source.text import apply_edits
+from gradsight.syntax.notebooks import Notebook, join_cells
+from gradsight.syntax.text import apply_edits
 from harness import PRELUDE
 
 LOSS = 'loss = F.cross_entropy(model(x), y, reduction="none")'
@@ -17,7 +17,7 @@ def analysed(tmp_path):
     def call(*cells):
         path, text = tmp_path / "n.ipynb", join_cells(enumerate(cells, 1))
         analysis = Analysis(Project(tmp_path, {path: text}))
-        return analysis, analysis.findings([path]), analysis.rehearsed(path).problem, Notebook(text)
+        return analysis, analysis.findings([path]), analysis.outcome(path).problem, Notebook(text)
 
     return call
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gradsight.ide.settings import ProbeSettings, Settings, settings_for
+from gradsight.engine.settings import ProbeSettings, Settings, settings_for
 
 
 @pytest.fixture

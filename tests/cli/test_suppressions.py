@@ -1,8 +1,8 @@
 import pytest
 
-from gradsight.ide.settings import Settings
-from gradsight.ide.suppressions import comment_problems, reported, silencing_edit
-from gradsight.source.text import apply_edits
+from gradsight.engine.settings import Settings
+from gradsight.engine.suppressions import comment_problems, reported, silencing_edit
+from gradsight.syntax.text import apply_edits
 
 
 def left(opened):

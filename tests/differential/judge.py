@@ -26,12 +26,12 @@ if __name__ == "__main__":
 
 from differential.crashes import KINDS, kind_of
 from differential.programs import HEADER, programs
-from gradsight.ide.analysis import Analysis
-from gradsight.ide.fixes import verified_fixes
+from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.verification import verified_fixes
 from gradsight.ide.hover import hover
 from gradsight.project.files import Project
-from gradsight.rules.findings import Finding, Fix
-from gradsight.source.text import Position, apply_edits, line_after
+from gradsight.syntax.text import Position, apply_edits, line_after
 
 FILENAME = "<program>"
 MIN_RECALL = 0.95
@@ -144,7 +144,7 @@ def judge(root: Path, text: str) -> Verdict:
     if real.crash and real.crash.kind is None:
         return verdict
     checked = Checked(root, text)
-    if problem := checked.analysis.rehearsed(checked.path).problem:
+    if problem := checked.analysis.outcome(checked.path).problem:
         verdict.failures["problem: " + problem[:90]] = problem
     _judge_hovers(checked, real, verdict)
     _judge_safe_fixes(checked, real, verdict)

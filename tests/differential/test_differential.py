@@ -8,7 +8,7 @@ import pytest
 
 from differential.judge import MIN_RECALL, Tally, hover_fault, judge, run, survey
 from differential.programs import HEADER
-from gradsight.rules.findings import Fix
+from gradsight.diagnostics.findings import Fix
 
 PROGRAMS = 400
 

@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from gradsight import __version__
-from gradsight.ide.settings import Settings
+from gradsight.engine.settings import Settings
 from lsp_editor import codes, editing
 from programs import PER_SAMPLE, write_files
 

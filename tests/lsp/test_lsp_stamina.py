@@ -18,8 +18,8 @@ def never_ending(marker):
     """A server whose analysis of a file with the word ENDLESS goes on until it is abandoned."""
     return server_after(f"""
 import pathlib, time
-from gradsight.ide.analysis import Analysis
-def rehearsed(self, path, *rest, rehearsed=Analysis.rehearsed):
+from gradsight.engine.analysis import Analysis
+def outcome(self, path, *rest, outcome=Analysis.outcome):
     if self.project.mentions(path, "ENDLESS"):
         with open({f"{marker}.starts"!r}, "a") as starts:
             starts.write(".")
@@ -27,8 +27,8 @@ def rehearsed(self, path, *rest, rehearsed=Analysis.rehearsed):
         pathlib.Path({str(marker)!r}).touch()
         self.checkpoint()
         time.sleep(0.001)
-    return rehearsed(self, path, *rest)
-Analysis.rehearsed = rehearsed
+    return outcome(self, path, *rest)
+Analysis.outcome = outcome
 """)
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from lsprotocol import types
 
 from gradsight.lsp.positions import Lines
-from gradsight.source.files import SourceFile
-from gradsight.source.text import Position
+from gradsight.syntax.files import SourceFile
+from gradsight.syntax.text import Position
 from lsp_editor import CODECS
 
 seeded = settings(max_examples=200, derandomize=True, database=None, deadline=None)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from gradsight.ide.analysis import Analysis
-from gradsight.ide.settings import ProbeSettings, Settings
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.settings import ProbeSettings, Settings
 from gradsight.probe.entry import request_for
 from gradsight.probe.report import Report
 from gradsight.probe.result import result_of

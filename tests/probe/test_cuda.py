@@ -91,7 +91,7 @@ def test_what_must_stay_unchanged_on_the_cpu_must_on_the_gpu_too(tmp_path):
     """Findings rest on `must`, so a fact that the GPU lacks would be a false alarm there."""
     tool, output = SERVER / "tools" / "measure_operations.py", tmp_path / "operations.json"
     subprocess.run([sys.executable, tool, output, "--device", DEVICE], check=True)
-    paths = SERVER / "gradsight" / "models" / "torch" / "operations.json", output
+    paths = SERVER / "gradsight" / "libraries" / "torch" / "operations.json", output
     table, measured = (
         {
             (name, form, slot): set(needs.get("must", ()))

@@ -9,7 +9,7 @@ from probing import STEP, Probed, probe
 
 from gradsight.probe import result
 from gradsight.rules.catalog import PROBE_RULES
-from gradsight.source.text import apply_edits
+from gradsight.syntax.text import apply_edits
 from harness import IMPORTS
 
 CASES = Path(__file__).parents[2] / "fixtures" / "cases"

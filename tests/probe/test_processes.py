@@ -13,7 +13,7 @@ import pytest
 from probing import PYTHON
 
 from gradsight.cli.main import main
-from gradsight.ide.analysis import Analysis
+from gradsight.engine.analysis import Analysis
 from gradsight.probe.interpreter import NoInterpreter, find_interpreter
 from gradsight.probe.request import Request
 from gradsight.probe.result import result_of

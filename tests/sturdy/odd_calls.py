@@ -1,9 +1,9 @@
 """Every modelled function, method and class, called as it is while its arguments are being typed."""
 
-from gradsight.interp.builtin_functions import BUILTINS
-from gradsight.models import library  # noqa: F401  (importing it fills the registry)
-from gradsight.models.registry import NAMES
-from gradsight.models.torch import facts, tensors
+from gradsight.interp.builtins.builtin_functions import BUILTINS
+from gradsight.libraries import library  # noqa: F401  (importing it fills the registry
+from gradsight.libraries.registry import NAMES
+from gradsight.libraries.torch import facts, tensors
 
 PRELUDE = "".join(f"import {package}\n" for package in sorted({name.split(".")[0] for name in NAMES})) + (
     "import numpy\n"

@@ -3,7 +3,7 @@
 import pytest
 
 from gradsight.rules import non_scalar_backward
-from gradsight.source.faults import FATAL_STATUS
+from gradsight.syntax.faults import FATAL_STATUS
 
 
 def test_a_fault_in_a_rule_ends_the_run(workspace, monkeypatch, capsys):

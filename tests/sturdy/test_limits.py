@@ -11,10 +11,11 @@ import monsters
 import pytest
 from pythons import environment, python
 
-from gradsight.ide.analysis import Analysis
-from gradsight.interp import calls, entries
+from gradsight.engine import entries
+from gradsight.engine.analysis import Analysis
+from gradsight.interp.core import calls
 from gradsight.project.files import MAX_NOTEBOOK_BYTES, Project
-from gradsight.source import limits
+from gradsight.syntax import limits
 from harness import PRELUDE
 
 HEAD = "import copy, functools, itertools, math\nimport numpy as np\n" + PRELUDE
@@ -35,9 +36,9 @@ import resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
 resource.setrlimit(resource.RLIMIT_CPU, (600, 600))
 from gradsight.cli.main import main
-from gradsight.ide import batch
+from gradsight.engine import batch
 if not {thorough}:
-    batch.ALL_FIXED = 0  # each trial of a fix would rehearse the monster again
+    batch.ALL_FIXED = 0  # each trial of a fix would analyse the monster again
 sys.exit(main(["check", "--output-format", "json"]))
 """
 
@@ -52,7 +53,7 @@ def checked(request, tmp_path_factory):
         pytest.skip("only Linux enforces a cap on memory")
     folder = tmp_path_factory.mktemp("monsters")
     for name, code in PROGRAMS.items():
-        # A script is rehearsed in full, and a library is screened first.
+        # A script is analysed in full, and a library is screened first.
         mark = "" if name in monsters.SCREENED else "__name__ == '__main__'\n"
         (folder / file_of(name)).write_text(HEAD + mark + code + BUG)
     for number in range(100):
@@ -85,14 +86,14 @@ def test_each_file_is_refused_or_checked_and_none_harms_another(checked):
 
 def test_findings_before_the_steps_run_out_are_kept(workspace):
     path = workspace.write("train.py", BUG + "class A: pass\nA.__call__ = A()\nA()()\n")
-    rehearsed = Analysis(Project(workspace.root)).rehearsed(path)
-    assert [finding.rule for finding in rehearsed.findings] == ["invalid-scalar-read"]
-    assert rehearsed.problem.startswith("not checked from line 7 on")
+    outcome = Analysis(Project(workspace.root)).outcome(path)
+    assert [finding.rule for finding in outcome.findings] == ["invalid-scalar-read"]
+    assert outcome.problem.startswith("not checked from line 7 on")
 
 
 def test_a_script_without_tensors_runs_out_in_silence(workspace):
     path = workspace.write("tool.py", "class A: pass\nA.__call__ = A()\nA()()\n", prelude="")
-    assert Analysis(Project(workspace.root)).rehearsed(path).problem == ""
+    assert Analysis(Project(workspace.root)).outcome(path).problem == ""
 
 
 def test_the_manual_states_the_limits():

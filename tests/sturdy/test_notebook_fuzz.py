@@ -7,12 +7,12 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradsight.ide.analysis import Analysis
+from gradsight.engine.analysis import Analysis
 from gradsight.project.files import Project
-from gradsight.source.files import SourceFile
-from gradsight.source.notebook_files import lines_in_file, read_notebook, write_notebook
-from gradsight.source.notebooks import Notebook, join_cells
-from gradsight.source.text import UnreadableSource
+from gradsight.syntax.files import SourceFile
+from gradsight.syntax.notebook_files import lines_in_file, read_notebook, write_notebook
+from gradsight.syntax.notebooks import Notebook, join_cells
+from gradsight.syntax.text import UnreadableSource
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 PATH = Path(__file__).parent / "unsaved.ipynb"
@@ -80,6 +80,6 @@ def test_names_stand_where_the_tree_says(content):
 @given(st.lists(sources, max_size=3), st.lists(sources, max_size=2))
 def test_no_other_cell_hides_a_finding_or_moves_it(before, after):
     text = join_cells(enumerate([*before, BUG, *after], 1))
-    rehearsed = Analysis(Project(PATH.parent, {PATH: text})).rehearsed(PATH)
-    ((number, span),) = (Notebook(text).to_cell(finding.span) for finding in rehearsed.findings)
+    outcome = Analysis(Project(PATH.parent, {PATH: text})).outcome(PATH)
+    ((number, span),) = (Notebook(text).to_cell(finding.span) for finding in outcome.findings)
     assert (number, span.start) == (len(before) + 1, (2, 1))

@@ -4,7 +4,7 @@ import random
 
 import odd_calls
 
-from gradsight.ide.analysis import Analysis
+from gradsight.engine.analysis import Analysis
 from gradsight.project.files import Project
 
 
@@ -12,6 +12,4 @@ def test_no_call_is_an_internal_error(tmp_path):
     chance, path = random.Random(0), tmp_path / "train.py"
     for callee in [*odd_calls.NAMES, *chance.sample(odd_calls.callees(), 300)]:
         code = odd_calls.program(callee, chance)
-        assert Analysis(Project(tmp_path, {path: odd_calls.PRELUDE + code})).rehearsed(path).problem == "", (
-            code
-        )
+        assert Analysis(Project(tmp_path, {path: odd_calls.PRELUDE + code})).outcome(path).problem == "", code

@@ -7,9 +7,9 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradsight.source.files import SourceFile
-from gradsight.source.parsing import parse
-from gradsight.source.text import UnreadableSource, decode
+from gradsight.syntax.files import SourceFile
+from gradsight.syntax.parsing import parse
+from gradsight.syntax.text import UnreadableSource, decode
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=400)
 PROGRAMS = [path.read_text() for path in sorted((Path(__file__).parent / "scripts").glob("*.py"))]

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from gradsight.cli.main import main
-from gradsight.ide.analysis import Analysis
+from gradsight.engine.analysis import Analysis
 from gradsight.project.files import Project
-from gradsight.source.parsing import parse
+from gradsight.syntax.parsing import parse
 
 SCRIPTS = sorted((Path(__file__).parent / "scripts").glob("*.py"))
 IS_THOROUGH = os.environ.get("GRADSIGHT_TEST_THOROUGH") == "1"
@@ -30,9 +30,9 @@ def rules_in(tmp_path):
 
     @cache
     def rules(text):
-        rehearsed = Analysis(Project(tmp_path, {path: text})).rehearsed(path)
-        assert "not checked" not in rehearsed.problem, text
-        return {finding.rule for finding in rehearsed.findings}
+        outcome = Analysis(Project(tmp_path, {path: text})).outcome(path)
+        assert "not checked" not in outcome.problem, text
+        return {finding.rule for finding in outcome.findings}
 
     return rules
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gradsight.cli import text_output
 from gradsight.cli.reports import shown
-from gradsight.cli.selection import Configuration, Selection
+from gradsight.cli.selection import CommandConfiguration, Selection
 from gradsight.cli.status import CLEAN, FOUND, WrongUse
 from gradsight.cli.survey import Survey, survey
 from gradsight.cli.terminal import Terminal, counted, note
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         os.getcwd()
     except FileNotFoundError:
         raise WrongUse("the working directory no longer exists") from None
-    configuration = Configuration(arguments.select, arguments.ignore)
+    configuration = CommandConfiguration(arguments.select, arguments.ignore)
     piped = _read_stdin(arguments.paths, arguments.stdin_filename)
     selection = Selection(list(piped) or _given(arguments.paths), configuration, arguments.force_exclude)
     if not selection.files:

@@ -9,13 +9,13 @@ from pathlib import Path
 from urllib.parse import quote
 
 from gradsight import __version__
-from gradsight.cli.reports import Place, Problem, Report, shown
+from gradsight.cli.reports import Problem, ShownFinding, ShownPlace, shown
 from gradsight.cli.terminal import printable
+from gradsight.diagnostics.findings import Fix
 from gradsight.ide import rule_pages
 from gradsight.project.files import read_bytes
-from gradsight.rules.findings import Fix
-from gradsight.source.notebook_files import lines_in_file
-from gradsight.source.text import UnreadableSource
+from gradsight.syntax.notebook_files import lines_in_file
+from gradsight.syntax.text import UnreadableSource
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _BASE = "%SRCROOT%"
@@ -32,7 +32,7 @@ class _Checkout:
     def name(self, path: Path) -> str:
         return shown(path, self.top)
 
-    def line(self, place: Place) -> int:
+    def line(self, place: ShownPlace) -> int:
         path, start, _ = place.span
         if place.cell is None:
             return start.line
@@ -45,7 +45,7 @@ class _Checkout:
         return lines[start.line - 1] if start.line <= len(lines) else 1
 
 
-def as_github(reports: Sequence[Report], problems: Sequence[Problem]) -> str:
+def as_github(reports: Sequence[ShownFinding], problems: Sequence[Problem]) -> str:
     checkout, commands = _Checkout(), []
     for report in reports:
         finding, place = report.finding, report.place(report.finding.span)
@@ -74,7 +74,7 @@ def _command(level: str, properties: Mapping[str, object], lines: list[str]) -> 
     return f"::{level} {listed}::" + escaped("\n".join(lines), "%\r\n") + "\n"
 
 
-def as_sarif(reports: Sequence[Report], problems: Sequence[Problem]) -> str:
+def as_sarif(reports: Sequence[ShownFinding], problems: Sequence[Problem]) -> str:
     checkout, summaries = _Checkout(), rule_pages.summaries()
     rules = [
         {
@@ -103,7 +103,7 @@ def as_sarif(reports: Sequence[Report], problems: Sequence[Problem]) -> str:
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
-def _result(checkout: _Checkout, report: Report, rules: list[str]) -> dict[str, object]:
+def _result(checkout: _Checkout, report: ShownFinding, rules: list[str]) -> dict[str, object]:
     finding = report.finding
     # An edit within a cell is no edit of the notebook's JSON.
     fixes = [fix for fix in report.fixes if all(report.place_of_edit(e).cell is None for e in fix.edits)]
@@ -126,7 +126,10 @@ def _fix(checkout: _Checkout, fix: Fix) -> dict[str, object]:
         {
             "artifactLocation": _artifact(checkout, path),
             "replacements": [
-                {"deletedRegion": _region(Place(edit.span, None)), "insertedContent": {"text": edit.text}}
+                {
+                    "deletedRegion": _region(ShownPlace(edit.span, None)),
+                    "insertedContent": {"text": edit.text},
+                }
                 for edit in fix.edits
                 if edit.span.path == path
             ],
@@ -140,7 +143,7 @@ def _fix(checkout: _Checkout, fix: Fix) -> dict[str, object]:
     }
 
 
-def _location(checkout: _Checkout, place: Place) -> dict[str, object]:
+def _location(checkout: _Checkout, place: ShownPlace) -> dict[str, object]:
     physical = {"artifactLocation": _artifact(checkout, place.span.path), "region": _region(place)}
     if place.cell is None:
         return {"physicalLocation": physical}
@@ -157,7 +160,7 @@ def _artifact(checkout: _Checkout, path: Path) -> dict[str, str]:
     return {"uri": quote(os.fsencode(name)), "uriBaseId": _BASE}
 
 
-def _region(place: Place) -> dict[str, int]:
+def _region(place: ShownPlace) -> dict[str, int]:
     _, start, end = place.span
     return {
         "startLine": start.line,

@@ -11,8 +11,8 @@ from pathlib import Path
 from gradsight.cli.reports import shown
 from gradsight.cli.terminal import Terminal, printable
 from gradsight.project.files import text_of
-from gradsight.source.notebooks import Notebook, is_notebook
-from gradsight.source.text import split_lines
+from gradsight.syntax.notebooks import Notebook, is_notebook
+from gradsight.syntax.text import split_lines
 
 _STYLES = {"+": "good", "-": "bad", "@": "margin"}
 

@@ -7,8 +7,8 @@ import sys
 
 from gradsight.cli.status import CLEAN, WrongUse
 from gradsight.cli.terminal import Terminal
+from gradsight.engine.settings import unknown
 from gradsight.ide import rule_pages
-from gradsight.ide.settings import unknown
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,14 +16,14 @@ from gradsight.cli.progress import progress_bar
 from gradsight.cli.saving import Unwritable, encoded_like, replace_file, require_unchanged
 from gradsight.cli.selection import Selection
 from gradsight.cli.survey import Survey, survey
-from gradsight.ide.analysis import Analysis
-from gradsight.ide.fixes import verified_fixes
-from gradsight.ide.suppressions import reported
+from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.suppressions import reported
+from gradsight.engine.verification import verified_fixes
 from gradsight.project.files import Project, read_bytes, text_of
-from gradsight.rules.findings import Finding, Fix
-from gradsight.source.files import SourceFile
-from gradsight.source.notebooks import is_notebook
-from gradsight.source.text import Edit, UnreadableSource, apply_edits, split_lines
+from gradsight.syntax.files import SourceFile
+from gradsight.syntax.notebooks import is_notebook
+from gradsight.syntax.text import Edit, UnreadableSource, apply_edits, split_lines
 
 MAX_ROUNDS = 10
 MAX_FIXES_IN_ROUND = 2_000
@@ -64,7 +64,7 @@ class Fixer:
         passed_over: set[tuple[str, Path, str]] = set()
         for _ in range(MAX_FIXES_IN_ROUND):
             analysis = Analysis(project)
-            own = [f for f in analysis.rehearsed(script).findings if f.span.path in self._selected]
+            own = [f for f in analysis.outcome(script).findings if f.span.path in self._selected]
             for finding, _severity in reported(own, project, self.selection.configuration.of):
                 if (key := _identity(finding, project)) in passed_over:
                     continue

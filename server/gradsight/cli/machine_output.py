@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 
-from gradsight.cli.reports import Place, Report, shown
+from gradsight.cli.reports import ShownFinding, ShownPlace, shown
 
 
-def as_json(reports: Iterable[Report]) -> str:
+def as_json(reports: Iterable[ShownFinding]) -> str:
     return json.dumps([finding_as_json(report) for report in reports], indent=2) + "\n"
 
 
-def finding_as_json(report: Report) -> dict[str, object]:
+def finding_as_json(report: ShownFinding) -> dict[str, object]:
     finding = report.finding
     return {
         "rule": finding.rule,
@@ -31,11 +31,11 @@ def finding_as_json(report: Report) -> dict[str, object]:
     }
 
 
-def _start(place: Place) -> dict[str, object]:
+def _start(place: ShownPlace) -> dict[str, object]:
     path, start, _ = place.span
     cell = {} if place.cell is None else {"cell": place.cell}
     return {"path": shown(path), **cell, "line": start.line, "column": start.column}
 
 
-def _range(place: Place) -> dict[str, object]:
+def _range(place: ShownPlace) -> dict[str, object]:
     return {**_start(place), "end_line": place.span.end.line, "end_column": place.span.end.column}

@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 
 from gradsight.cli import probe_output
-from gradsight.cli.selection import Configuration
+from gradsight.cli.selection import CommandConfiguration
 from gradsight.cli.status import CLEAN, FOUND, INCONCLUSIVE, WrongUse
 from gradsight.cli.terminal import Terminal, note
-from gradsight.ide.analysis import Analysis
-from gradsight.ide.settings import DEVICES, Settings
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.settings import DEVICES, Settings
 from gradsight.probe.entry import request_for
 from gradsight.probe.interpreter import NoInterpreter, find_interpreter
 from gradsight.probe.report import Report
@@ -22,7 +22,7 @@ from gradsight.probe.request import DEFAULT_TIMEOUT, Request
 from gradsight.probe.result import Result, result_of
 from gradsight.probe.runner import Prober
 from gradsight.project.files import Project, root_of
-from gradsight.source.text import UnreadableSource
+from gradsight.syntax.text import UnreadableSource
 
 _STATUS = {"passed": CLEAN, "failed": FOUND, "inconclusive": INCONCLUSIVE}
 
@@ -55,13 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--python", metavar="PATH", help="default: the active environment's, the project's .venv, then PATH")
     add("--device", choices=DEVICES, help="default: auto, which is CUDA, else MPS, else the CPU")
-    add("--replicas", type=_count, metavar="N", help="rehearse DataParallel over N devices")
+    add("--replicas", type=_count, metavar="N", help="imitate DataParallel over N devices")
     add("--timeout", type=_seconds, metavar="SECONDS", help=f"default: {DEFAULT_TIMEOUT:g}")
     add("--output-format", choices=("full", "json"), default="full", help="default: full")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder, configuration = Path.cwd(), Configuration(None, None)
+    folder, configuration = Path.cwd(), CommandConfiguration(None, None)
     given = Path(os.path.abspath(arguments.file)) if arguments.file else None
     settings = configuration.of(given or folder / "_")
     script = _script(arguments, given, settings)

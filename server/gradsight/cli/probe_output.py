@@ -6,7 +6,7 @@ import math
 
 from gradsight.cli import text_output
 from gradsight.cli.machine_output import finding_as_json
-from gradsight.cli.reports import Report, place_in, shown
+from gradsight.cli.reports import ShownFinding, place_in, shown
 from gradsight.cli.terminal import Terminal
 from gradsight.probe import report as runs
 from gradsight.probe.result import ObservedLoss, Result
@@ -15,8 +15,8 @@ from gradsight.project.files import Project
 _STYLES = {"passed": "good", "failed": "error", "inconclusive": "warning"}
 
 
-def _reports(result: Result, project: Project) -> list[Report]:
-    return [Report(seen.finding, seen.severity, seen.fixes, project) for seen in result.findings]
+def _reports(result: Result, project: Project) -> list[ShownFinding]:
+    return [ShownFinding(seen.finding, seen.severity, seen.fixes, project) for seen in result.findings]
 
 
 def as_json(result: Result, run: runs.Report | None, project: Project) -> dict[str, object]:
@@ -27,7 +27,7 @@ def as_json(result: Result, run: runs.Report | None, project: Project) -> dict[s
         "findings": [finding_as_json(report) for report in _reports(result, project)],
         "losses": [_loss_as_json(loss, project) for loss in result.losses],
         "static_findings": [
-            {**finding_as_json(Report(finding, severity, [], project)), "status": status}
+            {**finding_as_json(ShownFinding(finding, severity, [], project)), "status": status}
             for finding, severity, status in result.static
         ],
         "simulated_replicas": result.simulated_replicas,

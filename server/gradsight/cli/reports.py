@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from gradsight.diagnostics.findings import Finding, Fix, Severity
 from gradsight.project.files import Project
-from gradsight.rules.findings import Finding, Fix, Severity
-from gradsight.source.notebooks import Notebook, is_notebook
-from gradsight.source.text import Edit, Span, UnreadableSource
+from gradsight.syntax.notebooks import Notebook, is_notebook
+from gradsight.syntax.text import Edit, Span, UnreadableSource
 
 
-class Place(NamedTuple):
+class ShownPlace(NamedTuple):
     span: Span  # within the cell, if there is one
     cell: int | None
 
@@ -21,20 +21,20 @@ class Place(NamedTuple):
         return f"{shown(self.span.path)}:{cell}{self.span.start.line}:{self.span.start.column}"
 
 
-class Report(NamedTuple):
+class ShownFinding(NamedTuple):
     finding: Finding
     severity: Severity  # as the settings have it
     fixes: list[Fix]  # verified, the preferred one first
     project: Project
 
-    def place(self, span: Span) -> Place:
+    def place(self, span: Span) -> ShownPlace:
         return place_in(self.project, span)
 
-    def place_of_edit(self, edit: Edit) -> Place:
+    def place_of_edit(self, edit: Edit) -> ShownPlace:
         if (notebook := _notebook(self.project, edit.span.path)) is None:
-            return Place(edit.span, None)
+            return ShownPlace(edit.span, None)
         cell, inside = notebook.edit_in_cell(edit)
-        return Place(inside.span, cell)
+        return ShownPlace(inside.span, cell)
 
 
 class Problem(NamedTuple):
@@ -51,11 +51,11 @@ def shown(path: Path, start: Path | None = None) -> str:
         return path.as_posix()
 
 
-def place_in(project: Project, span: Span) -> Place:
+def place_in(project: Project, span: Span) -> ShownPlace:
     if (notebook := _notebook(project, span.path)) is None:
-        return Place(span, None)
+        return ShownPlace(span, None)
     cell, inside = notebook.to_cell(span)
-    return Place(inside, cell)
+    return ShownPlace(inside, cell)
 
 
 def _notebook(project: Project, path: Path) -> Notebook | None:

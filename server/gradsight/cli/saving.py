@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from gradsight.project.files import read_bytes, text_of
-from gradsight.source.notebook_files import write_notebook
-from gradsight.source.notebooks import Notebook, is_notebook
-from gradsight.source.text import UnreadableSource, encoding_of
+from gradsight.syntax.notebook_files import write_notebook
+from gradsight.syntax.notebooks import Notebook, is_notebook
+from gradsight.syntax.text import UnreadableSource, encoding_of
 
 
 class Unwritable(Exception):

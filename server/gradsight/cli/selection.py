@@ -9,12 +9,12 @@ from pathlib import Path
 
 from gradsight.cli.reports import Problem, shown
 from gradsight.cli.status import WrongUse
-from gradsight.ide.settings import Settings, settings_for
+from gradsight.engine.settings import Settings, settings_for
 from gradsight.project.discovery import python_files
 from gradsight.project.files import Project, root_of
 
 
-class Configuration:
+class CommandConfiguration:
     """Each file's nearest settings, under the flags. A broken setting ends the run."""
 
     def __init__(self, select: list[str] | None, ignore: list[str] | None) -> None:
@@ -52,7 +52,7 @@ class Configuration:
 
 
 class Selection:
-    def __init__(self, given: list[Path], configuration: Configuration, force_exclude: bool) -> None:
+    def __init__(self, given: list[Path], configuration: CommandConfiguration, force_exclude: bool) -> None:
         self.given, self.configuration = given, configuration
         self.problems: list[Problem] = []
         wanted = [

@@ -7,22 +7,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradsight.cli.progress import progress_bar
-from gradsight.cli.reports import Problem, Report, place_in
-from gradsight.cli.selection import Configuration, Selection
-from gradsight.ide.batch import check_files
-from gradsight.ide.rehearsals import NOT_CHECKED
-from gradsight.ide.suppressions import comment_problems, reported
+from gradsight.cli.reports import Problem, ShownFinding, place_in
+from gradsight.cli.selection import CommandConfiguration, Selection
+from gradsight.diagnostics.findings import Finding
+from gradsight.engine.batch import check_files
+from gradsight.engine.outcomes import NOT_CHECKED
+from gradsight.engine.suppressions import comment_problems, reported
 from gradsight.project.files import Project, text_of
-from gradsight.rules.findings import Finding
-from gradsight.source.text import UnreadableSource
+from gradsight.syntax.text import UnreadableSource
 
 
 @dataclass
 class Survey:
-    reports: list[Report] = field(default_factory=list)
+    reports: list[ShownFinding] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     misspelt: list[str] = field(default_factory=list)  # about suppression comments
-    scripts: dict[Finding, Path] = field(default_factory=dict)  # whose rehearsal showed each finding
+    scripts: dict[Finding, Path] = field(default_factory=dict)  # whose analysis showed each finding
 
     @property
     def is_clean(self) -> bool:
@@ -48,7 +48,7 @@ def _add(
     result: Survey,
     project: Project,
     files: list[Path],
-    configuration: Configuration,
+    configuration: CommandConfiguration,
     advance: Callable[[], None],
 ) -> None:
     checked = check_files(
@@ -58,7 +58,7 @@ def _add(
         wants_fixes=lambda finding: bool(reported([finding], project, configuration.of)),
     )
     for finding, severity in reported(checked.findings, project, configuration.of):
-        result.reports.append(Report(finding, severity, checked.fixes[finding], project))
+        result.reports.append(ShownFinding(finding, severity, checked.fixes[finding], project))
         result.scripts[finding] = checked.scripts[finding]
     result.problems += [Problem(path, cause) for path, cause in checked.problems.items()]
     for path in files:

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from gradsight.cli.reports import Report
+from gradsight.cli.reports import ShownFinding
 from gradsight.cli.terminal import Terminal, counted, width_of
-from gradsight.ide.settings import SEVERITIES
-from gradsight.source.text import Span, UnreadableSource, split_lines
+from gradsight.engine.settings import SEVERITIES
+from gradsight.syntax.text import Span, UnreadableSource, split_lines
 
 MAX_EXCERPT_LINES = 4
 MAX_CODE_WIDTH = 160
 
 
-def print_concise(terminal: Terminal, report: Report) -> None:
+def print_concise(terminal: Terminal, report: ShownFinding) -> None:
     _print_heading(terminal, report, f" {report.finding.message}")
 
 
-def print_full(terminal: Terminal, report: Report) -> None:
+def print_full(terminal: Terminal, report: ShownFinding) -> None:
     """The finding, its code, the related lines and the fixes, and then an empty line."""
     _print_heading(terminal, report)
     terminal.paragraph("  ", report.finding.message)
@@ -32,7 +32,9 @@ def print_full(terminal: Terminal, report: Report) -> None:
     terminal.print()
 
 
-def print_summary(terminal: Terminal, reports: Sequence[Report], file_count: int, unchecked: int) -> None:
+def print_summary(
+    terminal: Terminal, reports: Sequence[ShownFinding], file_count: int, unchecked: int
+) -> None:
     counts = Counter[str](report.severity for report in reports)
     present = [name for name in SEVERITIES if counts[name]]
     found = ", ".join(counted(counts[name], name) for name in present)
@@ -41,12 +43,12 @@ def print_summary(terminal: Terminal, reports: Sequence[Report], file_count: int
     terminal.print((found or "No findings", style), f" in {counted(file_count, 'file')}{rest}.")
 
 
-def _print_heading(terminal: Terminal, report: Report, rest: str = "") -> None:
+def _print_heading(terminal: Terminal, report: ShownFinding, rest: str = "") -> None:
     kind = f"{report.severity} [{report.finding.rule}]"
     terminal.print((f"{report.place(report.finding.span)}:", "bold"), " ", (kind, report.severity), rest)
 
 
-def _print_excerpt(terminal: Terminal, report: Report, span: Span, mark: str, style: str) -> None:
+def _print_excerpt(terminal: Terminal, report: ShownFinding, span: Span, mark: str, style: str) -> None:
     try:
         lines = split_lines(report.project.text(span.path))[span.start.line - 1 : span.end.line]
     except UnreadableSource:

@@ -1,1 +1,1 @@
-"""What a rehearsal computes with and records: no walking, no I/O."""
+"""What an analysis computes with and records: no walking, no I/O."""

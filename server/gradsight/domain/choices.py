@@ -63,7 +63,7 @@ def join(parts: Iterable[tuple[Guard, Value]]) -> Value:
         found = _without_vague_options(found)
     if len(found) < 2:
         return found[0][1] if found else MISSING
-    return Choice(found) if len(found) <= MAX_OPTIONS else blur(found)
+    return Choice(found) if len(found) <= MAX_OPTIONS else widen(found)
 
 
 def _identity(value: Value) -> object:
@@ -79,7 +79,7 @@ def _without_vague_options(parts: Options) -> Options:
     vague = [(guard, value) for guard, value in parts if _is_vague(value)]
     if len(vague) <= MAX_VAGUE_OPTIONS:
         return parts
-    return [*(part for part in parts if not _is_vague(part[1])), (any_of(g for g, _ in vague), blur(vague))]
+    return [*(part for part in parts if not _is_vague(part[1])), (any_of(g for g, _ in vague), widen(vague))]
 
 
 def _is_vague(value: Value) -> bool:
@@ -88,7 +88,7 @@ def _is_vague(value: Value) -> bool:
     return isinstance(value, Const) and type(value.value) in (int, float)
 
 
-def blur(parts: Options) -> Unknown:
+def widen(parts: Options) -> Unknown:
     """An unknown value in the place of too many options. Gradient may still flow into them."""
     unknown = Unknown(Symbol(max((guard for guard, _ in parts), key=lambda guard: guard.rank).logic))
     if all(is_number(value) for _, value in parts):

@@ -1,4 +1,4 @@
-"""The trace: what happened during a rehearsal, in order. Rules and hover read nothing else."""
+"""The trace: what happened during an analysis, in order. Rules and hover read nothing else."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from gradsight.domain.guards import FALSE, TRUE, Guard, Logic
 from gradsight.domain.shapes import Shape
 from gradsight.domain.tensors import Cut, Domain, Node, Saved, Snapshot, Tensor
 from gradsight.domain.values import Value
-from gradsight.source.files import Site
+from gradsight.syntax.files import Site
 
 
 @dataclass(eq=False)
 class Entry:
-    """One start of the rehearsal: the module, or a function called with made-up arguments."""
+    """One start of the analysis: the module, or a function called with stand-in arguments."""
 
     function: Site | None = None
     top_name: str = ""  # of the top-level function or class
@@ -33,7 +33,7 @@ class Entry:
 
 class LoopPass(NamedTuple):
     loop: Site
-    number: int  # unique in the rehearsal
+    number: int  # unique in the analysis
     outer: LoopPass | None
 
 
@@ -245,7 +245,7 @@ class Assumption(NamedTuple):
     is_periodic: bool = False  # it tests a remainder, inside a loop
 
 
-class Sighting(NamedTuple):
+class ObservedValue(NamedTuple):
     """A value that an expression had."""
 
     guard: Guard
@@ -258,10 +258,10 @@ class Sighting(NamedTuple):
 class Trace:
     logic: Logic
     several_gpus: Guard = FALSE
-    made_up: Guard = FALSE  # the runs on which something was called with made-up arguments
+    stand_in_runs: Guard = FALSE  # the runs on which something was called with stand-in arguments
     entries: list[Entry] = field(default_factory=list)
     assumptions: dict[Guard, Assumption] = field(default_factory=dict)
-    sightings: dict[ast.AST, list[Sighting]] = field(default_factory=dict)
+    observed: dict[ast.AST, list[ObservedValue]] = field(default_factory=dict)
     # For each function that ran: the entries that called it, and whether grad mode was on.
     calls: dict[ast.AST, set[tuple[Entry, bool]]] = field(default_factory=dict)
     parallel_runs: set[Guard] = field(default_factory=set)  # on which a DataParallel splits the batch

@@ -32,7 +32,7 @@ class Origin(enum.Enum):
 
 
 class Logic:
-    """The variables and tables of one rehearsal, freed with it."""
+    """The variables and tables of one analysis, freed with it."""
 
     def __init__(self) -> None:
         self.next_rank = FIRST_OWN_RANK
@@ -185,7 +185,7 @@ def _combine(top: Guard, rest: Guard, wins: Guard, yields: Guard, logic: Logic, 
 
 
 class _SharedLogic(Logic):
-    """The two variables that all rehearsals share. A third would clash with theirs."""
+    """The two variables that all analyses share. A third would clash with theirs."""
 
     def variable(self, default: bool | None = None) -> Guard:
         return UNSURE

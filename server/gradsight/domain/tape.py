@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gradsight.domain.events import Backward, Overwritten, Refreed
 from gradsight.domain.guards import ASSUMED, FALSE, KNOWN, TRUE, Guard
 from gradsight.domain.tensors import Edge, Node, Saved, Tensor
-from gradsight.source.files import Site
+from gradsight.syntax.files import Site
 
 _SMOOTH = ("tanh", "sigmoid", "exp", "softmax", "log_softmax", "sqrt")
 

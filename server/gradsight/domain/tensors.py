@@ -10,7 +10,7 @@ from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.shapes import Shape
 from gradsight.domain.symbols import Symbol
 from gradsight.domain.values import Value
-from gradsight.source.files import Site
+from gradsight.syntax.files import Site
 
 if TYPE_CHECKING:
     from gradsight.domain.events import Backward, Write

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gradsight.domain.guards import TRUE, Guard
 from gradsight.domain.shapes import ANY, Shape
 from gradsight.domain.symbols import Symbol
-from gradsight.source.files import FunctionNode, Site, SourceFile
+from gradsight.syntax.files import FunctionNode, Site, SourceFile
 
 if TYPE_CHECKING:
     from gradsight.domain.tensors import Cut, Snapshot, Tensor
@@ -133,7 +133,7 @@ class Function(Value):
 
 @dataclass(eq=False, slots=True)
 class Native(Value):
-    """A function that a model implements: `handler(rehearsal, call)`."""
+    """A function that a model implements: `handler(interpreter, call)`."""
 
     name: str
     handler: Callable[[Any, Call], Value]
@@ -189,7 +189,7 @@ class Instance(Value):
     attributes: dict[Hashable, Value] = field(default_factory=dict)
     payload: Seq | Dict | None = None
     state: Any = None  # a model's own data
-    made_up: bool = False  # no code in sight builds it
+    is_stand_in: bool = False  # no code in sight builds it
     symbol: Symbol | None = None  # stands for what is unknown about it
     returned: list[Snapshot] = field(default_factory=list)  # by calls to it, for hover
 

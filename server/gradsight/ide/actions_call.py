@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from gradsight.source.files import SourceFile
+from gradsight.syntax.files import SourceFile
 
 SIZE = "4"
 _BY_ANNOTATION = {"": SIZE, "int": SIZE, "float": "0.1", "bool": "True"}

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from gradsight.domain import shapes
 from gradsight.domain.events import Bind
 from gradsight.domain.tensors import Snapshot
-from gradsight.ide.analysis import Analysis
+from gradsight.engine.analysis import Analysis
+from gradsight.fixes import losses
 from gradsight.ide.hover_facts import is_loss, most_telling, reductions_of, shapes_of, traces_of, verdict_on
-from gradsight.rules import losses
-from gradsight.source.files import Site
-from gradsight.source.text import Span
+from gradsight.syntax.files import Site
+from gradsight.syntax.text import Span
 
 
 class Hint(NamedTuple):
@@ -31,7 +31,7 @@ def hints(analysis: Analysis, path: Path) -> list[Hint]:
     }
     found = []
     for site in targets:
-        values = most_telling([seen for trace in traces for seen in trace.sightings.get(site.node, [])])
+        values = most_telling([seen for trace in traces for seen in trace.observed.get(site.node, [])])
         if is_loss(*values) and _is_assigned(site) and (label := _label(values)):
             found.append(Hint(site.span, label))
     return sorted(found)

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from gradsight.domain import shapes
 from gradsight.domain.choices import options
-from gradsight.domain.events import Backward, LossCall, Reduction, Sighting, Trace
+from gradsight.domain.events import Backward, LossCall, ObservedValue, Reduction, Trace
 from gradsight.domain.guards import KNOWN, UNSURE
 from gradsight.domain.tensors import Snapshot
 from gradsight.domain.values import Function, Instance, constant
+from gradsight.engine.analysis import Analysis
+from gradsight.fixes import losses, rewrites
 from gradsight.ide import hover_backward
-from gradsight.ide.analysis import Analysis
 from gradsight.ide.hover_facts import (
     is_loss,
     most_telling,
@@ -24,10 +25,9 @@ from gradsight.ide.hover_facts import (
     verdict_on,
 )
 from gradsight.ide.hover_text import Hover
-from gradsight.models.torch.losses import SPECS, Spec, spec_of
-from gradsight.rules import losses, rewrites
-from gradsight.source.files import Site, SourceFile
-from gradsight.source.text import Position, Span, UnreadableSource
+from gradsight.libraries.torch.losses import SPECS, Spec, spec_of
+from gradsight.syntax.files import Site, SourceFile
+from gradsight.syntax.text import Position, Span, UnreadableSource
 
 
 def hover(analysis: Analysis, path: Path, position: Position) -> Hover | None:
@@ -46,7 +46,7 @@ def hover(analysis: Analysis, path: Path, position: Position) -> Hover | None:
 
 
 def _lines(analysis: Analysis, traces: list[Trace], site: Site, call: Site | None) -> list[str]:
-    seen = [sighting for trace in traces for sighting in trace.sightings.get(site.node, [])]
+    seen = [observed for trace in traces for observed in trace.observed.get(site.node, [])]
     lines = (
         (call and _on_call(analysis, traces, call))
         or _on_criterion(site, seen)
@@ -122,7 +122,7 @@ def _on_call(analysis: Analysis, traces: list[Trace], call: Site) -> list[str] |
     if computed:
         spec = next(spec for spec in SPECS if spec.function == computed[0].function)
         return _criterion_lines(callee, spec, {event.reduction for event in computed}, None)
-    built = [seen for trace in traces for seen in trace.sightings.get(call.node, [])]
+    built = [seen for trace in traces for seen in trace.observed.get(call.node, [])]
     return _on_criterion(callee, [seen for seen in built if getattr(seen.value, "site", None) == call])
 
 
@@ -147,7 +147,7 @@ def _on_reduction(call: Site, events: list[Reduction]) -> list[str]:
     return lines
 
 
-def _on_loss(site: Site, seen: list[Sighting], traces: list[Trace]) -> list[str] | None:
+def _on_loss(site: Site, seen: list[ObservedValue], traces: list[Trace]) -> list[str] | None:
     values = most_telling(seen)
     if not is_loss(*values):
         return None
@@ -202,16 +202,16 @@ def _facts(values: list[Snapshot]) -> list[str]:
     return [" · ".join(parts)]
 
 
-def _on_criterion(site: Site, seen: list[Sighting]) -> list[str] | None:
-    values = [(sighting, getattr(sighting.value, "found", None) or sighting.value) for sighting in seen]
+def _on_criterion(site: Site, seen: list[ObservedValue]) -> list[str] | None:
+    values = [(observed, getattr(observed.value, "found", None) or observed.value) for observed in seen]
     criteria = [
         (s, value) for s, value in values if isinstance(value, Instance) and value.cls.find("forward")
     ]
-    for sighting, criterion in criteria:
+    for observed, criterion in criteria:
         spec = spec_of(criterion.cls)
         if spec is not None and not isinstance(criterion.cls.find("forward"), Function):
             chosen = criterion.attributes.get("reduction", criterion)
-            reductions = {str(constant(option, "unknown")) for _, option in options(chosen, sighting.guard)}
+            reductions = {str(constant(option, "unknown")) for _, option in options(chosen, observed.guard)}
             return _criterion_lines(site, spec, reductions, criterion.state)
         if criterion.returned and is_loss(*criterion.returned):
             return [
@@ -240,15 +240,15 @@ def _is_target(site: Site, write: Site) -> bool:
     return isinstance(write.node, ast.AugAssign) and write.node.target is site.node
 
 
-def _on_saved(site: Site, seen: list[Sighting], has_title: bool) -> list[str]:
-    for sighting in seen:
-        if (value := sighting.snapshot) is None:
+def _on_saved(site: Site, seen: list[ObservedValue], has_title: bool) -> list[str]:
+    for observed in seen:
+        if (value := observed.snapshot) is None:
             continue
         storage = value.tensor.storage
         # The `x` of `x += y` is seen after the write, but what matters is who saved it before.
         is_written = value.version > 0 and _is_target(site, storage.writes[value.version - 1].at.site)
         for saved in storage.saves:
-            if saved.version == value.version - is_written and saved.guard & sighting.guard & ~UNSURE:
+            if saved.version == value.version - is_written and saved.guard & observed.guard & ~UNSURE:
                 what = f"{_cited(saved.site)}, saves it for backward"
                 advice = "Writing to it in place between there and the backward is not safe."
                 return [f"{what}." if has_title else f"{_title(site)}: {what}", advice]

@@ -7,9 +7,9 @@ import ast
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Clear, Step
 from gradsight.domain.guards import ASSUMED, UNSURE
-from gradsight.ide.analysis import Analysis
-from gradsight.rules import losses
-from gradsight.source.files import Site
+from gradsight.engine.analysis import Analysis
+from gradsight.fixes import losses
+from gradsight.syntax.files import Site
 
 _RAISING = {
     "non-scalar-backward",
@@ -25,7 +25,7 @@ def describe(analysis: Analysis, call: Site, events: list[Backward]) -> list[str
     faults = [
         finding
         for root in analysis.roots(call.file.path)
-        for finding in analysis.rehearsed(root).findings
+        for finding in analysis.outcome(root).findings
         if finding.rule in _RAISING and " raises " in finding.message
         if finding.span == call.span
         or any(

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gradsight.domain import shapes
 from gradsight.domain.choices import tensor_behind
-from gradsight.domain.events import Sighting, Trace
+from gradsight.domain.events import ObservedValue, Trace
 from gradsight.domain.tensors import Snapshot
-from gradsight.ide.analysis import Analysis
+from gradsight.engine.analysis import Analysis
 
 
 def traces_of(analysis: Analysis, path: Path) -> list[Trace]:
@@ -46,10 +46,10 @@ def reductions_of(values: list[Snapshot]) -> list[str]:
     )
 
 
-def most_telling(seen: list[Sighting]) -> list[Snapshot]:
+def most_telling(seen: list[ObservedValue]) -> list[Snapshot]:
     """What a real caller passes says more than an argument that was made up."""
-    values = [sighting.snapshot for sighting in seen if sighting.snapshot]
+    values = [observed.snapshot for observed in seen if observed.snapshot]
     values += [Snapshot.of(t) for s in seen if not s.snapshot and (t := tensor_behind(s.value))]
     known = [value for value in values if verdict_on([value]) != "unknown"]
-    made_up = all(s.entry.function is not None for s in seen if s.snapshot and s.snapshot not in known)
-    return known if known and made_up else values
+    are_stand_ins = all(s.entry.function is not None for s in seen if s.snapshot and s.snapshot not in known)
+    return known if known and are_stand_ins else values

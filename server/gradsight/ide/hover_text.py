@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from gradsight.source.text import Span
+from gradsight.syntax.text import Span
 
 _CODE = re.compile(r"(`[^`]+`)")
 # An underscore inside a word is no emphasis, and stays as it is.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from gradsight.domain.events import Backward, NonTensorBackward
-from gradsight.ide.analysis import Analysis
+from gradsight.engine.analysis import Analysis
 from gradsight.ide.hover_facts import traces_of
-from gradsight.source.files import Site
-from gradsight.source.text import Span
+from gradsight.syntax.files import Site
+from gradsight.syntax.text import Span
 
 
 def backward_calls(analysis: Analysis, path: Path) -> list[Span]:

@@ -6,9 +6,9 @@ import ast
 import re
 
 from gradsight.domain.events import Bind, Event, Read, Reduction
-from gradsight.interp.state import Rehearsal
-from gradsight.source.files import Site
-from gradsight.source.prose import words_of
+from gradsight.interp.state import Interpreter
+from gradsight.syntax.files import Site
+from gradsight.syntax.prose import words_of
 
 _REPORTING = frozenset("print len float round sum format item append info time perf_counter".split())
 _CALLED = re.compile(r"(\w*)\(")
@@ -23,7 +23,7 @@ def tests_counter(loop: Site) -> bool:
     )
 
 
-def only_continues(run: Rehearsal, loop: Site, events: list[Event]) -> bool:
+def only_continues(run: Interpreter, loop: Site, events: list[Event]) -> bool:
     """Whether a second epoch would only go on with the sampled training loop that the first has run."""
     inner, node, file = run.sampled_training, loop.node, loop.file
     if inner is None or not isinstance(node, ast.For) or inner.node not in node.body or node.orelse:
@@ -64,7 +64,7 @@ def _is_in(event: Event, loop: Site) -> bool:
     return around is not None
 
 
-def _is_counter_used_elsewhere(run: Rehearsal, loop: Site) -> bool:
+def _is_counter_used_elsewhere(run: Interpreter, loop: Site) -> bool:
     """Later code, or a function that the loop calls, may test it."""
     function, file, node = run.frame.function, loop.file, loop.node
     first, last = (function.node.lineno, function.node.end_lineno) if function else (1, None)

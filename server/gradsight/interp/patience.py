@@ -11,12 +11,12 @@ from collections.abc import Callable
 from gradsight.domain.choices import options, tensor_behind
 from gradsight.domain.guards import KNOWN, TooComplex
 from gradsight.domain.values import Call, Function, Instance, Value
-from gradsight.interp.state import Patience, Rehearsal
+from gradsight.interp.state import Interpreter, Patience
 
 PATIENCE = 400
 
 
-def follow(run: Rehearsal, function: Function, call: Call, enter: Callable[[], Value]) -> Value | None:
+def follow(run: Interpreter, function: Function, call: Call, enter: Callable[[], Value]) -> Value | None:
     """The result of `enter`, or None if the call is not worth following."""
     outer, start = run.patience, run.steps
     if _is_plumbing(run, function, call):
@@ -39,7 +39,7 @@ def follow(run: Rehearsal, function: Function, call: Call, enter: Callable[[], V
 
 
 def _within(
-    run: Rehearsal, patience: Patience, limit: int, function: Function, enter: Callable[[], Value]
+    run: Interpreter, patience: Patience, limit: int, function: Function, enter: Callable[[], Value]
 ) -> Value | None:
     flow, outer, allowance, last_step = run.flow(), run.patience, run.allowance, run.last_step
     start, calls_until = run.steps, patience.calls_until
@@ -60,7 +60,7 @@ def _within(
         run.last_step = min(last_step + free, patience.last_step_outside)
 
 
-def _is_plumbing(run: Rehearsal, function: Function, call: Call) -> bool:
+def _is_plumbing(run: Interpreter, function: Function, call: Call) -> bool:
     file = function.scope.file
     is_hurried = run.trace.is_at_defaults and run.entry.function is None
     if file is run.script or not (is_hurried or run.library.is_plumbing(file, function.node)):

@@ -1,4 +1,4 @@
-"""Room on Python's stack for a rehearsal, in which one call of the user's takes dozens of frames."""
+"""Room on Python's stack for an analysis, in which one call of the user's takes dozens of frames."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The state of a rehearsal.
+"""The state of an analysis.
 
 Both sides of a branch run, one after the other, each with `pc` narrowed to its runs. Nothing is
 copied: a store under a narrowed `pc` leaves a Choice of the new and the old value.
@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gradsight.domain.choices import Options, blur, fuse, join, options, tensor_behind
-from gradsight.domain.events import Assumption, E, Entry, LoopPass, Moment, Sighting, Trace
+from gradsight.domain.choices import Options, fuse, join, options, tensor_behind, widen
+from gradsight.domain.events import Assumption, E, Entry, LoopPass, Moment, ObservedValue, Trace
 from gradsight.domain.guards import FALSE, TRUE, Guard, Logic, Origin, TooComplex
 from gradsight.domain.symbols import Symbol
 from gradsight.domain.tape import Modes, any_of, refresh
@@ -32,23 +32,23 @@ from gradsight.domain.values import (
 )
 from gradsight.interp.library import Library
 from gradsight.project.files import Project
-from gradsight.source.files import Located, Site, SourceFile
-from gradsight.source.text import Position
+from gradsight.syntax.files import Located, Site, SourceFile
+from gradsight.syntax.text import Position
 
 if TYPE_CHECKING:
-    from gradsight.interp.imports import Module
-    from gradsight.interp.postponed import Postponed
+    from gradsight.interp.core.imports import Module
+    from gradsight.interp.core.postponed import Postponed
 
 MAX_COMBINATIONS = 24
 MAX_PATHS = 16
 MAX_CHECKED_PATHS = 4
 NODES_PER_STEP = 6
-MAX_SIGHTINGS = 24
+MAX_OBSERVED = 24
 # With more, a script has too many set-ups to try. Only the options that its own loops test are varied.
 MAX_OPTIONS = 120
 STATEMENTS_PER_CHECKPOINT = 16
 
-_SIGHTED = frozenset({Tensor, Unknown, Instance})
+_OBSERVED = frozenset({Tensor, Unknown, Instance})
 _new_tuple = tuple.__new__
 
 Table = dict[Hashable, Value]
@@ -63,7 +63,7 @@ class Replaced(NamedTuple):
     operation: str
 
 
-class Definition(NamedTuple):
+class DefinedValue(NamedTuple):
     raw: Value
     decorated: Value
     guard: Guard
@@ -90,8 +90,8 @@ class Patience:
     last_step_outside: int
 
 
-class Flow(NamedTuple):
-    """Where a rehearsal stands. Each field is the attribute of the same name."""
+class ControlState(NamedTuple):
+    """Where an analysis stands. Each field is the attribute of the same name."""
 
     frame: Frame
     pc: Guard
@@ -104,7 +104,7 @@ class Flow(NamedTuple):
     modes: Modes
 
 
-class Rehearsal:
+class Interpreter:
     def __init__(self, project: Project, library: Library, script: SourceFile) -> None:
         self.project = project
         self.library = library
@@ -140,13 +140,13 @@ class Rehearsal:
 
         self.modules: dict[Path, Module] = {}
         self.importing = 0
-        self.at_defaults = False  # while screening: a made-up instance is just as its constructor leaves it
+        self.at_defaults = False  # while screening: a stand-in instance is just as its constructor leaves it
         self.tests = 0  # conditions evaluated
         self.postponed: list[Postponed] = []
         self.registrations = 0  # modules that were run for what they register
-        self.definitions: dict[ast.AST, Definition] = {}  # of the script
+        self.definitions: dict[ast.AST, DefinedValue] = {}  # of the script
         self.watched: frozenset[Path] = frozenset()  # files whose values hover may ask for
-        self._sighted_file: SourceFile | None = None  # the last of them
+        self._observed_file: SourceFile | None = None  # the last of them
         self.replaced: frozenset[Replaced] = frozenset()
         self.memo: dict[Hashable, Any] = {}  # for the models
 
@@ -155,9 +155,9 @@ class Rehearsal:
         """The runs on which what an operation saves now must stay unchanged."""
         return self.pc & ~self.modes.hooked
 
-    def flow(self) -> Flow:
+    def flow(self) -> ControlState:
         modes = Modes(**vars(self.modes))
-        return Flow(
+        return ControlState(
             self.frame,
             self.pc,
             self.alive,
@@ -169,7 +169,7 @@ class Rehearsal:
             modes,
         )
 
-    def resume(self, flow: Flow) -> None:
+    def resume(self, flow: ControlState) -> None:
         vars(self).update(flow._asdict())
 
     def charge(self) -> None:
@@ -303,7 +303,7 @@ class Rehearsal:
             if type(value) is Choice:
                 count = len(options(value, self.pc))
                 if combinations * count > MAX_COMBINATIONS:
-                    values = [*values[:index], blur(value.options), *values[index + 1 :]]
+                    values = [*values[:index], widen(value.options), *values[index + 1 :]]
                     continue
                 combinations *= max(count, 1)
                 first = index if first is None else first
@@ -325,20 +325,20 @@ class Rehearsal:
         if storage.superseded & self.pc and not is_apart:
             self.trace.lost_write = True
 
-    def sight(self, node: ast.AST, value: Value) -> None:
+    def observe(self, node: ast.AST, value: Value) -> None:
         kind, file = type(value), self.frame.scope.file
-        if kind not in _SIGHTED and kind is not Choice:
+        if kind not in _OBSERVED and kind is not Choice:
             return
-        if file is not self._sighted_file:  # hashing a path runs Python code
+        if file is not self._observed_file:  # hashing a path runs Python code
             if file.path not in self.watched:
                 return
-            self._sighted_file = file
+            self._observed_file = file
         parts = options(value, self.pc)
-        if kind is Choice and _SIGHTED.isdisjoint([type(option) for _, option in parts]):
+        if kind is Choice and _OBSERVED.isdisjoint([type(option) for _, option in parts]):
             return
-        seen = self.trace.sightings.setdefault(node, [])
-        for guard, option in parts if len(seen) < MAX_SIGHTINGS else ():
-            seen.append(_new_tuple(Sighting, (guard, option, snapshot(option), self.entry)))
+        seen = self.trace.observed.setdefault(node, [])
+        for guard, option in parts if len(seen) < MAX_OBSERVED else ():
+            seen.append(_new_tuple(ObservedValue, (guard, option, snapshot(option), self.entry)))
 
 
 def snapshot(value: Value | None) -> Snapshot | None:

@@ -8,22 +8,22 @@ from pathlib import Path
 
 from lsprotocol import types
 
+from gradsight.engine.outcomes import NOT_CHECKED
+from gradsight.engine.suppressions import comment_problems, silencing_edit
 from gradsight.ide import hints, hover, lenses
 from gradsight.ide.actions_call import suggested_call
-from gradsight.ide.rehearsals import NOT_CHECKED
-from gradsight.ide.suppressions import comment_problems, silencing_edit
 from gradsight.lsp.conversion import Placed
 from gradsight.lsp.documents import Document
-from gradsight.lsp.snapshot import Shown, Snapshot, Source
+from gradsight.lsp.snapshot import Shown, Source, WorkspaceSnapshot
 from gradsight.project.files import read_bytes
-from gradsight.source.text import Position, Span, UnreadableSource, decode
+from gradsight.syntax.text import Position, Span, UnreadableSource, decode
 
 PROBE = "gradsight.probe"
 CANCEL_PROBE = "gradsight.cancelProbe"
 QUICK_FIX = types.CodeActionKind.QuickFix
 
 
-def diagnostics(snapshot: Snapshot, path: Path, sources: Iterable[Source]) -> list[Placed]:
+def diagnostics(snapshot: WorkspaceSnapshot, path: Path, sources: Iterable[Source]) -> list[Placed]:
     found = [_diagnostic(shown) for shown in snapshot.shown_in(path, sources)]
     document = snapshot.documents.get(path)
     if document is None or not document.python_buffers or snapshot.is_excluded(path):
@@ -43,7 +43,7 @@ def _diagnostic(shown: Shown) -> Placed:
     return shown.view.convert.diagnostic(shown.finding, shown.severity, shown.remark)
 
 
-def _other_python(snapshot: Snapshot, document: Document) -> list[Placed]:
+def _other_python(snapshot: WorkspaceSnapshot, document: Document) -> list[Placed]:
     """A statement for another release is no typo, so no other tool may show that it was passed over."""
     analysis, convert = snapshot.view(document)
     file = analysis.project.file(document.path)
@@ -74,7 +74,9 @@ def _undecodable(document: Document) -> str:
     return ""
 
 
-def hover_at(snapshot: Snapshot, document: Document, params: types.HoverParams) -> types.Hover | None:
+def hover_at(
+    snapshot: WorkspaceSnapshot, document: Document, params: types.HoverParams
+) -> types.Hover | None:
     analysis, convert = snapshot.view(document)
     position = convert.from_client(document, params.text_document.uri, params.position)
     found = hover.hover(analysis, document.path, position)
@@ -84,7 +86,7 @@ def hover_at(snapshot: Snapshot, document: Document, params: types.HoverParams) 
 
 
 def inlay_hints(
-    snapshot: Snapshot, document: Document, params: types.InlayHintParams
+    snapshot: WorkspaceSnapshot, document: Document, params: types.InlayHintParams
 ) -> list[types.InlayHint]:
     if not snapshot.settings(document.path).inlay_hints:
         return []
@@ -100,7 +102,9 @@ def inlay_hints(
     ]
 
 
-def code_lenses(snapshot: Snapshot, document: Document, uri: str, is_probing: bool) -> list[types.CodeLens]:
+def code_lenses(
+    snapshot: WorkspaceSnapshot, document: Document, uri: str, is_probing: bool
+) -> list[types.CodeLens]:
     if not snapshot.settings(document.path).code_lens:
         return []
     analysis, convert = snapshot.view(document)
@@ -114,7 +118,7 @@ def _probe_command(document: Document) -> types.Command:
 
 
 def code_actions(
-    snapshot: Snapshot, document: Document, params: types.CodeActionParams, sources: Iterable[Source]
+    snapshot: WorkspaceSnapshot, document: Document, params: types.CodeActionParams, sources: Iterable[Source]
 ) -> list[types.CodeAction | types.Command]:
     """For every finding on the selected lines, those under the cursor first."""
     analysis, convert = snapshot.view(document)
@@ -141,7 +145,7 @@ def _on_lines(span: Span, start: Position, end: Position) -> bool:
     return span.start.line <= last_line and start.line <= span.end.line
 
 
-def _fixes(snapshot: Snapshot, shown: Shown) -> list[types.CodeAction]:
+def _fixes(snapshot: WorkspaceSnapshot, shown: Shown) -> list[types.CodeAction]:
     mended, edit = [_diagnostic(shown).diagnostic], shown.view.convert.workspace_edit
     return [
         types.CodeAction(fix.title, QUICK_FIX, mended, is_preferred=index == 0, edit=edit(fix.edits))
@@ -159,7 +163,9 @@ def _silence(shown: Shown) -> types.CodeAction:
     )
 
 
-def call_at(snapshot: Snapshot, document: Document, uri: str, position: types.Position) -> str | None:
+def call_at(
+    snapshot: WorkspaceSnapshot, document: Document, uri: str, position: types.Position
+) -> str | None:
     analysis, convert = snapshot.view(document)
     try:
         file = analysis.project.file(document.path)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gradsight.ide.settings import Settings, settings_for
+from gradsight.engine.settings import Settings, settings_for
 from gradsight.lsp.cache import cache_folder
 from gradsight.lsp.documents import Document
 from gradsight.project.files import root_of

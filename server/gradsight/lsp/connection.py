@@ -23,7 +23,7 @@ from pygls.exceptions import JsonRpcException
 from pygls.protocol import JsonRPCProtocol, JsonRPCRequestMessage, default_converter
 from pygls.server import JsonRPCServer
 
-from gradsight.source.faults import internal_error
+from gradsight.syntax.faults import internal_error
 
 REFUSED = object()
 # Not anchored, so that the stream recovers after a body that was longer than its header said.

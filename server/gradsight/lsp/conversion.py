@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from lsprotocol import types
 
+from gradsight.diagnostics.findings import Finding, Severity
 from gradsight.ide.hover_text import Hover
 from gradsight.lsp.cache import page_uri
 from gradsight.lsp.client import Dialect
 from gradsight.lsp.documents import Document
 from gradsight.lsp.positions import Lines
 from gradsight.project.files import Project
-from gradsight.rules.findings import Finding, Severity
-from gradsight.source.notebooks import Notebook
-from gradsight.source.text import Edit, Position, Span
+from gradsight.syntax.notebooks import Notebook
+from gradsight.syntax.text import Edit, Position, Span
 
 SOURCE = "gradsight"
 _SEVERITIES = {

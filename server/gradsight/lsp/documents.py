@@ -13,7 +13,7 @@ from lsprotocol import types
 from pygls.uris import to_fs_path, urlparse
 
 from gradsight.lsp.positions import Lines
-from gradsight.source.notebooks import is_notebook, join_cells
+from gradsight.syntax.notebooks import is_notebook, join_cells
 
 Changes = Sequence[types.TextDocumentContentChangeEvent]
 

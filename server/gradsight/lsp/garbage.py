@@ -1,7 +1,7 @@
 """When the server collects cycles.
 
 Each edit leaves a whole trace behind, which by then is old. Python's own schedule counts allocations while
-it is switched on, which it is not during a rehearsal, so it would let dozens of them pile up, and then stop
+it is switched on, which it is not during an analysis, so it would let dozens of them pile up, and then stop
 the server in the middle of a request.
 """
 

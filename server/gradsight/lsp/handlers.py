@@ -20,7 +20,7 @@ from gradsight.lsp.configuration import SECTION, Configuration
 from gradsight.lsp.connection import Connection
 from gradsight.lsp.documents import Document, path_of
 from gradsight.lsp.session import Outdated, Session
-from gradsight.lsp.snapshot import Snapshot
+from gradsight.lsp.snapshot import WorkspaceSnapshot
 from gradsight.lsp.worker import Urgency
 
 # How long diagnostics wait for the editor to give its settings.
@@ -218,7 +218,9 @@ class Handlers:
         uri = params.text_document.uri
         return await self._decorations(uri, partial(answers.code_lenses, uri=uri, is_probing=is_probing))
 
-    async def _decorations(self, uri: str, question: Callable[[Snapshot, Document], list[T]]) -> list[T]:
+    async def _decorations(
+        self, uri: str, question: Callable[[WorkspaceSnapshot, Document], list[T]]
+    ) -> list[T]:
         try:
             return await self._session.ask(uri, question, Urgency.DECORATION) or []
         except Outdated:

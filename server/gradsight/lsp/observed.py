@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradsight.diagnostics.findings import Finding
 from gradsight.ide.hints import Hint
 from gradsight.ide.hover_text import Hover
 from gradsight.lsp.documents import Document
 from gradsight.probe.result import ObservedLoss, Result
 from gradsight.project.files import read_bytes, text_of
-from gradsight.rules.findings import Finding
-from gradsight.source.text import Position, UnreadableSource
+from gradsight.syntax.text import Position, UnreadableSource
 
 
 @dataclass(frozen=True, eq=False)

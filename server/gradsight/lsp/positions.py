@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from lsprotocol import types
 
-from gradsight.source.text import Position, Span, split_lines
+from gradsight.syntax.text import Position, Span, split_lines
 
 
 class Lines:

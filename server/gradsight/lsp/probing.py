@@ -17,7 +17,7 @@ from gradsight.lsp.connection import REFUSED
 from gradsight.lsp.documents import Document, path_of
 from gradsight.lsp.observed import Probed
 from gradsight.lsp.session import Session
-from gradsight.lsp.snapshot import Snapshot
+from gradsight.lsp.snapshot import WorkspaceSnapshot
 from gradsight.lsp.worker import Urgency
 from gradsight.probe.entry import request_for, script_for
 from gradsight.probe.interpreter import NoInterpreter, find_interpreter
@@ -25,8 +25,8 @@ from gradsight.probe.report import Report
 from gradsight.probe.request import Request
 from gradsight.probe.result import result_of
 from gradsight.probe.runner import Prober
-from gradsight.source.faults import internal_error
-from gradsight.source.text import UnreadableSource
+from gradsight.syntax.faults import internal_error
+from gradsight.syntax.text import UnreadableSource
 
 _KINDS = {"passed": types.MessageType.Info, "failed": types.MessageType.Error}
 _CHANGED = "The code has changed since, so nothing is marked in it."
@@ -96,7 +96,7 @@ class Probing:
         return "" if document else "Open a Python file to probe it."
 
     async def _run(
-        self, snapshot: Snapshot, document: Document, call: str, cancel: threading.Event
+        self, snapshot: WorkspaceSnapshot, document: Document, call: str, cancel: threading.Event
     ) -> _Outcome:
         session = self._session
         async with self._turn:
@@ -123,7 +123,12 @@ class Probing:
             return outcome
 
     async def _attempt(
-        self, snapshot: Snapshot, document: Document, call: str, cancel: threading.Event, progress: _Progress
+        self,
+        snapshot: WorkspaceSnapshot,
+        document: Document,
+        call: str,
+        cancel: threading.Event,
+        progress: _Progress,
     ) -> _Outcome:
         session, loop = self._session, asyncio.get_running_loop()
         cancelled = _Outcome("cancelled", "The probe was cancelled.")
@@ -156,7 +161,7 @@ def _told(outcome: _Outcome) -> str:
     return f"gradsight: the probe {outcome.verdict}{where}: {outcome.reason}"
 
 
-def _plan(snapshot: Snapshot, document: Document, call: str) -> _Plan:
+def _plan(snapshot: WorkspaceSnapshot, document: Document, call: str) -> _Plan:
     analysis, settings = snapshot.view(document).analysis, snapshot.settings(document.path)
     project, chosen = analysis.project, settings.probe
     is_own_script = call or document.is_untitled or document.is_notebook
@@ -184,7 +189,7 @@ def _plan(snapshot: Snapshot, document: Document, call: str) -> _Plan:
     return _Plan(request, script, _texts(snapshot, document, analysis.read(script)))
 
 
-def _texts(snapshot: Snapshot, document: Document, paths: set[Path]) -> dict[Path, str]:
+def _texts(snapshot: WorkspaceSnapshot, document: Document, paths: set[Path]) -> dict[Path, str]:
     project, texts = snapshot.view(document).analysis.project, {}
     for path in paths:
         with suppress(UnreadableSource):
@@ -192,7 +197,7 @@ def _texts(snapshot: Snapshot, document: Document, paths: set[Path]) -> dict[Pat
     return texts
 
 
-def _read(snapshot: Snapshot, document: Document, plan: _Plan, report: Report) -> Probed:
+def _read(snapshot: WorkspaceSnapshot, document: Document, plan: _Plan, report: Report) -> Probed:
     result = result_of(report, snapshot.view(document).analysis, snapshot.settings)
     places = {observed.finding.span.path for observed in result.findings}
     return Probed(result, document, plan.texts | _texts(snapshot, document, {*result.files, *places}))

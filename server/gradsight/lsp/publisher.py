@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from lsprotocol import types
 
-from gradsight.ide.rehearsals import NOT_CHECKED
+from gradsight.engine.outcomes import NOT_CHECKED
 from gradsight.lsp import answers
 from gradsight.lsp.connection import Connection
 from gradsight.lsp.conversion import Placed
-from gradsight.lsp.snapshot import Snapshot, Source
+from gradsight.lsp.snapshot import Source, WorkspaceSnapshot
 from gradsight.lsp.worker import Urgency, Worker
-from gradsight.source.faults import internal_error
+from gradsight.syntax.faults import internal_error
 
 
 class _Summary(NamedTuple):
@@ -27,7 +27,7 @@ class _Summary(NamedTuple):
     broken_settings: tuple[str, ...] = ()
 
 
-def _summary(snapshot: Snapshot, source: Source) -> _Summary:
+def _summary(snapshot: WorkspaceSnapshot, source: Source) -> _Summary:
     shown, problem, read = snapshot.check(source)
     reveals = frozenset(each.finding.span.path for each in shown)
     return _Summary(reveals, read, problem, snapshot.settings(source).problems if source else ())
@@ -63,7 +63,7 @@ class Publisher:
         self._tell_once(problems)
         self._editor_problems = problems
 
-    async def publish(self, snapshot: Snapshot, is_held: Callable[[Path], bool]) -> None:
+    async def publish(self, snapshot: WorkspaceSnapshot, is_held: Callable[[Path], bool]) -> None:
         """All that is owed. A file that `is_held` keeps its diagnostics, whatever others reveal in it."""
         for closed in [source for source in self._summaries if source and source not in snapshot.documents]:
             self._owe_unless(self._summaries.pop(closed).reveals, is_held)
@@ -77,7 +77,7 @@ class Publisher:
             del self._owed[target]
 
     async def _publish_one(
-        self, snapshot: Snapshot, target: Source, fresh: set[Source], is_held: Callable[[Path], bool]
+        self, snapshot: WorkspaceSnapshot, target: Source, fresh: set[Source], is_held: Callable[[Path], bool]
     ) -> None:
         for source in self.sources_of(target) if target else [None]:
             if source not in fresh and (source is None or source in snapshot.documents):
@@ -109,7 +109,7 @@ class Publisher:
         if new := [problem for problem in dict.fromkeys(problems) if problem not in told]:
             self._connection.show(types.MessageType.Warning, "gradsight: " + "\n".join(new))
 
-    def _send(self, snapshot: Snapshot, path: Path, placed: list[Placed]) -> None:
+    def _send(self, snapshot: WorkspaceSnapshot, path: Path, placed: list[Placed]) -> None:
         document = snapshot.documents.get(path)
         versions = {buffer.uri: buffer.version for buffer in document.python_buffers} if document else {}
         now = {

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from lsprotocol import types
 
-from gradsight.ide.settings import settings_for
+from gradsight.engine.settings import settings_for
 from gradsight.lsp import disk
 from gradsight.lsp.client import Dialect
 from gradsight.lsp.configuration import Configuration
 from gradsight.lsp.connection import Connection
 from gradsight.lsp.documents import Document, Documents
 from gradsight.lsp.publisher import Publisher
-from gradsight.lsp.snapshot import History, Snapshot
+from gradsight.lsp.snapshot import History, WorkspaceSnapshot
 from gradsight.lsp.worker import Urgency, Worker
-from gradsight.source.faults import internal_error
+from gradsight.syntax.faults import internal_error
 
 if TYPE_CHECKING:
     from gradsight.lsp.observed import Probed
@@ -46,7 +46,7 @@ class Session:
         self.wanted_refreshes: set[str] = set()  # of the decorations that the editor has asked for
         self._history = History(self.worker.checkpoint)
         self._probed: Probed | None = None
-        self.snapshot = Snapshot(dialect, configuration, {}, self._history)
+        self.snapshot = WorkspaceSnapshot(dialect, configuration, {}, self._history)
         self._round: asyncio.Task[None] | None = None
         self._questions: set[asyncio.Future[Any]] = set()
         self._decorations_are_stale = False
@@ -101,7 +101,11 @@ class Session:
             self.connection.request(method)
 
     async def ask(
-        self, uri: str, question: Callable[[Snapshot, Document], T], urgency: Urgency, is_long: bool = False
+        self,
+        uri: str,
+        question: Callable[[WorkspaceSnapshot, Document], T],
+        urgency: Urgency,
+        is_long: bool = False,
     ) -> T | None:
         """The answer for the present text of an open file or cell. A fault costs this answer only.
 
@@ -145,7 +149,9 @@ class Session:
         if self._probed and self._probed.is_outdated(changed, documents):
             self._probed, self._decorations_are_stale = None, True
             self.tell_status("idle")
-        self.snapshot = Snapshot(self.dialect, self.configuration, documents, self._history, self._probed)
+        self.snapshot = WorkspaceSnapshot(
+            self.dialect, self.configuration, documents, self._history, self._probed
+        )
         for stale in filter(None, (self._round, *self._questions)):
             stale.cancel()
         self.publisher.owe(reversed(documents), is_held, touched)

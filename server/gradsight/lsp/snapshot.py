@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from gradsight.ide.analysis import Analysis
-from gradsight.ide.fixes import verified_fixes
-from gradsight.ide.rehearsals import NOT_CHECKED
-from gradsight.ide.settings import Settings
-from gradsight.ide.suppressions import reported
+from gradsight.diagnostics.findings import Finding, Fix, Severity
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.outcomes import NOT_CHECKED
+from gradsight.engine.settings import Settings
+from gradsight.engine.suppressions import reported
+from gradsight.engine.verification import verified_fixes
 from gradsight.lsp.client import Dialect
 from gradsight.lsp.configuration import Configuration
 from gradsight.lsp.conversion import Converter
 from gradsight.lsp.documents import Document
 from gradsight.project.files import Project
-from gradsight.rules.findings import Finding, Fix, Severity
-from gradsight.source.faults import internal_error
-from gradsight.source.text import Span
+from gradsight.syntax.faults import internal_error
+from gradsight.syntax.text import Span
 
 if TYPE_CHECKING:
     from gradsight.lsp.observed import Probed
@@ -50,7 +50,7 @@ class Shown(NamedTuple):
     observed_fixes: list[Fix] | None = None  # None unless the probe found it
 
 
-class Checked(NamedTuple):
+class FileDiagnostics(NamedTuple):
     """What one source shows, in any file."""
 
     shown: list[Shown]
@@ -67,7 +67,7 @@ class History:
     analyses: dict[_ProjectKey, Analysis] = field(default_factory=dict)
 
 
-class Snapshot:
+class WorkspaceSnapshot:
     """Cheap to make on any thread. Its methods analyse, so only the worker may call them."""
 
     def __init__(
@@ -85,7 +85,7 @@ class Snapshot:
         self._history = history
         self._settings: dict[Path, Settings] = {}
         self._views: dict[_ProjectKey, View] = {}
-        self._checked: dict[Source, Checked] = {}
+        self._checked: dict[Source, FileDiagnostics] = {}
         # Editors ask for code actions at every move of the cursor.
         self._fixes: dict[Finding, list[Fix]] = {}
 
@@ -121,12 +121,12 @@ class Snapshot:
         history.analyses = {k: known for k, known in history.analyses.items() if k in history.keys.values()}
         return self._views[key]
 
-    def check(self, source: Source) -> Checked:
+    def check(self, source: Source) -> FileDiagnostics:
         if source not in self._checked:
             try:
                 checked = self._check_file(self.documents[source]) if source else self._check_probed()
             except Exception as error:
-                checked = Checked([], f"{NOT_CHECKED}: {internal_error(error)}")
+                checked = FileDiagnostics([], f"{NOT_CHECKED}: {internal_error(error)}")
             self._checked[source] = checked
         return self._checked[source]
 
@@ -148,28 +148,28 @@ class Snapshot:
             self._fixes[shown.finding] = verified_fixes(shown.view.analysis, shown.finding)
         return self._fixes[shown.finding]
 
-    def _check_file(self, document: Document) -> Checked:
+    def _check_file(self, document: Document) -> FileDiagnostics:
         path, view = document.path, self.view(document)
         analysis = view.analysis
         if self.is_excluded(path) or not document.python_buffers:
-            return Checked([])
-        elsewhere = (found for found in analysis.rehearsed(path).findings if found.span.path != path)
+            return FileDiagnostics([])
+        elsewhere = (found for found in analysis.outcome(path).findings if found.span.path != path)
         shown = [
             Shown(finding, severity, view, self.probed.remark_on(finding) if self.probed else "")
             for finding, severity in self._reported([*analysis.findings([path]), *elsewhere], view)
         ]
-        return Checked(shown, analysis.rehearsed(path).problem, frozenset(analysis.read(path)))
+        return FileDiagnostics(shown, analysis.outcome(path).problem, frozenset(analysis.read(path)))
 
-    def _check_probed(self) -> Checked:
+    def _check_probed(self) -> FileDiagnostics:
         if (probed := self.probed) is None:
-            return Checked([])
+            return FileDiagnostics([])
         view = self.view(probed.document)
         fixes = {observed.finding: observed.fixes for observed in probed.result.findings}
         shown = [
             Shown(finding, severity, view, probed.observed_remark, fixes[finding])
             for finding, severity in self._reported(fixes, view)
         ]
-        return Checked(shown, read=frozenset(probed.texts))
+        return FileDiagnostics(shown, read=frozenset(probed.texts))
 
     def _reported(self, findings: Iterable[Finding], view: View) -> list[tuple[Finding, Severity]]:
         project = view.analysis.project

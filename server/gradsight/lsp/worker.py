@@ -29,7 +29,7 @@ T = TypeVar("T")
 class Urgency(IntEnum):
     AWAITED = 0  # someone is looking at the place where the answer will appear
     DECORATION = 1  # hints and lenses, which editors ask for by themselves
-    ACTIONS = 2  # asked for at every move of the cursor, and each fix takes a rehearsal
+    ACTIONS = 2  # asked for at every move of the cursor, and each fix takes an analysis
     BACKGROUND = 3
 
 

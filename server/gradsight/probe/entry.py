@@ -6,17 +6,17 @@ import ast
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradsight.ide.analysis import Analysis
-from gradsight.ide.settings import Settings
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.settings import Settings
 from gradsight.probe.request import DEFAULT_TIMEOUT, Request
 from gradsight.probe.static import predicts_crash
 from gradsight.project.callers import MAX_PROJECT_ENTRIES
 from gradsight.project.discovery import nearby_files
 from gradsight.project.files import Project
-from gradsight.source.files import SourceFile, own_nodes
-from gradsight.source.magics import as_script
-from gradsight.source.notebooks import is_notebook
-from gradsight.source.text import UnreadableSource
+from gradsight.syntax.files import SourceFile, own_nodes
+from gradsight.syntax.magics import as_script
+from gradsight.syntax.notebooks import is_notebook
+from gradsight.syntax.text import UnreadableSource
 
 IMPORT_LEVELS = 4
 MAX_IMPORTERS = 60

@@ -7,13 +7,13 @@ import re
 from collections.abc import Callable
 from itertools import chain
 
+from gradsight.diagnostics.findings import Finding, Severity
+from gradsight.fixes import losses, rewrites
 from gradsight.probe import fixes
 from gradsight.probe.places import Wanted, calling, is_write, site_at
 from gradsight.probe.report import Fault, Place
 from gradsight.project.files import Project
-from gradsight.rules import losses, rewrites
-from gradsight.rules.findings import Finding, Severity
-from gradsight.source.files import Site
+from gradsight.syntax.files import Site
 
 _BACKWARD = calling("backward", "grad", "manual_backward")
 _LISTED_NAMES = 4

@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
+from gradsight.diagnostics.findings import Fix
+from gradsight.fixes import losses, out_of_place, rewrites
 from gradsight.probe.places import calling
 from gradsight.probe.report import Json
-from gradsight.rules import inplace_on_leaf, losses, out_of_place, rewrites
-from gradsight.rules.findings import Fix
-from gradsight.source.files import Site, own_nodes
+from gradsight.rules import inplace_on_leaf
+from gradsight.syntax.files import Site, own_nodes
 
 _VARIABLES = (ast.Name, ast.Attribute)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from gradsight.probe.report import Place
 from gradsight.project.files import Project
-from gradsight.source.files import Located, Site
-from gradsight.source.notebooks import is_notebook
-from gradsight.source.text import UnreadableSource
+from gradsight.syntax.files import Located, Site
+from gradsight.syntax.notebooks import is_notebook
+from gradsight.syntax.text import UnreadableSource
 
 Wanted = Callable[[Located], bool]
 _OPERATIONS = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript, ast.Compare, ast.UnaryOp)

@@ -22,7 +22,7 @@ class Place(NamedTuple):
     end_column: int | None = None
 
 
-class Loss(NamedTuple):
+class ReportedLoss(NamedTuple):
     place: Place
     shape: tuple[int, ...]
     value: float  # of many, their mean
@@ -62,7 +62,7 @@ class Report:
     backwards: int = 0  # that completed
     steps: int = 0
     is_evaluation: bool = False  # it computed losses with grad mode off, and made no optimizer
-    losses: dict[tuple[Place, str], Loss] = field(default_factory=dict)
+    losses: dict[tuple[Place, str], ReportedLoss] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     evidence: set[tuple[str, Path, int]] = field(default_factory=set)  # that a rule's bug is at a line
     lines: dict[Path, set[int]] = field(default_factory=dict)  # that called torch
@@ -103,7 +103,7 @@ class Report:
             case "loss":
                 (place,) = _places([event["place"]])
                 facts = event["value"], event["reduction"], event["requires_grad"], event["function"]
-                self.losses[place, event["function"]] = Loss(
+                self.losses[place, event["function"]] = ReportedLoss(
                     place, tuple(event["shape"]), *facts, event["is_argument"]
                 )
             case "fault":

@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from gradsight.ide.analysis import Analysis
-from gradsight.ide.fixes import verified_fixes
-from gradsight.ide.settings import Settings
-from gradsight.ide.suppressions import reported
+from gradsight.diagnostics.findings import Finding, Fix, Severity, distinct
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.settings import Settings
+from gradsight.engine.suppressions import reported
+from gradsight.engine.verification import verified_fixes
+from gradsight.fixes import rewrites
 from gradsight.probe.causes import why_inconclusive
 from gradsight.probe.findings import finding_of
 from gradsight.probe.places import calling, line_name, site_at
-from gradsight.probe.report import Fault, Loss, Place, Report
+from gradsight.probe.report import Fault, Place, Report, ReportedLoss
 from gradsight.probe.static import Status, status_of, twin_of
 from gradsight.project.files import Project
-from gradsight.rules import rewrites
-from gradsight.rules.findings import Finding, Fix, Severity, distinct
-from gradsight.source.faults import internal_error
-from gradsight.source.files import Site
-from gradsight.source.text import Span
+from gradsight.syntax.faults import internal_error
+from gradsight.syntax.files import Site
+from gradsight.syntax.text import Span
 
 Verdict = Literal["passed", "failed", "inconclusive"]
 _FOLLOWS_FROM = {
@@ -116,7 +116,7 @@ def _static_findings(report: Report, analysis: Analysis, script: Path | None) ->
     if script is None or not report.device:
         return []
     ran = [path for path in sorted(report.lines) if path.suffix == ".py"]
-    return distinct([*analysis.findings([script, *ran]), *analysis.rehearsed(script).findings])
+    return distinct([*analysis.findings([script, *ran]), *analysis.outcome(script).findings])
 
 
 def _findings(report: Report, project: Project, script: Path | None) -> list[Finding]:
@@ -182,7 +182,7 @@ def _losses(report: Report, project: Project) -> list[ObservedLoss]:
     return [found[span] for span in sorted(found)]
 
 
-def _observed_loss(site: Site, loss: Loss) -> ObservedLoss:
+def _observed_loss(site: Site, loss: ReportedLoss) -> ObservedLoss:
     is_backward, statement = loss.function == "backward", site.statement
     named: Site | None = None
     if is_backward:

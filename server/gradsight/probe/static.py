@@ -6,16 +6,16 @@ import ast
 from pathlib import Path
 from typing import Literal
 
-from gradsight.ide.analysis import Analysis
-from gradsight.ide.settings import Settings
-from gradsight.ide.suppressions import reported
+from gradsight.diagnostics.findings import Finding
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.settings import Settings
+from gradsight.engine.suppressions import reported
+from gradsight.fixes import rewrites
 from gradsight.probe.places import site_at
 from gradsight.probe.report import Place, Report
 from gradsight.project.files import Project
-from gradsight.rules import rewrites
-from gradsight.rules.findings import Finding
-from gradsight.source.files import Site
-from gradsight.source.text import Span
+from gradsight.syntax.files import Site
+from gradsight.syntax.text import Span
 
 Status = Literal["confirmed", "not reproduced", "not reached"]
 _JUMPS = (ast.Return, ast.Raise, ast.Break, ast.Continue)
@@ -34,7 +34,7 @@ def predicts_crash(analysis: Analysis, script: Path, settings: Settings) -> bool
     has_replicas = (settings.probe.replicas or 1) > 1
     return any(
         ' raises "' in finding.message and (has_replicas or "two or more GPUs" not in finding.message)
-        for finding, _ in reported(analysis.rehearsed(script).findings, analysis.project, lambda _: settings)
+        for finding, _ in reported(analysis.outcome(script).findings, analysis.project, lambda _: settings)
     )
 
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import channel
-from .guard import Guard
+from .guard import FileGuard
 from .patching import Function, wrap
 
 _CHANGE_FILES = set(
@@ -35,7 +35,7 @@ _NOTHING = ["cmd", "/c", "rem"] if os.name == "nt" else ["/bin/sh", "-c", ":"]
 _POSITIONAL = "bufsize executable stdin stdout stderr preexec_fn close_fds shell cwd env".split()
 
 
-def install(guard: Guard, inherited: dict[str, str]) -> None:
+def install(guard: FileGuard, inherited: dict[str, str]) -> None:
     """`inherited` is what a Python child needs in its environment to be guarded too."""
 
     def system(original: Function, command: Any) -> Any:

@@ -66,7 +66,7 @@ def _for_the_user(answer: Any) -> Function:
 
 
 def _claim_gpus(count: int) -> None:
-    """So that `if torch.cuda.device_count() > 1` takes the branch that is to be rehearsed."""
+    """So that `if torch.cuda.device_count() > 1` takes the branch that is to be imitated."""
     wrap(torch.cuda, "device_count", _for_the_user(count))
     wrap(torch.cuda, "is_available", _for_the_user(True))
 

@@ -9,11 +9,11 @@ import torch
 
 from . import losses, places
 from .places import Place
-from .saves import ERROR, Write
+from .saves import ERROR, HarmfulWrite
 from .tape import Operation, operation_of, storage_key, tensors_in, walk
 
 if TYPE_CHECKING:
-    from .training import Call, Training
+    from .training import BackwardCall, Training
 
 _READS = {"item": "item", "__bool__": "bool", "__float__": "float", "__int__": "int", "__format__": "format"}
 _READS.update({"__getitem__": "index", "numpy": "numpy", "__array__": "numpy"})
@@ -39,7 +39,9 @@ def of_operation(run: Training, operation: Operation, args: Any, keywords: Any, 
         target = "a parameter" if isinstance(base, torch.nn.Parameter) else "a leaf that requires grad"
         if "leaf Variable" not in error:
             target = "a view that autograd does not allow to be changed"
-        Write(operation.name, run.modules).send("leaf-write", error, {}, target=target, is_trained=is_trained)
+        HarmfulWrite(operation.name, run.modules).send(
+            "leaf-write", error, {}, target=target, is_trained=is_trained
+        )
     elif operation.reduction:
         run.losses.check_call(operation, args, keywords, error)
     elif how is not None and _is_bad_read(how, first, error):
@@ -53,7 +55,7 @@ def _is_bad_read(how: str, tensor: torch.Tensor, error: str) -> bool:
     return "requires grad" in error if how == "numpy" else tensor.numel() > 1
 
 
-def of_backward(run: Training, call: Call, error: str) -> None:
+def of_backward(run: Training, call: BackwardCall, error: str) -> None:
     def send(kind: str, index: int = 0, links: Any = (), **more: Any) -> None:
         facts = {"function": call.function, "index": index, "roots": len(call.roots), "in_backward": True}
         has_gradient = any(gradient is not None for gradient in call.gradients)
@@ -82,7 +84,7 @@ def of_backward(run: Training, call: Call, error: str) -> None:
     return None if is_of_the_set_up else send("backward-fails")
 
 
-def _returned(call: Call, index: int) -> Place | None:
+def _returned(call: BackwardCall, index: int) -> Place | None:
     """Where the user's code last computed a loss that a framework then differentiates."""
     operations = map(operation_of, walk([root.grad_fn for root in call.roots[index : index + 1]]))
     return next((op.place for op in operations if op and op.place and op.place != call.place), None)

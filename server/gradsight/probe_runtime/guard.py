@@ -15,7 +15,7 @@ import threading
 from contextlib import suppress
 from typing import Any, Iterator
 
-from .overlay import Entry, Overlay, failure, real
+from .overlay import Overlay, OverlayEntry, failure, real
 from .patching import Function
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
@@ -120,13 +120,13 @@ def _blamed_on(function: Function) -> Function:
     return call
 
 
-class Guard:
+class FileGuard:
     def __init__(self, overlay: Overlay) -> None:
         self.overlay = overlay
         self._folders: dict[int, str] = {}  # those that are open, by descriptor
         self._thread = threading.local()
 
-    def find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Entry:
+    def find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> OverlayEntry:
         name = os.fsdecode(path)
         if not name:
             raise failure(errno.ENOENT, name)
@@ -273,7 +273,7 @@ class Guard:
         target = real.readlink(self.for_reading(path, dir_fd, follow=False), dir_fd=dir_fd)
         return os.fsencode(target) if isinstance(os.fspath(path), bytes) else target
 
-    def _changed_folder(self, path: Any) -> Entry | None:
+    def _changed_folder(self, path: Any) -> OverlayEntry | None:
         if not self.overlay.is_used or path in ("", b""):
             return None
         entry = self.find(self._folder_of(path) if isinstance(path, int) else path or ".")

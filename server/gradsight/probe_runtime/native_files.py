@@ -7,7 +7,7 @@ import os
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from .guard import Guard, is_path
+from .guard import FileGuard, is_path
 from .patching import Function, when_imported, wrap
 
 # A module, what is called in it, the position and the name of the path, and what happens to the file:
@@ -37,7 +37,7 @@ _CALLS = [
 ]
 
 
-def install(guard: Guard) -> None:
+def install(guard: FileGuard) -> None:
     for module, name, position, keyword, use in _CALLS:
         redirect = functools.partial(_redirect, guard, position, keyword, use)
         when_imported(module, functools.partial(_patch, name, redirect))
@@ -51,7 +51,7 @@ def _patch(name: str, wrapper: Function, module: Any) -> None:
 
 
 def _redirect(
-    guard: Guard, position: int, name: str, use: str, call: Function, /, *args: Any, **kwargs: Any
+    guard: FileGuard, position: int, name: str, use: str, call: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
     given = list(args)
     path: Any = given[position] if position < len(given) else kwargs.get(name)
@@ -69,7 +69,7 @@ def _redirect(
     return call(*given, **kwargs)
 
 
-def _connect(guard: Guard, connect: Function, /, database: Any, *args: Any, **kwargs: Any) -> Any:
+def _connect(guard: FileGuard, connect: Function, /, database: Any, *args: Any, **kwargs: Any) -> Any:
     name, query = os.fsdecode(database), None
     if name.startswith("file:") and (kwargs.get("uri") or args[6:7] == (True,)):
         parts = urlsplit(name)

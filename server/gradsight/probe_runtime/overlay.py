@@ -19,7 +19,7 @@ real: Any = SimpleNamespace(**vars(os), FileIO=io.FileIO)  # as they were before
 _MAX_LINKS = 40
 
 
-class Entry(NamedTuple):
+class OverlayEntry(NamedTuple):
     path: str  # as the program knows it, absolute and without links
     upper: os.stat_result | None
     lower: os.stat_result | None  # None also if it is hidden
@@ -99,7 +99,7 @@ class Overlay:
             return bytes.fromhex(drive).decode() + os.sep + tail
         return tail or os.sep
 
-    def find(self, name: str, follow: bool = True) -> Entry:
+    def find(self, name: str, follow: bool = True) -> OverlayEntry:
         given = name if os.path.isabs(name) else os.path.join(real.getcwd(), name)
         given = os.path.abspath(name) if os.name == "nt" else given
         absolute = self.known_as(given)
@@ -113,7 +113,7 @@ class Overlay:
                 if ".." in (part, *todo):
                     raise failure(errno.ENOENT, name)
                 path = os.path.join(parent.path, part, *reversed(todo))
-                return Entry(path, None, None, self.is_direct(path), has_parent=False)
+                return OverlayEntry(path, None, None, self.is_direct(path), has_parent=False)
             if part == "..":
                 is_plain = is_plain and parent.lower is not None
                 trail[1:] = trail[1:-1]
@@ -133,28 +133,28 @@ class Overlay:
             trail.append(entry)
         return trail[-1]._replace(is_plain=is_plain)
 
-    def _top(self, path: str) -> Entry:
+    def _top(self, path: str) -> OverlayEntry:
         top = os.path.splitdrive(path)[0] + os.sep
-        return Entry(top, _status(self.upper(top)), _status(top), is_direct=False)
+        return OverlayEntry(top, _status(self.upper(top)), _status(top), is_direct=False)
 
-    def child(self, parent: Entry, name: str) -> Entry:
+    def child(self, parent: OverlayEntry, name: str) -> OverlayEntry:
         path = os.path.join(parent.path, name)
         if self.is_direct(path):
-            return Entry(path, None, _status(path), is_direct=True)
+            return OverlayEntry(path, None, _status(path), is_direct=True)
         is_changed = parent.upper is not None or parent.is_direct
         is_visible = parent.lower is not None and not (is_changed and _status(self._mark(path)))
         upper = _status(self.upper(path)) if is_changed else None
-        return Entry(path, upper, _status(path) if is_visible else None, is_direct=False)
+        return OverlayEntry(path, upper, _status(path) if is_visible else None, is_direct=False)
 
     def _mark(self, path: str) -> str:
         return os.path.join(self.hidden, hashlib.sha256(os.fsencode(os.path.normcase(path))).hexdigest())
 
-    def location(self, entry: Entry) -> str:
+    def location(self, entry: OverlayEntry) -> str:
         """Where to read it."""
         is_real = entry.lower is not None and (entry.upper is None or entry.is_folder)
         return entry.path if entry.is_direct or is_real else self.upper(entry.path)
 
-    def listing(self, entry: Entry) -> list[str]:
+    def listing(self, entry: OverlayEntry) -> list[str]:
         if not entry.is_folder or entry.upper is None:
             return real.listdir(self.location(entry))  # type: ignore[no-any-return]
         names = real.listdir(entry.path) if entry.lower is not None else []
@@ -175,7 +175,7 @@ class Overlay:
         self._make_folders(os.path.dirname(self.upper(path)))
         return self.upper(path)
 
-    def writable(self, entry: Entry, keep: bool = True) -> str:
+    def writable(self, entry: OverlayEntry, keep: bool = True) -> str:
         """Where to write it. A real file is copied there first, with its content if `keep`."""
         if entry.is_direct:
             return entry.path
@@ -189,7 +189,7 @@ class Overlay:
                 self._copy_file(entry, upper, keep)
         return upper
 
-    def _copy_file(self, entry: Entry, target: str, keep: bool = True) -> None:
+    def _copy_file(self, entry: OverlayEntry, target: str, keep: bool = True) -> None:
         status, source = entry.status, self.location(entry)
         assert status is not None
         if stat.S_ISLNK(status.st_mode):
@@ -207,7 +207,7 @@ class Overlay:
         real.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))
         _move_unless_taken(partial, target)
 
-    def _copy_tree(self, entry: Entry, target: str) -> None:
+    def _copy_tree(self, entry: OverlayEntry, target: str) -> None:
         if not entry.is_folder:
             self._copy_file(entry, target)
             return
@@ -215,12 +215,12 @@ class Overlay:
         for name in self.listing(entry):
             self._copy_tree(self.child(entry, name), os.path.join(target, name))
 
-    def _hide(self, entry: Entry) -> None:
+    def _hide(self, entry: OverlayEntry) -> None:
         if entry.lower is not None and not entry.is_direct:
             self.make_room(entry.path)
             real.FileIO(self._mark(entry.path), "w").close()
 
-    def remove(self, entry: Entry, is_folder: bool) -> None:
+    def remove(self, entry: OverlayEntry, is_folder: bool) -> None:
         if entry.status is None:
             raise failure(errno.ENOENT, entry.path)
         if entry.is_folder != is_folder:
@@ -233,7 +233,7 @@ class Overlay:
                 entry.path if entry.is_direct else self.upper(entry.path)
             )
 
-    def rename(self, source: Entry, target: Entry) -> None:
+    def rename(self, source: OverlayEntry, target: OverlayEntry) -> None:
         if source.status is None or not target.has_parent:
             raise failure(errno.ENOENT, source.path)
         if source.path == target.path:
@@ -252,7 +252,7 @@ class Overlay:
             self._hide(source)
         self._hide(target)
 
-    def _gather(self, entry: Entry) -> None:
+    def _gather(self, entry: OverlayEntry) -> None:
         """Completes the upper copy. Files that are there already may be open, and so stay."""
         if entry.upper is None:
             self._copy_tree(entry, self.make_room(entry.path))

@@ -23,7 +23,7 @@ MAX_SAVERS = 4
 _TIDY_EVERY = 50_000
 
 
-class Write:
+class HarmfulWrite:
     """A write, as seen from inside it. Made only for one that does harm."""
 
     def __init__(self, operation: str, modules: ByIdentity) -> None:
@@ -53,7 +53,7 @@ class Write:
         )
 
 
-class Saved:
+class SavedTensor:
     __slots__ = (
         "__weakref__",
         "is_direct",
@@ -71,7 +71,7 @@ class Saved:
         self.tensor = tensor if tensor.is_leaf else tensor.detach()
         self.version, self.key, self.operation = tensor._version, storage_key(tensor), operation
         self.is_result, self.is_direct = False, True
-        self.write: Write | None = None
+        self.write: HarmfulWrite | None = None
         self.names: list[str] = []
 
 
@@ -80,12 +80,12 @@ class Saves:
         self.modules = modules
         self.intact: dict[int, list[Any]] = {}  # weak references, by storage
         self.last_write: dict[Any, Operation] = {}  # by storage, and by shape and version
-        self.damaged: list[Saved] | None = None  # a list while a backward runs
+        self.damaged: list[SavedTensor] | None = None  # a list while a backward runs
         self._count = 0
         self.reported = ""
 
-    def add(self, tensor: torch.Tensor, operation: Operation) -> Saved:
-        saved = Saved(tensor, operation)
+    def add(self, tensor: torch.Tensor, operation: Operation) -> SavedTensor:
+        saved = SavedTensor(tensor, operation)
         operation.has_saved = True
         self.intact.setdefault(saved.key, []).append(weakref.ref(saved))
         self._count += 1
@@ -93,7 +93,7 @@ class Saves:
             self.tidy()
         return saved
 
-    def unpack(self, saved: Saved) -> torch.Tensor:
+    def unpack(self, saved: SavedTensor) -> torch.Tensor:
         with torch._C.DisableTorchFunction():
             if saved.tensor._version != saved.version:
                 if self.damaged is None:
@@ -106,7 +106,7 @@ class Saves:
         self.intact = {key: refs for key, refs in alive if refs}
         self.last_write = dict(list(self.last_write.items())[-_TIDY_EVERY:])
 
-    def alive(self) -> list[Saved]:
+    def alive(self) -> list[SavedTensor]:
         found = (reference() for references in list(self.intact.values()) for reference in references)
         return [saved for saved in found if saved is not None]
 
@@ -121,7 +121,7 @@ class Saves:
             if saved.tensor._version == saved.version:
                 left.append(reference)
                 continue
-            write = saved.write = write or Write("step" if is_step else operation.name, self.modules)
+            write = saved.write = write or HarmfulWrite("step" if is_step else operation.name, self.modules)
             saved.names = [] if is_step else _names_of(saved)
         if left:
             self.intact[key] = left
@@ -135,14 +135,14 @@ class Saves:
         facts: dict[str, Any] = {"operation": write and write.name, "variables": {}, "in_backward": True}
         places.send_fault("overwritten", at, error, {"backward": backward[:1]}, saves=[], savers=0, **facts)
 
-    def report(self, damaged: list[Saved], backward: list[Place]) -> RuntimeError:
+    def report(self, damaged: list[SavedTensor], backward: list[Place]) -> RuntimeError:
         """Sends a fault for each place that wrote, and gives the error that torch would have raised."""
         first = damaged[0]
         error = (
             f"{ERROR}: [{first.tensor.type()} {list(first.tensor.shape)}] is at version "
             f"{first.tensor._version}; expected version {first.version} instead."
         )
-        by_write: dict[Any, list[Saved]] = {}
+        by_write: dict[Any, list[SavedTensor]] = {}
         for saved in damaged:
             write = saved.write
             by_write.setdefault(write and (*write.stack[:1], write.layer), []).append(saved)
@@ -151,7 +151,7 @@ class Saves:
         self.reported = error
         return RuntimeError(error)
 
-    def _send(self, group: list[Saved], error: str, backward: list[Place]) -> None:
+    def _send(self, group: list[SavedTensor], error: str, backward: list[Place]) -> None:
         write = group[0].write
         ordered = sorted(group, key=lambda saved: saved.operation.number)
         savers = list({s.operation.place: s for s in reversed(ordered) if s.operation.place}.values())
@@ -177,7 +177,7 @@ class Saves:
             write.send("overwritten", error, {**links, "outside": backward}, **facts)
 
 
-def _names_of(saved: Saved) -> list[str]:
+def _names_of(saved: SavedTensor) -> list[str]:
     """The variables that hold the saved tensor, in the function that saved it if that is still running."""
     place = saved.operation.place
     for frame in places.frames():

@@ -11,7 +11,7 @@ import tokenize
 from typing import Any
 
 from . import channel, landlock, places
-from .guard import Guard
+from .guard import FileGuard
 from .overlay import Overlay, is_below, real
 from .patching import when_imported, wrap
 
@@ -95,9 +95,9 @@ def _caches() -> dict[str, list[str]]:
     return found
 
 
-def _guard(scratch: str, direct: list[str], audits: bool) -> Guard:
+def _guard(scratch: str, direct: list[str], audits: bool) -> FileGuard:
     sys.dont_write_bytecode = True
-    guard = Guard(Overlay(scratch, direct))
+    guard = FileGuard(Overlay(scratch, direct))
     guard.install(audits)
     # Only now, so that the modules which these import get the guard's functions.
     from . import commands, native_files, trackers
@@ -128,7 +128,7 @@ def _load_torch(is_standby: bool) -> None:
         importlib.import_module("torch._dynamo")  # which the first optimizer would wait for
 
 
-def _lay_unsaved(guard: Guard, texts: dict[str, str]) -> None:
+def _lay_unsaved(guard: FileGuard, texts: dict[str, str]) -> None:
     """In the overlay, where imports, tracebacks, TorchScript and child processes all find them."""
     for path, text in texts.items():
         try:

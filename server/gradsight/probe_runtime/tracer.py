@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from . import channel, errors, losses, places
 from .devices import StandIn
 from .patching import Function, wrap
-from .saves import Saved
+from .saves import SavedTensor
 from .tape import KEY, Operation, has_values, storage_key, tensors_in
 from .training import MAX_DERIVATIVES, Training
 
@@ -71,7 +71,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.run, self.stand_in = run, stand_in
         self.current: Operation | None = None
-        self.packed: list[Saved] = []
+        self.packed: list[SavedTensor] = []
         self.hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, run.saves.unpack)
         self.has_hooks = False
 
@@ -85,7 +85,7 @@ class Tracer(TorchFunctionMode):
             self.hooks.__enter__() if wanted else self.hooks.__exit__()
             self.has_hooks = wanted
 
-    def _pack(self, tensor: torch.Tensor) -> Saved:
+    def _pack(self, tensor: torch.Tensor) -> SavedTensor:
         operation = self.current
         with torch._C.DisableTorchFunction():
             saved = self.run.saves.add(tensor, operation or Operation("it", places.here(sys._getframe(1))))

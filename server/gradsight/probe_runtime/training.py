@@ -34,7 +34,7 @@ _SIGNATURES = {
 }
 
 
-class Call:
+class BackwardCall:
     """A call of `Tensor.backward`, `autograd.backward` or `autograd.grad`."""
 
     def __init__(self, function: str, args: Any, keywords: dict[str, Any]) -> None:
@@ -89,7 +89,7 @@ class Training:
         self._reached: set[Place | None] = set()
         self._since_step: Counter[Place | None] = Counter()
         self.watched: Counter[Place | None] = Counter()  # for NaN, since the last backward
-        self._last: Call | None = None
+        self._last: BackwardCall | None = None
         self._weights: dict[int, tuple[Any, int]] = {}  # each leaf that was reached, with its version then
         self._stepped: dict[int, tuple[Any, Place | None]] = {}  # and where
         self._had_gradient: set[int] = set()
@@ -104,7 +104,7 @@ class Training:
             return original(*args, **keywords)  # inside another backward
         if torch._C._functorch.peek_interpreter_stack() is not None:
             return self._inside_transform(original(*args, **keywords))
-        call, nodes = Call(function, args, keywords), []
+        call, nodes = BackwardCall(function, args, keywords), []
         try:
             nodes = self._before(call)
         except Exception:
@@ -145,7 +145,7 @@ class Training:
             self._seen_enough()
         return result
 
-    def _count_failure(self, call: Call, error: Exception) -> None:
+    def _count_failure(self, call: BackwardCall, error: Exception) -> None:
         """A loop that swallows every error would never end."""
         self._failures += 1
         if self._failures >= BACKWARDS_WITHOUT_OPTIMIZER:
@@ -154,13 +154,13 @@ class Training:
                 "crashed", error={"types": types, "message": text, "stack": call.stack, "chain": text}
             )
 
-    def _explain(self, call: Call, error: Exception) -> None:
+    def _explain(self, call: BackwardCall, error: Exception) -> None:
         try:
             errors.of_backward(self, call, str(error))
         except Exception:
             channel.own_error()
 
-    def _before(self, call: Call) -> list[Any]:
+    def _before(self, call: BackwardCall) -> list[Any]:
         nodes = walk(root.grad_fn for root in call.roots)
         for root, gradient in zip(call.roots, call.gradients):
             if call.trains and (gradient is None or call.function != "grad"):
@@ -176,7 +176,7 @@ class Training:
             self._look_at_old_gradients(call, nodes)
         return nodes
 
-    def _look_at_old_gradients(self, call: Call, nodes: list[Any]) -> None:
+    def _look_at_old_gradients(self, call: BackwardCall, nodes: list[Any]) -> None:
         for leaf in _sampled_leaves(nodes):
             holds_gradient = _holds_gradient(leaf)
             was_updated = id(leaf) in self._weights and (
@@ -193,7 +193,7 @@ class Training:
             ):
                 self.losses.evidence("step-order", call.place, self._fresh[id(leaf)])
 
-    def _after(self, call: Call, nodes: list[Any]) -> None:
+    def _after(self, call: BackwardCall, nodes: list[Any]) -> None:
         leaves = []
         for node in nodes:
             operation = operation_of(node)
@@ -220,7 +220,7 @@ class Training:
         call.roots, call.gradients = [], []
         self.saves.tidy()
 
-    def _note_kept_losses(self, call: Call) -> None:
+    def _note_kept_losses(self, call: BackwardCall) -> None:
         for loss, place, step in self._old_losses:
             if place == call.place and step < self.steps and loss() is not None:
                 self.losses.evidence("loss-kept", place)
@@ -228,7 +228,7 @@ class Training:
             (weakref.ref(root), call.place, self.steps) for root in call.roots if root.grad_fn
         ]
 
-    def _count(self, call: Call) -> None:
+    def _count(self, call: BackwardCall) -> None:
         self._tell()
         if not call.trains:
             return

@@ -8,7 +8,7 @@ from pathlib import Path
 from gradsight.project.discovery import nearby_files
 from gradsight.project.files import Project, read_bytes, text_of
 from gradsight.project.names import definition_of
-from gradsight.source.text import UnreadableSource
+from gradsight.syntax.text import UnreadableSource
 
 MAX_CALLERS = 3
 MAX_CANDIDATES = 24

@@ -15,11 +15,11 @@ from gradsight.project.discovery import MAX_FOLDER_ENTRIES, nearby_files
 from gradsight.project.environment import site_packages
 from gradsight.project.observations import Observations, Observer
 from gradsight.project.parsed import ParsedFiles
-from gradsight.source.files import SourceFile
-from gradsight.source.limits import MAX_CODE_BYTES
-from gradsight.source.notebook_files import read_notebook
-from gradsight.source.notebooks import is_notebook
-from gradsight.source.text import UnreadableSource, decode
+from gradsight.syntax.files import SourceFile
+from gradsight.syntax.limits import MAX_CODE_BYTES
+from gradsight.syntax.notebook_files import read_notebook
+from gradsight.syntax.notebooks import is_notebook
+from gradsight.syntax.text import UnreadableSource, decode
 
 MAX_NOTEBOOK_BYTES = 200_000_000  # most of it is outputs
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py")

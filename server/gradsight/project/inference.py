@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from gradsight.project.files import Definition, Project
-from gradsight.source.files import Site
-from gradsight.source.text import Position
+from gradsight.syntax.files import Site
+from gradsight.syntax.text import Position
 
 # Inferring through these takes seconds, and the models know them by name.
 _KEPT_OUT = frozenset({"torch", "numpy", "transformers", "tensorflow", "jax", "scipy", "pandas"})

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from gradsight.project.files import Definition, Project
-from gradsight.source.outline import Imported
-from gradsight.source.text import UnreadableSource
+from gradsight.syntax.outline import Imported
+from gradsight.syntax.text import UnreadableSource
 
 # Past this, finding one name would mean reading a whole library, as in transformers.
 MAX_STAR_IMPORTS = 150

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from pathlib import Path
 
-from gradsight.source.files import SourceFile
+from gradsight.syntax.files import SourceFile
 
 # A tree takes some thirty times the memory of its text.
 MAX_CHARACTERS = 1_500_000

@@ -26,14 +26,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import Tally
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain.choices import options, tensor_behind
 from gradsight.domain.events import Backward, NonTensorBackward, Read, Trace
 from gradsight.domain.guards import FALSE
 from gradsight.domain.values import Const, Dict, Seq, Unknown, Value
-from gradsight.rules import losses, rewrites
-from gradsight.rules.certainty import Tally
-from gradsight.rules.findings import Finding, Fix
-from gradsight.source.files import Site
+from gradsight.fixes import losses, rewrites
+from gradsight.syntax.files import Site
 
 NAME = "backward-on-non-tensor"
 _METHODS = ("builtin_function_or_method", "function")

@@ -28,13 +28,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import Tally, Verdict
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain.events import Backward, Refreed, Step, Trace
 from gradsight.domain.guards import FALSE, KNOWN
 from gradsight.domain.tape import reach
-from gradsight.rules import losses, rewrites
-from gradsight.rules.certainty import Tally, Verdict
-from gradsight.rules.findings import Finding, Fix
-from gradsight.source.files import own_nodes
+from gradsight.fixes import losses, rewrites
+from gradsight.syntax.files import own_nodes
 
 NAME = "backward-twice"
 ERROR = "Trying to backward through the graph a second time"

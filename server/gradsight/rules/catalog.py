@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
+from gradsight.diagnostics.findings import Finding, distinct
 from gradsight.domain.events import Trace
 from gradsight.domain.guards import TooComplex
 from gradsight.rules import (
@@ -29,7 +30,6 @@ from gradsight.rules import (
     unused_loss,
     wrong_loss_input,
 )
-from gradsight.rules.findings import Finding, distinct
 
 STATIC_RULES: dict[str, ModuleType] = {
     rule.NAME: rule

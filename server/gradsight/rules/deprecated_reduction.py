@@ -23,9 +23,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain.events import LegacyReduction, Trace
-from gradsight.rules import rewrites
-from gradsight.rules.findings import Finding, Fix
+from gradsight.fixes import rewrites
 
 NAME = "deprecated-reduction"
 

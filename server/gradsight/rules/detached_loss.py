@@ -28,6 +28,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import Tally, judge
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain.events import (
     Backward,
     DeadTerm,
@@ -40,11 +42,9 @@ from gradsight.domain.events import (
 )
 from gradsight.domain.guards import ASSUMED, UNSURE
 from gradsight.domain.tensors import Cut, Tensor
-from gradsight.rules import losses, rewrites
-from gradsight.rules.certainty import Tally, judge
-from gradsight.rules.findings import Finding, Fix
-from gradsight.source.files import Site
-from gradsight.source.text import Edit
+from gradsight.fixes import losses, rewrites
+from gradsight.syntax.files import Site
+from gradsight.syntax.text import Edit
 
 NAME = "detached-loss"
 ERROR = "element 0 of tensors does not require grad and does not have a grad_fn"

@@ -25,12 +25,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import Tally
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Root, Trace
 from gradsight.domain.guards import FALSE
-from gradsight.rules import losses, rewrites
-from gradsight.rules.certainty import Tally
-from gradsight.rules.findings import Finding, Fix
+from gradsight.fixes import losses, rewrites
 
 NAME = "gradient-shape-mismatch"
 ERROR = "Mismatch in shape"

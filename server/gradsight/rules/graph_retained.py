@@ -35,15 +35,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import judge
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
 from gradsight.domain.events import Append, Backward, Bind, Entry, Escape, LossCall, Step, Trace
 from gradsight.domain.guards import KNOWN, TRUE
 from gradsight.domain.tape import any_of, reach
 from gradsight.domain.tensors import Node, Snapshot
-from gradsight.rules import losses, rewrites
-from gradsight.rules.certainty import judge
-from gradsight.rules.findings import Finding, Fix
-from gradsight.source.files import Site
+from gradsight.fixes import losses, rewrites
+from gradsight.syntax.files import Site
 
 NAME = "graph-retained"
 MAX_TRIES = 4  # for one site

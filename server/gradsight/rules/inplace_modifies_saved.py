@@ -33,13 +33,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import Tally, Verdict, happens_by_default
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain.events import Backward, Overwritten, Step, Trace, Write
 from gradsight.domain.guards import FALSE
 from gradsight.domain.tape import any_of
 from gradsight.domain.tensors import Saved
-from gradsight.rules import out_of_place, rewrites
-from gradsight.rules.certainty import Tally, Verdict, happens_by_default
-from gradsight.rules.findings import Finding, Fix
+from gradsight.fixes import out_of_place, rewrites
 
 NAME = "inplace-modifies-saved"
 MAX_SAVERS = 3

@@ -28,13 +28,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import Tally, Verdict, happens_by_default
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain.events import Entry, ForbiddenWrite, OptimizerMade, Trace, Write
 from gradsight.domain.guards import FALSE, KNOWN
-from gradsight.rules import losses, out_of_place, rewrites
-from gradsight.rules.certainty import Tally, Verdict, happens_by_default
-from gradsight.rules.findings import Finding, Fix
-from gradsight.source.files import Site
-from gradsight.source.text import Position
+from gradsight.fixes import losses, out_of_place, rewrites
+from gradsight.syntax.files import Site
+from gradsight.syntax.text import Position
 
 NAME = "inplace-on-leaf"
 ERROR = "a leaf Variable that requires grad is being used in an in-place operation"

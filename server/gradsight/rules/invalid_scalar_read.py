@@ -33,14 +33,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import Tally, Verdict
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Read, Trace
 from gradsight.domain.guards import FALSE, KNOWN, Guard
 from gradsight.domain.symbols import Symbol
-from gradsight.rules import losses, non_scalar_backward, rewrites
-from gradsight.rules.certainty import Tally, Verdict
-from gradsight.rules.findings import Finding, Fix
-from gradsight.source.files import Site
+from gradsight.fixes import losses, rewrites
+from gradsight.rules import non_scalar_backward
+from gradsight.syntax.files import Site
 
 NAME = "invalid-scalar-read"
 _ERRORS = {

@@ -23,10 +23,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import judge
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain.events import LossCall, Trace
-from gradsight.rules import rewrites
-from gradsight.rules.certainty import judge
-from gradsight.rules.findings import Finding, Fix
+from gradsight.fixes import rewrites
 
 NAME = "kl-div-reduction"
 _MESSAGE = (

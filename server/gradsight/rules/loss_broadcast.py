@@ -28,17 +28,17 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import Tally, Verdict, judge
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, LossCall, OuterDifference, Trace
 from gradsight.domain.guards import FALSE, UNSURE
 from gradsight.domain.shapes import Shape
 from gradsight.domain.tensors import Snapshot
-from gradsight.models.torch.losses import SPECS
-from gradsight.models.torch.meaning import spare_axis
-from gradsight.rules import losses, rewrites
-from gradsight.rules.certainty import Tally, Verdict, judge
-from gradsight.rules.findings import Finding, Fix
-from gradsight.source.files import Site
+from gradsight.fixes import losses, rewrites
+from gradsight.libraries.torch.losses import SPECS
+from gradsight.libraries.torch.meaning import spare_axis
+from gradsight.syntax.files import Site
 
 NAME = "loss-broadcast"
 _ELEMENTWISE = {spec.function for spec in SPECS if spec.unreduced == "element"} - {"margin_ranking_loss"}

@@ -28,14 +28,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import Tally
+from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.timelines import Timeline, timelines
 from gradsight.domain.events import Backward, Clear, Entry, GradientAccess, Step, Trace
 from gradsight.domain.guards import FALSE, Guard
 from gradsight.domain.tensors import Tensor
-from gradsight.rules import losses, rewrites
-from gradsight.rules.certainty import Tally
-from gradsight.rules.findings import Finding, Fix
-from gradsight.rules.gradients import Timeline, timelines
-from gradsight.source.files import Site
+from gradsight.fixes import losses, rewrites
+from gradsight.syntax.files import Site
 
 NAME = "missing-zero-grad"
 

@@ -28,14 +28,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import Tally, Verdict
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Trace
 from gradsight.domain.guards import FALSE, Guard
 from gradsight.domain.tensors import Snapshot
-from gradsight.rules import losses, rewrites, unused_loss
-from gradsight.rules.certainty import Tally, Verdict
-from gradsight.rules.findings import Finding, Fix
-from gradsight.source.files import Site
+from gradsight.fixes import losses, rewrites
+from gradsight.rules import unused_loss
+from gradsight.syntax.files import Site
 
 NAME = "non-scalar-backward"
 ERROR = "grad can be implicitly created only for scalar outputs"

@@ -25,10 +25,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import judge
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain.events import Backward, Entry, Pick, Step, Trace
-from gradsight.rules import losses, rewrites
-from gradsight.rules.certainty import judge
-from gradsight.rules.findings import Finding, Fix
+from gradsight.fixes import losses, rewrites
 
 NAME = "partial-backward"
 

@@ -30,6 +30,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import judge
+from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.timelines import Timeline, timelines
 from gradsight.domain import shapes
 from gradsight.domain.events import (
     Backward,
@@ -44,10 +47,7 @@ from gradsight.domain.events import (
 )
 from gradsight.domain.guards import FALSE, Guard, Origin
 from gradsight.domain.tensors import Tensor
-from gradsight.rules import losses, rewrites
-from gradsight.rules.certainty import judge
-from gradsight.rules.findings import Finding, Fix
-from gradsight.rules.gradients import Timeline, timelines
+from gradsight.fixes import losses, rewrites
 
 NAME = "step-order"
 
@@ -205,7 +205,7 @@ def _never_stepped(trace: Trace, entry: Entry) -> Iterator[Finding]:
 
 
 def _steps_rarely(event: Backward) -> bool:
-    """Whether a step waits for a count that the few rehearsed passes may not have reached."""
+    """Whether a step waits for a count that the few analysed passes may not have reached."""
     return any(
         isinstance(node, ast.If)
         and any(

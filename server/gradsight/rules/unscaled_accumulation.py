@@ -28,12 +28,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import judge
+from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.timelines import Timeline, timelines
 from gradsight.domain.events import Backward, GradientAccess, Step, Trace
 from gradsight.domain.guards import FALSE, Guard
-from gradsight.rules import losses, rewrites
-from gradsight.rules.certainty import judge
-from gradsight.rules.findings import Finding, Fix
-from gradsight.rules.gradients import Timeline, timelines
+from gradsight.fixes import losses, rewrites
 
 NAME = "unscaled-accumulation"
 _MESSAGE = (

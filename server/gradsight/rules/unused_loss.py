@@ -27,14 +27,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Bind, Entry, Read, Trace
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.tape import any_of
 from gradsight.domain.tensors import Node, Tensor
-from gradsight.rules import losses, rewrites
-from gradsight.rules.findings import Finding, Fix
-from gradsight.source.files import Site
+from gradsight.fixes import losses, rewrites
+from gradsight.syntax.files import Site
 
 NAME = "unused-loss"
 _PURE_METHODS = ("mean", "sum", "add", "sub", "mul", "div")

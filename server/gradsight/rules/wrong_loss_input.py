@@ -33,14 +33,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradsight.diagnostics.certainty import Tally, Verdict
+from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain.events import LossCall, Trace
 from gradsight.domain.guards import FALSE
 from gradsight.domain.tensors import Domain
-from gradsight.rules import losses, rewrites
-from gradsight.rules.certainty import Tally, Verdict
-from gradsight.rules.findings import Finding, Fix
-from gradsight.source.files import Site
-from gradsight.source.text import Edit
+from gradsight.fixes import losses, rewrites
+from gradsight.syntax.files import Site
+from gradsight.syntax.text import Edit
 
 NAME = "wrong-loss-input"
 _TO_LOG = ".clamp_min(1e-12).log()"

@@ -1,0 +1,147 @@
+"""Whether a fault is certain, happens under a condition that can be named, or is too doubtful to report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Generic, NamedTuple, TypeVar
+
+from gradsight.diagnostics.findings import Severity
+from gradsight.domain.events import Assumption, Entry, Moment, Trace
+from gradsight.domain.guards import ASSUMED, FALSE, KNOWN, UNSURE, Guard, Origin
+from gradsight.domain.tape import any_of
+from gradsight.syntax.files import Site
+
+MAX_TRIED = 200
+_NAMEABLE = {Origin.OPTION, Origin.HARDWARE, Origin.PERIODIC}
+
+T = TypeVar("T")
+
+
+class Verdict(NamedTuple):
+    is_certain: bool
+    conditions: tuple[str, ...] = ()
+    runs: Guard = FALSE  # on which the fault surely happens
+
+    @property
+    def severity(self) -> Severity:
+        return "error" if self.is_certain else "warning"
+
+    @property
+    def when(self) -> str:
+        """The conditions as a clause with a leading space, or nothing."""
+        return f" when {' and '.join(self.conditions)}" if self.conditions else ""
+
+    def given(self, condition: str) -> Verdict:
+        return Verdict(False, (*self.conditions, condition), self.runs)
+
+    def raises(self, error: str) -> str:
+        return f'PyTorch raises "{error}"{self.when}.'
+
+
+def judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:
+    """A fault on some of the runs of `context`.
+
+    It is reported if it follows from several GPUs, from one branch that an option or a loop counter
+    takes, or from the options' defaults. Conditions on unknown values may be tied to each other in
+    ways that are out of sight, so they prove nothing, except for putting a model on several GPUs.
+    """
+    verdict = _judge(trace, fault, context)
+    if verdict and trace.is_at_defaults and not context.implies(trace.stand_in_runs):
+        return verdict.given("most options have their defaults")
+    return verdict
+
+
+def _judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:
+    if not fault & context & ASSUMED & ~UNSURE:
+        return None
+    if context.implies(fault):
+        return Verdict(context & KNOWN is not FALSE, (), context)
+    context &= ASSUMED
+    if context.implies(fault):
+        return Verdict(False, (), context)
+    in_doubt = (context & ~fault).ranks() & fault.ranks()
+    for runs, conditions in _settings(trace, context):
+        if runs.implies(fault):
+            return Verdict(False, conditions, runs)
+        needs_gpus = bool(conditions) and fault.implies(trace.several_gpus)
+        for assumption in _assumptions(trace, in_doubt, needs_gpus):
+            if (narrowed := runs & assumption.guard) & ~UNSURE and narrowed.implies(fault):
+                return Verdict(False, (*conditions, _worded(assumption)), narrowed)
+        narrowed, names = at_defaults(trace, runs, in_doubt)
+        if names and narrowed.implies(fault):
+            return Verdict(False, (*conditions, _default_wording(names)), narrowed)
+    return None
+
+
+def _settings(trace: Trace, context: Guard) -> Iterator[tuple[Guard, tuple[str, ...]]]:
+    yield context, ()
+    if (several := context & trace.several_gpus) and several is not context:
+        yield several, ("there are two or more GPUs",)
+
+
+def _assumptions(trace: Trace, in_doubt: set[int], needs_gpus: bool) -> Iterator[Assumption]:
+    relevant = (assumption for guard, assumption in trace.assumptions.items() if guard.rank in in_doubt)
+    for assumption in islice(relevant, MAX_TRIED):
+        wraps = needs_gpus and any(runs.implies(assumption.guard) for runs in trace.parallel_runs)
+        if wraps or assumption.is_periodic or trace.logic.origins_of(assumption.guard) <= _NAMEABLE:
+            yield assumption
+
+
+def _worded(assumption: Assumption) -> str:
+    return assumption.wording or f"{assumption.site.quoted()} is {'true' if assumption.holds else 'false'}"
+
+
+def at_defaults(trace: Trace, runs: Guard, ranks: set[int]) -> tuple[Guard, list[str]]:
+    """`runs` with the options among `ranks` at their defaults where they can be, and their names."""
+    names = []
+    for rank in sorted(ranks & trace.logic.defaults.keys()):
+        if (
+            narrowed := runs & trace.logic.literal(rank, trace.logic.defaults[rank])
+        ) and narrowed is not runs:
+            runs = narrowed
+            names.append(trace.logic.names[rank])
+    return runs, list(dict.fromkeys(names))
+
+
+def happens_by_default(trace: Trace, runs: Guard) -> bool:
+    for rank in runs.ranks() & trace.logic.defaults.keys():
+        runs &= trace.logic.literal(rank, trace.logic.defaults[rank])
+    return bool(runs)
+
+
+def _default_wording(names: list[str]) -> str:
+    listed = ", ".join(f"`{name}`" for name in names[:3])
+    return f"{listed} has its default" if len(names) == 1 else f"{listed} have their defaults"
+
+
+@dataclass
+class _Passes(Generic[T]):
+    contexts: dict[Guard, None] = field(default_factory=dict)
+    faults: list[tuple[Guard, T]] = field(default_factory=list)
+
+
+class Tally(Generic[T]):
+    """Collects every pass through each site, since an error must hold for all of them."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.sites: dict[tuple[Site, Entry], _Passes[T]] = {}
+
+    def add(self, at: Moment, fault: Guard, detail: T, context: Guard | None = None) -> None:
+        passes = self.sites.setdefault((at.site, at.entry), _Passes())
+        passes.contexts[at.context if context is None else context] = None
+        if fault:
+            passes.faults.append((fault, detail))
+
+    def verdicts(self) -> Iterator[tuple[T, Verdict]]:
+        for passes in self.sites.values():
+            if not (fault := any_of(guard for guard, _ in passes.faults)):
+                continue
+            reached = any_of(passes.contexts)
+            for context in dict.fromkeys([reached, *passes.contexts]):
+                if (verdict := judge(self.trace, fault, context)) is not None:
+                    detail = next(detail for guard, detail in passes.faults if guard & verdict.runs)
+                    yield detail, verdict if context is reached else verdict._replace(is_certain=False)
+                    break

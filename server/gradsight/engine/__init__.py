@@ -1,0 +1,1 @@
+"""Which code is interpreted, when, and what is kept of it."""

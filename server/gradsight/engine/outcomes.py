@@ -1,0 +1,123 @@
+"""Analysing one file as the script, and judging its trace. A fault costs that file alone."""
+
+from __future__ import annotations
+
+import ast
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gradsight.diagnostics.findings import Finding
+from gradsight.domain.events import Backward, Trace
+from gradsight.domain.guards import UNSURE, TooComplex
+from gradsight.engine.entries import interpret
+from gradsight.interp.stack import with_deep_stack
+from gradsight.interp.state import Replaced
+from gradsight.libraries.library import Libraries
+from gradsight.project.files import Project
+from gradsight.rules.catalog import check_all
+from gradsight.syntax.faults import internal_error
+from gradsight.syntax.files import SourceFile
+from gradsight.syntax.parsing import describe
+from gradsight.syntax.text import Span, UnreadableSource
+
+NOT_CHECKED = "not checked"
+
+
+@dataclass
+class Outcome:
+    """The outcome of analysing one file as the script."""
+
+    trace: Trace | None = None  # after judging, kept for hover only
+    is_watched: bool = False
+    problem: str = ""  # why the file could not be analysed, or not in full
+    needs_callers: frozenset[str] = frozenset()
+    lost_write: bool = False
+    type_mixups: int = 0
+    # The rest is filled in by `judged`.
+    is_judged: bool = False
+    findings: list[Finding] = field(default_factory=list)  # in any file
+    suspects: set[Span] = field(default_factory=set)  # writes that do harm on some runs, reported or not
+    trained: int = 0  # how many of the places that make parameters get a gradient
+    unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
+
+    def judged(self) -> Outcome:
+        """With the rules run, which most hovers need not wait for."""
+        if not self.is_judged and (trace := self.trace) is not None:
+            self.is_judged = True
+            refusal = _refusal_of(lambda: self._judge(trace))
+            self.problem = refusal or self.problem
+            if self.is_watched and not refusal:
+                trace.logic.prune()
+            else:
+                trace.logic.dissolve()
+                self.trace = None
+        return self
+
+    def _judge(self, trace: Trace) -> None:
+        trace.logic.restart()  # a hover's work must not count against the rules' bound
+        self.findings, self.unjudged = check_all(trace), trace.unjudged
+        backwards = trace.all(Backward)
+        clashes = (clash for event in backwards for clash in event.overwritten)
+        self.suspects = {clash.write.at.site.span for clash in clashes if clash.guard & ~UNSURE}
+        self.trained = len({leaf.site for event in backwards for leaf in event.leaves})
+
+
+def analyse_file(
+    project: Project,
+    path: Path,
+    watched: frozenset[Path] = frozenset(),
+    replaced: frozenset[Replaced] = frozenset(),
+    screening: bool = False,
+    focus: ast.stmt | None = None,
+) -> Outcome:
+    """The outcome, which may not be judged yet."""
+    outcome = Outcome(is_watched=bool(watched))
+
+    def fill() -> None:
+        file = project.file(path)
+        trace = outcome.trace = interpret(project, Libraries(), file, watched, replaced, screening, focus)
+        outcome.problem = _shortfall(file, trace)
+        outcome.needs_callers = frozenset(e.top_name for e in trace.entries if e.needs_caller and e.top_name)
+        outcome.lost_write, outcome.type_mixups = trace.lost_write, trace.type_mixups
+
+    if refusal := _refusal_of(fill):
+        return Outcome(problem=refusal)
+    if outcome.trace and outcome.trace.is_screening and outcome.judged().findings:
+        return analyse_file(project, path, watched, replaced)  # only that knows under which conditions
+    # Judging frees the guards of a tangled script.
+    return outcome.judged() if outcome.trace and outcome.trace.logic.is_large else outcome
+
+
+def _refusal_of(work: Callable[[], None]) -> str:
+    """Do the work, and say why if it fails."""
+    # Collecting midway frees little, and would take half of the time.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        with_deep_stack(work)
+    except UnreadableSource as error:
+        return f"{NOT_CHECKED}: {error}"
+    except (TooComplex, RecursionError):
+        return f"{NOT_CHECKED}: it is too complex to analyse"
+    except MemoryError:
+        return f"{NOT_CHECKED}: there is not enough memory to analyse it"
+    except Exception as error:
+        return f"{NOT_CHECKED}: {internal_error(error)}"
+    finally:
+        if collects:
+            gc.enable()
+    return ""
+
+
+def _shortfall(file: SourceFile, trace: Trace) -> str:
+    """Why a file was checked only in part. Silence would pass for a clean bill."""
+    stop = trace.entries[0].stopped_at
+    if stop is None:
+        return f"{describe(file.syntax_error)}; the rest of the file was checked" if file.syntax_error else ""
+    place = f"line {stop.node.lineno}"
+    if file.notebook:
+        place = f"cell {file.notebook.cell_at(stop.node.lineno).number}"
+    refusal = f"{NOT_CHECKED} from {place} on: it is too complex to analyse within the limit on steps"
+    return f"{refusal}; {describe(file.syntax_error)}" if file.syntax_error else refusal

@@ -1,0 +1,130 @@
+"""Processes that each hold an analysis of the same project. A task that kills one costs that task alone."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from gradsight.engine.analysis import Analysis
+from gradsight.project.files import Project
+
+if TYPE_CHECKING:
+    from concurrent.futures import ProcessPoolExecutor
+
+KEPT_CHARACTERS = 6_000_000  # more than a server keeps: each file of a large package imports much of it
+
+T = TypeVar("T")
+Task = TypeVar("Task")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_analysis: Analysis  # of a worker
+
+
+def _start_worker(root: Path, unsaved: dict[Path, str], src: tuple[Path, ...], python: Path | None) -> None:
+    import multiprocessing
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    global _analysis
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    _analysis = Analysis(Project(root, unsaved, src=src, interpreter=python))
+    _analysis.project.keep_parsed(KEPT_CHARACTERS)
+    gc.disable()
+
+
+def _in_worker(work: Callable[[Analysis, Task], T], task: Task) -> T:
+    return _then_collect(work, _analysis, task)
+
+
+def _then_collect(work: Callable[[Analysis, Task], T], analysis: Analysis, task: Task) -> T:
+    """An analysis leaves cycles behind. What outlives it has none, and need not be searched again."""
+    result = work(analysis, task)
+    gc.collect()
+    gc.freeze()
+    gc.disable()  # parso switches it on
+    return result
+
+
+class Workers:
+    """With a count below two, the work is done in this process."""
+
+    def __init__(self, project: Project, count: int) -> None:
+        self._project, self._count = project, count
+        self._analysis = Analysis(project)
+        project.keep_parsed(KEPT_CHARACTERS)
+        self._pool: ProcessPoolExecutor | None = None
+        self._collected = gc.isenabled()
+        gc.disable()
+
+    def each(
+        self, work: Callable[[Analysis, Task], T], tasks: Sequence[Task], on_crash: T
+    ) -> Iterator[tuple[Task, T]]:
+        left = dict.fromkeys(tasks)
+        if self._count > 1:
+            for task, result in self._spread(work, tasks):
+                del left[task]
+                yield task, result
+        for task in left:
+            if self._count <= 1:
+                yield task, _then_collect(work, self._analysis, task)
+            else:  # a worker has died: one task at a time shows of which
+                yield next(self._spread(work, [task]), (task, on_crash))
+
+    def _spread(self, work: Callable[[Analysis, Task], T], tasks: Sequence[Task]) -> Iterator[tuple[Task, T]]:
+        from concurrent.futures import BrokenExecutor, as_completed
+
+        try:
+            self._pool = self._pool or self._start()
+            futures = {self._pool.submit(_in_worker, work, task): task for task in tasks}
+        except BrokenExecutor:
+            return self._stop()
+        except (OSError, NotImplementedError):  # no processes or no semaphores are to be had
+            self._count = 1
+            return self._stop()
+        try:
+            for future in as_completed(futures):
+                yield futures[future], future.result()
+        except BrokenExecutor:
+            self._stop()
+
+    def _start(self) -> ProcessPoolExecutor:
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+
+        can_fork = sys.platform == "linux" and threading.active_count() == 1
+        context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
+        project = self._project
+        return ProcessPoolExecutor(
+            self._count,
+            context,
+            _start_worker,
+            (project.root, project.unsaved, project.src, project.interpreter),
+        )
+
+    def _stop(self) -> None:
+        if self._pool is not None:
+            # After Ctrl-C, nobody wants to wait for the running tasks.
+            for process in list((self._pool._processes or {}).values()):
+                process.kill()
+            self._pool.shutdown(cancel_futures=True)
+            self._pool = None
+
+    def close(self) -> None:
+        self._stop()
+        gc.unfreeze()
+        if self._collected:
+            gc.enable()

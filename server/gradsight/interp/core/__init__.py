@@ -1,0 +1,1 @@
+"""Python's expressions, statements, calls and imports."""

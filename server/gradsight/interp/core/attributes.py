@@ -1,0 +1,284 @@
+"""Reading and writing attributes and items."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from gradsight.domain.choices import is_bound, narrow
+from gradsight.domain.guards import FALSE, TRUE, Guard
+from gradsight.domain.symbols import Symbol
+from gradsight.domain.values import (
+    MISSING,
+    NONE,
+    Bound,
+    Call,
+    Choice,
+    Class,
+    Const,
+    Descriptor,
+    Dict,
+    External,
+    Function,
+    Instance,
+    Native,
+    Seq,
+    Slice,
+    Super,
+    Unknown,
+    Value,
+    key_of,
+)
+from gradsight.interp import stand_ins
+from gradsight.interp.builtins import container_methods, containers
+from gradsight.interp.core import calls, imports
+from gradsight.interp.state import Interpreter, Table
+
+
+def get_attribute(run: Interpreter, value: Value, name: str) -> Value:
+    if type(value) is not Choice:
+        return _attribute(run, value, name)
+    return run.each(value, lambda option: _attribute(run, option, name))
+
+
+def _attribute(run: Interpreter, value: Value, name: str) -> Value:
+    if isinstance(value, Instance):
+        return _of_instance(run, value, name)
+    if isinstance(value, (External, imports.Module)):
+        return imports.member(run, value, name) or Unknown(run.symbols.child((value, name)))
+    if isinstance(value, Super):
+        return _of_super(run, value, name)
+    if name in ("__name__", "__qualname__") and isinstance(value, Class | Function):
+        return Const(value.name.rpartition(".")[2])
+    if isinstance(value, Class) and (found := value.find(name)) is not None:
+        return run.each(narrow(found, run.pc), lambda option: _bind_to_class(option, value))
+    if isinstance(value, Function) and name in value.attributes:
+        return narrow(value.attributes[name], run.pc)
+    if isinstance(value, Descriptor) and name == "setter":
+        return Native(name, lambda _, call: Descriptor(value.kind, value.function, call.get(0)))
+    found = run.library.attribute(run, value, name) or container_methods.method(value, name)
+    if found is not None:
+        return found
+    if isinstance(value, Unknown):
+        return _member(run, value, name)
+    return Unknown(run.symbols.child((key_of(value), name)), owner=value, name=name)
+
+
+def _of_instance(run: Interpreter, instance: Instance, name: str) -> Value:
+    own = instance.attributes.get(name)
+    if own is None and instance.is_stand_in and instance.cls.find(name) is None:
+        stand_ins.run_setup(run, instance, name)
+        own = instance.attributes.get(name)
+    if own is None:
+        return _inherited(run, instance, name)
+    found = narrow(own, run.pc)
+    if found is MISSING or instance.cls.find(name) is not None:
+        return run.branch(is_bound(own), lambda: found, lambda: _inherited(run, instance, name))
+    return found
+
+
+def _inherited(run: Interpreter, instance: Instance, name: str) -> Value:
+    if (found := instance.cls.find(name)) is not None:
+        return run.each(narrow(found, run.pc), lambda option: bind(run, option, instance))
+    if name == "__class__":
+        return instance.cls
+    if name == "__dict__":
+        return as_dict(instance)
+    if instance.payload is not None and _is_container_method(instance.payload, name):
+        return container_methods.method(instance.payload, name) or run.unknown_here()
+    if not name.startswith("__") and (fallback := special(run, instance, "__getattr__")):
+        return calls.call_value(run, fallback, Call([Const(name)]))
+    if (found := run.library.attribute(run, instance, name)) is not None:
+        return found
+    unknown = Unknown(symbol_of(run, instance).child(name), owner=instance, name=name)
+    unknown.from_caller = instance.is_stand_in
+    if instance.cls.opaque and _has_broken_method(instance.cls):
+        unknown.kind = "broken"  # that method may set it
+    if instance.is_stand_in or instance.cls.opaque:
+        run.store(instance.attributes, name, unknown, instance.born)
+    return unknown
+
+
+def _has_broken_method(cls: Class) -> bool:
+    members = (member for base in cls.order for member in base.attributes.values())
+    return any(isinstance(member, Unknown) and member.kind == "broken" for member in members)
+
+
+def _is_container_method(container: Seq | Dict, name: str) -> bool:
+    return hasattr(dict if isinstance(container, Dict) else list, name)
+
+
+def symbol_of(run: Interpreter, instance: Instance) -> Symbol:
+    instance.symbol = instance.symbol or Symbol(run.logic)
+    return instance.symbol
+
+
+class _AttributeTable(dict[Hashable, Value]):
+    """A dict's entries that write through to an instance's attributes."""
+
+    def __init__(self, attributes: Table) -> None:
+        super().__init__({key_of(Const(name)): value for name, value in attributes.items()})
+        self.attributes = attributes
+
+    def __setitem__(self, key: Hashable, value: Value) -> None:
+        super().__setitem__(key, value)
+        if isinstance(key, tuple) and key[:1] == ("const",):
+            self.attributes[key[1]] = value
+
+
+def as_dict(instance: Instance) -> Dict:
+    names: Table = {key_of(Const(name)): Const(name) for name in instance.attributes}
+    return Dict(_AttributeTable(instance.attributes), names, instance.born, is_open=instance.cls.opaque)
+
+
+def _of_super(run: Interpreter, proxy: Super, name: str) -> Value:
+    receiver = proxy.receiver
+    cls = receiver.cls if isinstance(receiver, Instance) else receiver
+    order = cls.order if isinstance(cls, Class) and cls.derives_from(proxy.after) else proxy.after.order
+    for base in order[order.index(proxy.after) + 1 :]:
+        if name in base.attributes:
+            found = narrow(base.attributes[name], run.pc)
+            if isinstance(receiver, Class):
+                return _bind_to_class(found, receiver)
+            return run.each(found, lambda option: bind(run, option, receiver))
+    if isinstance(receiver, Instance):
+        if name == "__setattr__":
+            return Native(name, lambda _, call: _set_directly(run, receiver, call))
+        if receiver.payload is not None and _is_container_method(receiver.payload, name):
+            return container_methods.method(receiver.payload, name) or run.unknown_here()
+    if name == "__init__" and not proxy.after.opaque:
+        return Native(name, lambda *_: NONE, spreads=False)
+    return Unknown(run.symbols.child((receiver, "super", name)), owner=receiver, name=name)
+
+
+def _set_directly(run: Interpreter, instance: Instance, call: Call) -> Value:
+    if len(call.args) == 2 and isinstance(call.args[0], Const):
+        run.store(instance.attributes, call.args[0].value, call.args[1], instance.born)
+    return NONE
+
+
+def bind(run: Interpreter, found: Value, receiver: Value) -> Value:
+    """What a class attribute is when read from an instance."""
+    if isinstance(found, Function | Native):
+        return Bound(found, (receiver,))
+    if not isinstance(found, Descriptor):
+        return found
+    if found.kind in ("property", "cached_property"):
+        result = calls.call_value(run, found.function, Call([receiver]))
+        if found.kind == "cached_property" and isinstance(receiver, Instance):
+            run.store(receiver.attributes, getattr(found.function, "name", ""), result, receiver.born)
+        return result
+    return _bind_to_class(found, receiver.cls) if isinstance(receiver, Instance) else found.function
+
+
+def _bind_to_class(found: Value, cls: Class) -> Value:
+    if isinstance(found, Descriptor) and found.kind in ("staticmethod", "classmethod"):
+        return Bound(found.function, (cls,)) if found.kind == "classmethod" else found.function
+    return found
+
+
+def special(run: Interpreter, instance: Instance, name: str) -> Value | None:
+    """A special method, which Python looks up on the class."""
+    found = instance.cls.find(name)
+    return None if found is None else run.each(narrow(found, run.pc), lambda f: bind(run, f, instance))
+
+
+def has_attribute(run: Interpreter, value: Value, name: str) -> Guard:
+    in_doubt = run.symbols.child(("hasattr", key_of(value), name))
+    if isinstance(value, Instance):
+        own = value.attributes.get(name)
+        if value.cls.find(name) is not None:
+            return TRUE
+        is_guess = isinstance(own, Unknown) and own.owner is value
+        found = FALSE if is_guess else is_bound(own)
+        if value.is_stand_in or value.cls.opaque or value.payload or value.cls.find("__getattr__"):
+            return found | in_doubt.is_truthy()
+        return found
+    if isinstance(value, Const):
+        return TRUE if hasattr(value.value, name) else FALSE
+    if isinstance(value, Seq | Dict):
+        return TRUE if _is_container_method(value, name) else FALSE
+    if isinstance(value, Unknown) and value.is_number:
+        return TRUE if hasattr(0.0, name) else FALSE
+    is_method = run.library.class_of(value) and isinstance(run.library.attribute(run, value, name), Bound)
+    return TRUE if is_method else in_doubt.is_truthy()
+
+
+def set_attribute(run: Interpreter, target: Value, name: str, new: Value) -> None:
+    def assign(value: Value) -> Value:
+        if run.library.set_attribute(run, value, name, new):
+            return NONE
+        if isinstance(value, Instance):
+            found = value.cls.find(name)
+            if isinstance(found, Descriptor) and found.setter is not None:
+                return calls.call_value(run, found.setter, Call([value, new]))
+            if name == "__dict__":
+                value.is_stand_in = True  # its attributes are out of sight from here on
+            elif isinstance(value.payload, Dict) and value.cls.find("__setattr__") is not None:
+                containers.set_key(run, value.payload, Const(name), new)
+            else:
+                run.store(value.attributes, name, new, value.born)
+        elif isinstance(value, Unknown):
+            run.store(value.members, name, new, TRUE, unbound=part_of(run, value, name))
+        elif isinstance(value, Function) or (isinstance(value, Class) and value.site is not None):
+            run.store(value.attributes, name, new, TRUE, unbound=None)
+        elif isinstance(value, imports.Module) and (scope := imports.load(run, value)):
+            run.store(scope.names, name, new, TRUE, unbound=None)
+        return NONE
+
+    run.each(target, assign)
+
+
+def part_of(run: Interpreter, whole: Unknown, key: Hashable) -> Unknown:
+    part = Unknown(whole.symbol.child(key), from_caller=whole.from_caller)
+    run.library.inherit(run, whole, part)
+    return part
+
+
+def _member(run: Interpreter, whole: Unknown, key: Hashable) -> Value:
+    if key not in whole.members:
+        part = whole.members[key] = part_of(run, whole, key)
+        if isinstance(key, str):
+            part.owner, part.name = whole, key
+    return narrow(whole.members[key], run.pc)
+
+
+def item_of(run: Interpreter, whole: Unknown, index: Value) -> Value:
+    return _member(run, whole, ("item", key_of(index)))
+
+
+def subscript(run: Interpreter, target: Value, index: Value) -> Value:
+    return run.spread([target, index], lambda pair: _subscript(run, *pair))
+
+
+def _subscript(run: Interpreter, value: Value, index: Value) -> Value:
+    if isinstance(value, Instance) and (method := special(run, value, "__getitem__")):
+        return calls.call_value(run, method, Call([index]))
+    container = containers.payload(value)
+    if isinstance(container, Seq):
+        return containers.item(run, container, index)
+    if isinstance(container, Dict):
+        return containers.lookup(run, container, index)
+    if (found := run.library.subscript(run, value, index)) is not None:
+        return found
+    if isinstance(value, Unknown):
+        return item_of(run, value, index)
+    if isinstance(value, Class | External) and not isinstance(index, Const | Unknown | Slice):
+        return value  # a generic type
+    return run.unknown_here(key=key_of(index))
+
+
+def set_subscript(run: Interpreter, target: Value, index: Value, new: Value) -> None:
+    def assign(pair: list[Value]) -> Value:
+        value, key = pair
+        if isinstance(value, Instance) and (method := special(run, value, "__setitem__")):
+            return calls.call_value(run, method, Call([key, new]))
+        container = containers.payload(value)
+        if isinstance(container, Seq):
+            containers.set_item(run, container, key, new)
+        elif isinstance(container, Dict):
+            containers.set_key(run, container, key, new)
+        elif not run.library.set_subscript(run, value, key, new) and isinstance(value, Unknown):
+            run.store(value.members, ("item", key_of(key)), new, TRUE, unbound=item_of(run, value, key))
+        return NONE
+
+    run.spread([target, index], assign)

@@ -1,0 +1,247 @@
+"""Calling functions, classes and whatever else is callable."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+
+from gradsight.domain.choices import Options, is_bound, join, narrow, tensor_behind
+from gradsight.domain.guards import FALSE, TRUE, TooComplex
+from gradsight.domain.tape import any_of
+from gradsight.domain.values import (
+    MISSING,
+    NONE,
+    Bound,
+    Call,
+    Choice,
+    Class,
+    Dict,
+    External,
+    Function,
+    Instance,
+    Native,
+    Scope,
+    Unknown,
+    Value,
+)
+from gradsight.interp import patience
+from gradsight.interp.builtins import containers
+from gradsight.interp.core import attributes, expressions, imports, iteration, statements
+from gradsight.interp.state import Frame, Interpreter, Table
+
+MAX_DEPTH = 40
+MAX_RECURSION = 3
+MAX_ABANDONED = 3
+# A call may spend this share of what its caller has left, so one costly callee cannot starve the rest.
+CALLEE_SHARE = 0.85
+
+
+def call_value(run: Interpreter, callee: Value, call: Call) -> Value:
+    if type(callee) is not Choice:
+        return _call(run, callee, call)
+    return run.each(callee, lambda option: _call(run, option, call))
+
+
+def call_method(run: Interpreter, receiver: Value, name: str, *args: Value) -> Value:
+    return call_value(run, attributes.get_attribute(run, receiver, name), Call(list(args)))
+
+
+def _call(run: Interpreter, callee: Value, call: Call) -> Value:
+    run.spend(1)
+    if type(callee) is Bound:
+        kwargs = {**callee.kwargs, **call.kwargs} if callee.kwargs else call.kwargs
+        bound = Call([*callee.args, *call.args], kwargs, call.more_args, call.more_kwargs)
+        return call_value(run, callee.function, bound)
+    if type(callee) is Native:
+        return _call_native(run, callee, call)
+    if type(callee) is Function:
+        return _call_function(run, callee, call)
+    if isinstance(callee, Class):
+        return instantiate(run, callee, call)
+    if isinstance(callee, Instance) and (method := attributes.special(run, callee, "__call__")):
+        return call_value(run, method, call)
+    if isinstance(callee, External):
+        return _call_external(run, callee, call)
+    if isinstance(callee, Unknown):
+        if callee.lookup is not None and (found := callee.lookup(call)) is not None:
+            callee.found = found
+            return call_value(run, found, call)
+        run.entry.needs_caller |= callee.from_caller and len(call.args) > 1
+    return run.library.call_unknown(run, callee, call)
+
+
+def _call_native(run: Interpreter, native: Native, call: Call) -> Value:
+    if not native.spreads or Choice not in map(type, call.values):
+        return native.handler(run, call)
+    count = len(call.args)
+
+    def with_options(values: list[Value]) -> Value:
+        kwargs = dict(zip(call.kwargs, values[count:], strict=True)) if call.kwargs else call.kwargs
+        return native.handler(run, Call(values[:count], kwargs, call.more_args, call.more_kwargs))
+
+    return run.spread(call.values, with_options)
+
+
+def _call_external(run: Interpreter, callee: External, call: Call) -> Value:
+    """Installed code is read only where it may be a loss: a prediction and a target go in."""
+    if len(call.args) > 1 and tensor_behind(call.args[0]):
+        found = imports.installed_loss(run, callee.dotted)
+        if isinstance(found, Function):
+            return call_value(run, found, call)
+    result = run.library.call_unknown(run, callee, call)
+    if isinstance(result, Unknown):
+        made_at, built = run.here, dict[str, Value | None]()
+
+        def build(later: Call) -> Value | None:
+            if len(later.args) > 1 and not built:
+                cls = imports.installed_loss(run, callee.dotted)
+                here, run.here = run.here, made_at
+                built["instance"] = instantiate(run, cls, call) if isinstance(cls, Class) else None
+                run.here = here
+            return built.get("instance")
+
+        result.lookup = build
+    return result
+
+
+def instantiate(run: Interpreter, cls: Class, call: Call) -> Value:
+    if cls.construct is not None:
+        return _call_native(run, cls.construct, call)
+    instance = blank_instance(run, cls)
+    initializer = attributes.special(run, instance, "__init__")
+    if initializer is not None:
+        call_value(run, initializer, call)
+    elif cls.opaque:
+        run.library.call_unknown(run, External(cls.name), call)
+    return instance
+
+
+def blank_instance(run: Interpreter, cls: Class) -> Instance:
+    instance = Instance(cls, run.pc, run.here)
+    if kind := next((base.payload_kind for base in cls.order if base.payload_kind), ""):
+        instance.payload = containers.new_dict(run) if kind == "dict" else containers.new_list(run, kind=kind)
+    return instance
+
+
+def _call_function(run: Interpreter, function: Function, call: Call) -> Value:
+    if run.steps <= run.allowance and not _too_deep(run.frame, function):
+        result = patience.follow(run, function, call, lambda: _enter(run, function, call))
+        if result is not None:
+            return result
+    run.skip(function)
+    return run.library.call_unknown(run, function, call)
+
+
+def _enter(run: Interpreter, function: Function, call: Call) -> Value:
+    names = _bind_arguments(run, function, call)
+    if not function.scope.file.yields(function.node):
+        return _run_or_abandon(run, function, call, names)
+
+    def drive(consumer: Callable[[Value], None]) -> None:
+        before, frame = run.pc, run.frame
+        left = FALSE  # runs on which the consumer stopped
+
+        def hand_over(value: Value) -> None:
+            nonlocal left
+            inner, entered, run.frame = run.frame, run.pc, frame
+            consumer(value)
+            left |= entered & ~run.pc
+            run.frame = inner
+
+        if not _too_deep(frame, function):
+            _run_body(run, function, dict(names), hand_over)
+        run.pc = before & run.alive & ~left
+
+    return iteration.Generator(drive)
+
+
+def _run_or_abandon(run: Interpreter, function: Function, call: Call, names: Table) -> Value:
+    """A call whose conditions grow too tangled becomes an unknown one, and its caller goes on."""
+    flow, allowance = run.flow(), run.allowance
+    try:
+        return _run_body(run, function, names, None)
+    except TooComplex:
+        if run.steps > run.last_step or run.abandoned_calls >= MAX_ABANDONED:
+            raise
+        run.abandoned_calls += 1
+    run.resume(flow)
+    run.allowance = allowance
+    run.skip(function)
+    return run.library.call_unknown(run, function, call)
+
+
+def _too_deep(frame: Frame | None, function: Function) -> bool:
+    repeats = depth = 0
+    while frame is not None:
+        depth += 1
+        repeats += frame.function is not None and frame.function.node is function.node
+        frame = frame.caller
+    return depth > MAX_DEPTH or repeats >= MAX_RECURSION
+
+
+def _run_body(
+    run: Interpreter, function: Function, names: Table, on_yield: Callable[[Value], None] | None
+) -> Value:
+    caller, here, context, allowance, entered = run.frame, run.here, run.context, run.allowance, run.pc
+    node, alive = function.node, run.alive
+    run.trace.calls.setdefault(node, set()).add((run.entry, bool(run.modes.grad & run.pc)))
+    frame = run.frame = Frame(
+        Scope(function.scope.file, function.scope, run.pc, names),
+        caller.trail.child(here.node),
+        function,
+        caller,
+        (*caller.callers, here),
+        next(iter(names.values()), None),
+        on_yield=on_yield,
+    )
+    run.allowance = run.steps + int((allowance - run.steps) * CALLEE_SHARE)
+    if isinstance(node, ast.Lambda):
+        result = expressions.evaluate(run, node.body)
+    else:
+        if function.scope.file.path in run.watched:
+            for parameter in _parameters(node.args):
+                run.observe(parameter, names[parameter.arg])
+        statements.exec_block(run, node.body)
+        exits: Options = [*frame.returns, (run.pc, NONE)]
+        run.pc = any_of(guard for guard, _ in exits)
+        result = exits[0][1] if exits[0][0] is entered else join(exits)
+    run.frame, run.here, run.context, run.allowance = caller, here, context, allowance
+    result = narrow(result, run.pc)
+    run.forget_checks(entered, alive)
+    return run.unknown() if result is MISSING else result
+
+
+def _parameters(spec: ast.arguments) -> list[ast.arg]:
+    return [*spec.posonlyargs, *spec.args, *spec.kwonlyargs]
+
+
+def _bind_arguments(run: Interpreter, function: Function, call: Call) -> Table:
+    spec = function.node.args
+    positional = [parameter.arg for parameter in (*spec.posonlyargs, *spec.args)]
+    run.spend(len(positional) // 8)
+    names: Table = dict(zip(positional, call.args, strict=False))
+    extra = dict(call.kwargs)
+    for parameter in _parameters(spec):
+        name = parameter.arg
+        default = function.defaults.get(name)
+        if call.more_kwargs or (call.more_args and name in positional):
+            default = None  # the unknown arguments may hold it
+        if name in extra and name not in names:
+            given = extra.pop(name)
+            there = is_bound(given)
+            names[name] = (
+                given if there is TRUE else join([(there, given), (~there, default or run.unknown())])
+            )
+        elif name not in names:
+            names[name] = default or Unknown(run.frame.trail.child((run.here.node, name)))
+    if spec.vararg:
+        rest = names[spec.vararg.arg] = containers.new_list(run, kind="tuple")
+        for value in call.args[len(positional) :]:
+            rest.items.append((is_bound(value), narrow(value, run.pc)))
+        if call.more_args:
+            rest.open()
+    if spec.kwarg:
+        options: Dict = containers.new_dict(run, extra)
+        options.is_open = call.more_kwargs
+        names[spec.kwarg.arg] = options
+    return names

@@ -1,0 +1,109 @@
+"""`def` and `class`."""
+
+from __future__ import annotations
+
+import ast
+
+from gradsight.domain.choices import options
+from gradsight.domain.values import (
+    MISSING,
+    Call,
+    Class,
+    External,
+    Function,
+    Instance,
+    Scope,
+    Unknown,
+    Value,
+)
+from gradsight.interp.core import broken_code, calls, expressions, imports, statements
+from gradsight.interp.state import DefinedValue, Frame, Interpreter
+from gradsight.syntax.files import FunctionNode
+
+MAX_ANCESTORS = 64
+
+
+DECORATOR_STEPS = 600  # some build documentation from signatures, at any length
+
+
+def make_function(run: Interpreter, node: FunctionNode) -> Function:
+    spec, frame = node.args, run.frame
+    positional = [*spec.posonlyargs, *spec.args]
+    pairs = [
+        *zip(positional[len(positional) - len(spec.defaults) :], spec.defaults, strict=True),
+        *zip(spec.kwonlyargs, spec.kw_defaults, strict=True),
+    ]
+    defaults = {parameter.arg: expressions.evaluate(run, default) for parameter, default in pairs if default}
+    if frame.methods is None:
+        return Function(node, frame.scope, defaults, frame.function.owner if frame.function else None)
+    # A method does not see the names of its class's body.
+    frame.methods.append(Function(node, frame.scope.parent or frame.scope, defaults))
+    return frame.methods[-1]
+
+
+def define_function(run: Interpreter, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+    if node.lineno in run.frame.scope.file.broken_lines:
+        statements.bind_name(run, node.name, broken_code.function(run, node))
+    else:
+        _define(run, node, make_function(run, node))
+
+
+def define_class(run: Interpreter, node: ast.ClassDef) -> None:
+    outer = run.frame
+    cls = Class(node.name, site=run.site(node), born=run.pc)
+    bases = [_base(run, base) for base in node.bases]
+    known = [base for base in bases if isinstance(base, Class)]
+    cls.opaque = len(known) < len(bases) or any(base.opaque for base in known)
+    cls.opaque |= any(part.lineno in outer.scope.file.broken_lines for part in node.body)
+    # Keeping each class's last mention gives Python's order for all but contrived hierarchies.
+    mentions = [ancestor for base in known for ancestor in base.order]
+    cls.ancestors = list(dict.fromkeys(reversed(mentions)))[::-1]
+    if len(cls.ancestors) > MAX_ANCESTORS:
+        cls.ancestors, cls.opaque = cls.ancestors[:MAX_ANCESTORS], True
+    body = Scope(outer.scope.file, outer.scope, run.pc, cls.attributes)
+    methods: list[Function] = []
+    run.frame = Frame(body, outer.trail.child(node), None, outer, outer.callers, methods=methods)
+    statements.exec_block(run, node.body)
+    run.frame = outer
+    for method in methods:
+        method.owner = cls
+    for base in reversed(cls.ancestors):
+        cls.fields.update(base.fields)
+    for statement in node.body:
+        if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
+            cls.fields[statement.target.id] = cls.attributes.get(statement.target.id, MISSING)
+    hook = next((base.attributes.get("__init_subclass__") for base in known), None)
+    if hook is not None:
+        keywords = {key.arg: expressions.evaluate(run, key.value) for key in node.keywords if key.arg}
+        calls.call_value(run, getattr(hook, "function", hook), Call([cls], keywords))
+    _define(run, node, cls)
+
+
+def _base(run: Interpreter, node: ast.expr) -> Value:
+    base = expressions.evaluate(run, node.value if isinstance(node, ast.Subscript) else node)
+    if isinstance(base, External):
+        return imports.installed_loss(run, base.dotted) or base
+    return base
+
+
+def _define(
+    run: Interpreter, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, raw: Value
+) -> None:
+    value, allowance = raw, run.allowance
+    for expression in reversed(node.decorator_list):
+        run.allowance = min(allowance, run.steps + DECORATOR_STEPS)
+        decorator = expressions.evaluate(run, expression)
+        run.at(expression)
+        # A decorator that is out of sight is taken to leave the function as it is.
+        if not isinstance(decorator, Unknown | External):
+            result = calls.call_value(run, decorator, Call([value]))
+            if not any(_is_opaque(option) for _, option in options(result)):
+                value = result
+    run.allowance = allowance
+    statements.bind_name(run, node.name, value)
+    if run.frame.scope.file is run.script and run.pc:
+        run.definitions.setdefault(node, DefinedValue(raw, value, run.pc))
+
+
+def _is_opaque(value: Value) -> bool:
+    return isinstance(value, Unknown) or (isinstance(value, Instance) and value.cls.opaque)

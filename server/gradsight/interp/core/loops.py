@@ -1,0 +1,192 @@
+"""Running loops in a bounded number of passes.
+
+A short, cheap loop runs in full. Any other runs its first and last pass, and what the skipped
+passes would have changed (counters, growing lists and shapes) becomes unknown.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from gradsight.domain import shapes
+from gradsight.domain.choices import options
+from gradsight.domain.events import Backward, LoopPass
+from gradsight.domain.guards import FALSE, TRUE, Guard
+from gradsight.domain.tensors import Tensor, next_serial
+from gradsight.domain.values import Const, Dict, Seq, Unknown, Value
+from gradsight.interp import epochs
+from gradsight.interp.core import iteration
+from gradsight.interp.state import Interpreter
+from gradsight.syntax.files import Site
+
+FULL_RUN_STEPS = 2_500  # a loop over like items that would cost more is sampled
+FULL_TRAINING_PASSES = 4
+MIDDLE_PASS_STEPS = 1_500
+EPOCH_STEPS = 4_000
+MAX_PASSES = 64
+LONG_RUN_STEPS = 15_000
+
+
+class _Loop:
+    def __init__(self, run: Interpreter, site: Site) -> None:
+        self.run, self.site = run, site
+        self.outer = run.loop
+        self.first_step, self.backward_calls = run.steps, run.backward_calls
+        self.first_change = self.pass_change = len(run.changes)
+        self.first_test, self.first_event = run.tests, len(run.entry.events)
+        self.passes = 0
+        self.sampled = False
+
+    @property
+    def cost(self) -> int:
+        return self.run.steps - self.first_step
+
+    @property
+    def trains(self) -> bool:
+        return self.run.backward_calls > self.backward_calls
+
+    @property
+    def repeats_inside(self) -> bool:
+        """Whether a loop in its body has trained."""
+        backwards = self.run.entry.all(Backward)
+        inner = backwards[-1].at.loop if backwards else None
+        return inner is not None and inner.loop != self.site
+
+    def run_pass(self, guard: Guard, body: Callable[[], None]) -> None:
+        run = self.run
+        if self.sampled and self.passes:
+            self._widen(self.first_change, is_last=False)
+        self.pass_change = len(run.changes)
+        self.passes += 1
+        before, inside = run.pc, run.loop
+        run.pc &= guard
+        run.loop = LoopPass(self.site, next_serial(), inside)
+        if run.pc:
+            body()
+        run.loop = inside
+        run.pc |= before & ~guard
+
+    def finish(self) -> None:
+        if self.sampled:
+            self._widen(self.pass_change, is_last=True)
+        if self.trains:
+            self.run.sampled_training = self.site if self.sampled and self.passes > 1 else None
+        if self.outer is None:
+            del self.run.changes[self.first_change :]
+
+    def _widen(self, start: int, is_last: bool) -> None:
+        seen = set()
+        for change in self.run.changes[start:]:
+            if isinstance(change, Seq):
+                if change.made <= self.first_step and (change.gap is None or not is_last):
+                    change.open()
+            elif isinstance(change, Dict):
+                change.is_open |= is_last and self.passes > 1
+            elif (id(change[0]), change[1]) not in seen:
+                table, key, old = change
+                seen.add((id(table), key))
+                new = table.get(key)
+                if old is None or new is None or new is old:
+                    continue
+                if is_last and isinstance(old, Tensor) and isinstance(new, Tensor):
+                    if shapes.rank(old.shape) == shapes.rank(new.shape) is not None:
+                        new.shape = shapes.common(old.shape, new.shape)
+                elif counter := self._counter(old, new):
+                    table[key] = counter
+
+    def _counter(self, old: Value, new: Value) -> Unknown | None:
+        starts = {part.symbol: part.offset for _, part in options(old) if isinstance(part, Unknown)}
+        for _, part in options(new):
+            if isinstance(part, Unknown) and starts.get(part.symbol, part.offset) != part.offset:
+                return Unknown(self.run.unknown().symbol, part.kind, least=part.least, varying=next_serial())
+        before, after = _numbers(old), _numbers(new)
+        if not before or not after or before == after:
+            return None
+        counter = self.run.unknown("int" if all(type(number) is int for number in after) else "float")
+        counter.varying = next_serial()
+        counter.least = min(after) if min(after) >= min(before) else None
+        return counter
+
+
+def _numbers(value: Value) -> list[float]:
+    parts = [option for _, option in options(value)]
+    numbers = [part.value for part in parts if isinstance(part, Const) and type(part.value) in (int, float)]
+    return numbers if len(numbers) == len(parts) else []
+
+
+def over(run: Interpreter, site: Site, source: Value, body: Callable[[Value], None]) -> Seq | None:
+    """Run `body` for the items of `source`, and give those items unless they came from a generator."""
+    loop = _Loop(run, site)
+    source = iteration.own_iterator(run, source)
+    if isinstance(source, iteration.Generator):
+        source.drive(lambda item: loop.run_pass(TRUE, partial(body, item)))
+        loop.finish()
+        return None
+    seq = iteration.elements(run, source)
+    loop.first_step, loop.sampled = run.steps, seq.gap is not None
+    todo = list(seq.items)
+    while todo and run.pc:
+        guard, item = todo.pop(0)
+        if loop.sampled and loop.passes and seq.uniform:
+            item = _varying(item, next_serial())
+        loop.run_pass(guard, partial(body, item))
+        is_epoch = loop.passes == 1 and todo and loop.trains and loop.repeats_inside
+        if is_epoch and run.trace.is_at_defaults and loop.cost > EPOCH_STEPS:
+            todo, loop.sampled = [], True  # the inner loop has shown what repeats
+        elif is_epoch and len(todo) > 1 and seq.uniform and not epochs.tests_counter(site):
+            loop.sampled = True
+            if epochs.only_continues(run, site, run.entry.events[loop.first_event :]):
+                todo, loop.passes = [], 2
+            else:
+                todo, run.epoch = todo[-1:], site
+        elif len(todo) > 1 and _skips_ahead(loop, seq):
+            # A pass that tests nothing is like every other.
+            is_repeat = run.tests == loop.first_test or (
+                loop.outer is not None and loop.outer.loop == run.epoch
+            )
+            keeps_second = (
+                loop.passes == 1 and loop.trains and loop.cost < MIDDLE_PASS_STEPS and not is_repeat
+            )
+            todo = [todo[0], todo[-1]] if keeps_second else todo[-1:]
+            loop.sampled = True
+    if run.epoch == site:
+        run.epoch = None
+    loop.finish()
+    return seq
+
+
+def _skips_ahead(loop: _Loop, seq: Seq) -> bool:
+    # A cheap body, such as one that freezes each parameter, may go on for longer.
+    if (loop.passes >= MAX_PASSES and loop.cost > LONG_RUN_STEPS) or loop.run.steps > loop.run.allowance:
+        return True
+    if loop.trains and len(seq.items) > FULL_TRAINING_PASSES:
+        return True
+    return seq.uniform and (
+        seq.gap is not None
+        or loop.cost * len(seq.items) > (200 if loop.run.at_defaults else FULL_RUN_STEPS) * loop.passes
+    )
+
+
+def _varying(item: Value, number: int, depth: int = 0) -> Value:
+    """Mark the counters in a sampled item, which stand for every pass that was skipped."""
+    if isinstance(item, Const) and type(item.value) is int:
+        return Const(item.value, number)
+    if isinstance(item, Unknown) and item.kind == "int":
+        return Unknown(item.symbol, "int", item.offset, item.least, number)
+    if isinstance(item, Seq) and item.kind == "tuple" and item.gap is None and depth < 2:
+        return Seq("tuple", [(guard, _varying(part, number, depth + 1)) for guard, part in item.items])
+    return item
+
+
+def repeat(run: Interpreter, site: Site, test: Callable[[], Guard], body: Callable[[], None]) -> None:
+    """A while loop. Where its test is in doubt, the loop is taken to go on, and later to end."""
+    loop = _Loop(run, site)
+    while run.pc and (holds := run.settle(test())) is not FALSE:
+        if loop.passes and not loop.sampled:
+            is_cheap = loop.cost < FULL_RUN_STEPS and loop.passes < MAX_PASSES // 4
+            loop.sampled = holds is not TRUE or loop.trains or not is_cheap
+        loop.run_pass(TRUE, body)
+        if loop.sampled and (loop.passes > 2 or not loop.trains or loop.cost > 2 * MIDDLE_PASS_STEPS):
+            break
+    loop.finish()

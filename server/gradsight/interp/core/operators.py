@@ -1,0 +1,320 @@
+"""Arithmetic, comparison and truth."""
+
+from __future__ import annotations
+
+import operator
+from functools import reduce
+from typing import Any
+
+from gradsight.domain.choices import boolean, options
+from gradsight.domain.guards import FALSE, TRUE, Guard, Origin
+from gradsight.domain.shapes import ANY, broadcast
+from gradsight.domain.tape import any_of
+from gradsight.domain.tensors import Tensor
+from gradsight.domain.values import (
+    MISSING,
+    Call,
+    Choice,
+    Class,
+    Const,
+    Dict,
+    External,
+    Instance,
+    Seq,
+    Unknown,
+    Value,
+    integer,
+    is_none,
+    is_number,
+    key_of,
+)
+from gradsight.interp.builtins import container_methods, containers
+from gradsight.interp.core import attributes, calls, iteration
+from gradsight.interp.state import Interpreter
+
+MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+
+
+def truth(run: Interpreter, value: Value) -> Guard:
+    """The runs on which `value` is true."""
+    if isinstance(value, Const):
+        return TRUE if value.value else FALSE
+    if isinstance(value, Choice):
+        before, found = run.pc, FALSE
+        for guard, option in value.options:
+            if option is not MISSING and guard & before:
+                run.pc = guard & before
+                found |= guard & truth(run, option)
+        run.pc = before
+        return found
+    if (converted := run.library.convert(run, "bool", value)) is not None:
+        return truth(run, converted)
+    if isinstance(value, Unknown):
+        if value.offset or value.least is not None:
+            return ~_compare_unknown("eq", value, 0)
+        return value.symbol.is_truthy()
+    if isinstance(value, External):
+        return run.symbols.child(value.dotted).is_truthy()
+    if isinstance(value, Instance) and (method := attributes.special(run, value, "__bool__")):
+        return truth(run, calls.call_value(run, method, Call([])))
+    container = containers.payload(value)
+    if isinstance(container, Seq | Dict):
+        seq = iteration.elements(run, container)
+        unseen = run.symbols.child(("filled", container)).is_truthy() if seq.gap else FALSE
+        return any_of(guard for guard, _ in seq.items) | unseen
+    return TRUE
+
+
+def unary(run: Interpreter, name: str, operand: Value) -> Value:
+    def apply(value: Value) -> Value:
+        if (result := run.library.operator(run, name, [value], False)) is not None:
+            return result
+        if isinstance(value, Unknown):
+            return Unknown(value.symbol.child((name, value.offset)), value.kind, cut=value.cut)
+        return _fold(run, name, value) or run.unknown_here()
+
+    return run.each(operand, apply)
+
+
+def binary(run: Interpreter, name: str, left: Value, right: Value, in_place: bool = False) -> Value:
+    if type(left) is not Choice and type(right) is not Choice:
+        return _binary(run, name, left, right, in_place)
+    return run.spread([left, right], lambda pair: _binary(run, name, pair[0], pair[1], in_place))
+
+
+def _pass_of(value: Value) -> int:
+    return value.varying if isinstance(value, Const | Unknown) else 0
+
+
+def _binary(run: Interpreter, name: str, left: Value, right: Value, in_place: bool) -> Value:
+    varying = max(_pass_of(left), _pass_of(right))
+    if name == "mod" and _pass_of(left):
+        symbol = run.symbols.child(("mod", varying, key_of(left), key_of(right)))
+        symbol.origin, symbol.whole, symbol.least = Origin.PERIODIC, True, 0
+        return Unknown(symbol, "int")
+    if (folded := _fold(run, name, left, right)) is not None:
+        if isinstance(folded, Const):
+            folded.varying = varying
+        return folded
+    if (result := run.library.operator(run, name, [left, right], in_place)) is not None:
+        return result
+    if (result := _overloaded(run, name, left, right, in_place)) is not None:
+        return result
+    if (result := _on_containers(run, name, left, right, in_place)) is not None:
+        return result
+    if not (isinstance(left, Const | Unknown) and isinstance(right, Const | Unknown)):
+        operands = [containers.copy_of(run, v, "tuple") if isinstance(v, Seq) else v for v in (left, right)]
+        return run.library.call_unknown(run, External(f"operator.{name}"), Call(operands))
+    return _symbolic(run, name, left, right, varying)
+
+
+def _fold(run: Interpreter, name: str, *operands: Value) -> Value | None:
+    values: list[Any] = [operand.value for operand in operands if isinstance(operand, Const)]
+    if len(values) < len(operands):
+        return None
+    texts = sum(isinstance(value, str | bytes) for value in values)
+    grows_fast = name in ("pow", "lshift") and isinstance(values[-1], int) and abs(values[-1]) > 64
+    if grows_fast or (texts and name not in ("add", *MIRRORED)):
+        if name == "mod" and isinstance(values[0], str) and values[0].count("%") == 1:
+            if "%s" in values[0] or ("%d" in values[0] and type(values[1]) is int):
+                return container_methods.bounded(run, values[0] % (values[1],))
+        return run.unknown_here("str" if texts else "float")
+    try:
+        result = getattr(operator, name)(*values)
+    except (ArithmeticError, TypeError, ValueError):
+        return run.unknown_here()
+    return container_methods.lift(run, result)
+
+
+def _overloaded(run: Interpreter, name: str, left: Value, right: Value, in_place: bool) -> Value | None:
+    name = name.rstrip("_")
+    ways = [(left, f"__i{name}__", right)] if in_place else []
+    for owner, special, other in [*ways, (left, f"__{name}__", right), (right, f"__r{name}__", left)]:
+        if isinstance(owner, Instance) and (method := attributes.special(run, owner, special)):
+            return calls.call_value(run, method, Call([other]))
+    return None
+
+
+def _on_containers(run: Interpreter, name: str, left: Value, right: Value, in_place: bool) -> Value | None:
+    first, second = containers.payload(left), containers.payload(right)
+    if name == "add" and isinstance(first, Seq) and (in_place or isinstance(second, Seq | Unknown)):
+        mutates = in_place and first.kind == "list"
+        if not mutates and isinstance(second, Unknown) and second.kind == "array":
+            return None
+        total = first if mutates else containers.copy_of(run, first, first.kind)
+        more = iteration.elements(run, second)
+        for value in more.values if mutates else ():
+            containers.note_append(run, total, value)
+        containers.extend(run, total, more)
+        return left if mutates else total
+    if name == "add" and isinstance(first, Unknown) and isinstance(second, Seq) and first.kind != "array":
+        total = containers.copy_of(run, iteration.elements(run, first), second.kind)
+        containers.extend(run, total, second)
+        return total
+    if name == "mul" and isinstance(second, Seq):
+        first, second = second, first
+    if name == "mul" and isinstance(first, Seq) and isinstance(second, Const | Unknown):
+        times = integer(second)
+        exact = times is not None and times * len(first.items) <= iteration.MAX_LISTED
+        total = containers.new_list(run, kind=first.kind)
+        for _ in range(min(times or 0, iteration.MAX_LISTED) if exact else 2):
+            containers.extend(run, total, first)
+        if not exact:
+            total.gap = (len(first.items), len(first.items))
+            total.length = second if len(first.items) == 1 else None
+        return total
+    if name == "or_" and isinstance(first, Dict) and isinstance(second, Dict):
+        merged = first if in_place else containers.new_dict(run)
+        containers.update(run, merged, first)
+        containers.update(run, merged, second)
+        return merged
+    return None
+
+
+def _symbolic(
+    run: Interpreter, name: str, left: Const | Unknown, right: Const | Unknown, varying: int
+) -> Value:
+    if name == "add" and isinstance(left, Const) and is_number(left):
+        left, right = right, left
+    unknowns = [value for value in (left, right) if isinstance(value, Unknown)]
+    kinds = {
+        value.kind if isinstance(value, Unknown) else type(value.value).__name__ for value in (left, right)
+    }
+    kind = next((kind for kind in ("str", "array") if kind in kinds), "")
+    if kinds <= {"int", "float", "bool"}:
+        kind = "float" if "float" in kinds or name == "truediv" else "int"
+    shift = integer(right) if name in ("add", "sub") else None
+    if shift is not None and isinstance(left, Unknown):
+        shift = shift if name == "add" else -shift
+        least = None if left.least is None else left.least + shift
+        result = Unknown(left.symbol, kind, left.offset + shift, least)
+    else:
+        key = (name, key_of(left), key_of(right))
+        default = _fold(run, name, _default(left), _default(right))
+        symbol = unknowns[0].symbol
+        result = Unknown(
+            symbol.derived(key, default.value) if isinstance(default, Const) else symbol.child(key)
+        )
+        result.kind = kind
+        result.symbol.whole = kind == "int"
+        if name == "mul":
+            result.symbol.many = any(value.symbol.many for value in unknowns)
+    result.varying = varying
+    result.cut = next((value.cut for value in unknowns if value.cut), None)
+    sized = [value.shape for value in unknowns if not value.is_number]
+    result.shape = reduce(broadcast, sized) if sized and name != "matmul" else ANY
+    result.is_data = all(value.is_data or value.is_number for value in unknowns) and bool(sized)
+    result.from_caller = any(value.from_caller for value in unknowns)
+    return result
+
+
+def _default(value: Const | Unknown) -> Value:
+    if isinstance(value, Unknown) and isinstance(value.symbol.default, int | float):
+        return Const(value.symbol.default + value.offset)
+    return value
+
+
+def compare(run: Interpreter, name: str, left: Value, right: Value) -> Value:
+    def apply(pair: list[Value]) -> Value:
+        if name in ("is", "is not"):
+            holds = _same(run, *pair)
+        elif name in ("in", "not in"):
+            holds = _contains(run, pair[1], pair[0])
+        else:
+            if (result := run.library.operator(run, name, pair, False)) is not None:
+                return result
+            return boolean(_relation(run, name, *pair))
+        return boolean(~holds if "not" in name else holds)
+
+    return run.spread([left, right], apply)
+
+
+def _same(run: Interpreter, left: Value, right: Value) -> Guard:
+    if isinstance(left, Const) and isinstance(right, Const):
+        return TRUE if type(left.value) is type(right.value) and left.value == right.value else FALSE
+    if left is right or isinstance(left, Unknown | External) or isinstance(right, Unknown | External):
+        return _relation(run, "eq", left, right)
+    return FALSE
+
+
+def _relation(run: Interpreter, name: str, left: Value, right: Value) -> Guard:
+    if name == "ne":
+        return ~_relation(run, "eq", left, right)
+    if isinstance(right, Unknown) and not isinstance(left, Unknown):
+        return _relation(run, MIRRORED[name], right, left)
+    if isinstance(left, Const) and isinstance(right, Const):
+        if name == "eq" and _skipped_past(left, right):
+            return run.unknown_here(key=left.varying).symbol.is_truthy()
+        return truth(run, _fold(run, name, left, right) or run.unknown_here())
+    if isinstance(left, Unknown) and isinstance(right, Const):
+        return _compare_unknown(name, left, right.value)
+    if isinstance(left, Unknown) and isinstance(right, Unknown) and left.symbol is right.symbol:
+        return TRUE if getattr(operator, name)(left.offset, right.offset) else FALSE
+    if isinstance(left, Unknown):
+        if name in ("le", "ge"):
+            return ~_relation(run, "gt" if name == "le" else "lt", left, right)
+        return left.symbol.child((name, left.offset, key_of(right))).is_truthy()
+    if name == "eq" and (decided := _equal_objects(run, left, right)) is not None:
+        return decided
+    return run.symbols.child((name, key_of(left), key_of(right))).is_truthy()
+
+
+def _skipped_past(counter: Const, wanted: Const) -> bool:
+    """Whether a skipped pass of a loop would have made the counter equal `wanted`."""
+    return bool(counter.varying) and type(wanted.value) is int and 1 < wanted.value < counter.value
+
+
+def _equal_objects(run: Interpreter, left: Value, right: Value) -> Guard | None:
+    if left is right or key_of(left) == key_of(right):
+        return TRUE
+    if isinstance(left, Seq) and isinstance(right, Seq):
+        left, right = containers.present(run, left), containers.present(run, right)
+        if left.gap or right.gap or any(guard is not TRUE for guard, _ in left.items + right.items):
+            return None
+        if len(left.items) != len(right.items):
+            return FALSE
+        pairs = list(zip(left.values, right.values, strict=True))
+        if not all(isinstance(part, Const | Unknown) for pair in pairs for part in pair):
+            return None
+        return ~any_of(~_relation(run, "eq", *pair) for pair in pairs)
+    if is_none(left) or is_none(right):
+        return FALSE
+    if any(isinstance(value, Instance | External) for value in (left, right)):
+        return None
+    return FALSE if type(left) is not type(right) or isinstance(left, Class) else None
+
+
+def _compare_unknown(name: str, value: Unknown, other: object) -> Guard:
+    if other is None:
+        return FALSE if value.kind or value.offset else value.symbol.is_none()
+    if isinstance(other, bool) or not isinstance(other, int | float) or other != other:
+        if name == "eq":
+            return value.symbol.equals(other)
+        return value.symbol.child((name, other)).is_truthy()
+    if value.least is not None and value.least > other:
+        return TRUE if name in ("gt", "ge") else FALSE
+    bound = other - value.offset
+    if name == "eq":
+        return value.symbol.equals(bound)
+    above = value.symbol.exceeds(bound, or_equal=name in ("ge", "lt"))
+    return above if name in ("gt", "ge") else ~above
+
+
+def _contains(run: Interpreter, container: Value, wanted: Value) -> Guard:
+    if isinstance(container, Instance) and (method := attributes.special(run, container, "__contains__")):
+        return truth(run, calls.call_value(run, method, Call([wanted])))
+    container = containers.payload(container)
+    if isinstance(container, Dict):
+        return containers.has_key(run, container, wanted)
+    if isinstance(container, Const) and isinstance(wanted, Const):
+        return TRUE if str(wanted.value) in str(container.value) else FALSE
+    if isinstance(container, Seq) and container.gap is None and not isinstance(wanted, Tensor):
+        return any_of(
+            guard & narrowed & _relation(run, "eq", wanted, option)
+            for guard, item in container.items
+            for narrowed, option in options(item)
+        )
+    if isinstance(container, Unknown) and isinstance(text := container.symbol.default, str):
+        if isinstance(wanted, Const):
+            return container.symbol.derived(("in", wanted.value), str(wanted.value) in text).is_truthy()
+    return run.symbols.child(("in", key_of(container), key_of(wanted))).is_truthy()

@@ -1,0 +1,193 @@
+"""Arguments and instances for code that nothing in sight calls."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+
+from gradsight.domain.choices import narrow
+from gradsight.domain.shapes import ANY_BATCH
+from gradsight.domain.symbols import Symbol
+from gradsight.domain.tape import Modes
+from gradsight.domain.values import (
+    MISSING,
+    Call,
+    Class,
+    Const,
+    Dict,
+    External,
+    Function,
+    Instance,
+    Seq,
+    Unknown,
+    Value,
+)
+from gradsight.interp.core import attributes, calls, expressions, imports
+from gradsight.interp.state import Frame, Interpreter
+from gradsight.project import inference
+from gradsight.syntax.files import Site
+
+_PLAIN_TYPES = {"int": "int", "float": "float", "str": "str"}
+# A method that trains cannot stand in for set-up that ran earlier.
+_TRAINING_WORDS = ("backward", "step(", "zero_grad")
+
+
+def arguments(run: Interpreter, function: Function, skip: int, use_defaults: bool = True) -> Call:
+    """Unknown arguments for `function`, leaving out the first `skip`."""
+    spec, call = function.node.args, Call([])
+    for index, parameter in enumerate([*spec.posonlyargs, *spec.args, *spec.kwonlyargs][skip:], skip):
+        default = function.defaults.get(parameter.arg) if use_defaults else None
+        is_constructor = function.name == "__init__"
+        value: Value
+        if isinstance(default, Const) and (default.value is not None or is_constructor):
+            value = default if run.at_defaults else run.option(parameter.arg, default.value)
+        elif default is None or isinstance(default, Const):
+            value = _unknown_argument(run, function, parameter)
+        else:
+            value = default
+        if index < len(spec.posonlyargs) + len(spec.args):
+            call.args.append(value)
+        else:
+            call.kwargs[parameter.arg] = value
+    if function.name != "__init__" or not use_defaults:
+        call.more_args, call.more_kwargs = spec.vararg is not None, spec.kwarg is not None
+    return call
+
+
+def _unknown_argument(run: Interpreter, function: Function, parameter: ast.arg) -> Unknown:
+    kind = _PLAIN_TYPES.get(getattr(parameter.annotation, "id", ""), "")
+    value = Unknown(Symbol(run.logic, parameter.arg), kind, from_caller=True, shape=ANY_BATCH)
+    if parameter.annotation is not None and not kind:
+        value.lookup = _once(lambda: _from_annotation(run, function, parameter))
+    return value
+
+
+def _once(find: Callable[[], Value | None]) -> Callable[[Call], Value | None]:
+    found: list[Value | None] = []
+
+    def lookup(_: Call) -> Value | None:
+        if not found:
+            found.append(None)
+            found[0] = find()
+        return found[0]
+
+    return lookup
+
+
+def _from_annotation(run: Interpreter, function: Function, parameter: ast.arg) -> Value | None:
+    """Some instance of the annotated class. Its constructor's defaults prove nothing about it."""
+    here, frame = run.here, run.frame
+    run.frame = Frame(function.scope, frame.trail, caller=frame, callers=frame.callers)
+    nodes = _names_in(parameter.annotation)
+    named = [expressions.evaluate(run, node) for node in nodes]
+    run.frame, run.here = frame, Site(function.scope.file, parameter)
+    found: Value | None = None
+    classes = [value for value in named if isinstance(value, Class)]
+    if any(_is_hidden(run, function, node, value) for node, value in zip(nodes, named, strict=True)):
+        definition = inference.annotated_class(run.project, run.here)
+        cls = definition and imports.member(run, imports.module_at(run, definition.path), definition.name)
+        if isinstance(cls, Class):
+            found = instance(run, cls, use_defaults=False)
+    elif len(classes) == 1 and classes[0].site is None:
+        found = run.library.stand_in(run, classes[0])
+    elif len(classes) == 1 and all(ast.unparse(node).endswith("Optional") for node in nodes[:-1]):
+        found = instance(run, classes[0], use_defaults=False)
+    run.here = here
+    return found
+
+
+def _is_hidden(run: Interpreter, function: Function, node: ast.expr, named: Value) -> bool:
+    """Whether a name in an annotation may be a class that takes jedi to find: installed, or typing-only."""
+    if isinstance(named, External):
+        return inference.is_installed(run.project, named.dotted)
+    return (
+        isinstance(named, Unknown)
+        and ast.unparse(node).partition(".")[0] in function.scope.file.outline.imports
+    )
+
+
+def _names_in(annotation: ast.AST | None) -> list[ast.expr]:
+    if isinstance(annotation, ast.Constant) and isinstance(annotation.value, str):
+        try:
+            return _names_in(ast.parse(annotation.value, mode="eval").body)
+        except (SyntaxError, ValueError):
+            return []
+    if isinstance(annotation, ast.Name | ast.Attribute):
+        return [annotation]
+    return (
+        [name for part in ast.iter_child_nodes(annotation) for name in _names_in(part)] if annotation else []
+    )
+
+
+def instance(run: Interpreter, cls: Class, use_defaults: bool = True) -> Instance:
+    made = calls.blank_instance(run, cls)
+    initializer = cls.find("__init__")
+    if initializer is not None:
+        call = Call([], more_kwargs=not use_defaults)
+        if isinstance(initializer, Function):
+            call = arguments(run, initializer, 1, use_defaults)
+        calls.call_value(run, attributes.bind(run, initializer, made), call)
+    made.is_stand_in = True
+    if isinstance(made.payload, Dict):
+        made.payload.is_open = True
+    elif made.payload is not None and made.payload.kind == "list":
+        made.payload.open()
+    # Other methods, or code out of sight, may have run since.
+    for name, value in list(made.attributes.items()):
+        if (
+            run.at_defaults
+            and isinstance(value, Const)
+            and (value.value is not None or not _setters(cls, str(name)))
+        ):
+            continue
+        if isinstance(value, Const) and isinstance(name, str) and _setters(cls, name):
+            del made.attributes[name]
+        elif isinstance(value, Const) and value.value is None:
+            made.attributes[name] = Unknown(Symbol(run.logic, str(name)), from_caller=True)
+        elif isinstance(value, Seq) and value.kind != "tuple" and not value.items:
+            value.open()
+        elif isinstance(value, Dict) and not value.entries:
+            value.is_open = True
+    return made
+
+
+def _setters(cls: Class, name: str) -> list[Function]:
+    """The methods, other than the constructor, that assign to the attribute `name`."""
+    return [
+        method
+        for base in cls.order
+        for method in base.attributes.values()
+        if isinstance(method, Function)
+        and method.name != "__init__"
+        and name in method.scope.file.assigned_attributes(method.node)
+    ]
+
+
+def _assigned_at_start(cls: Class) -> set[str]:
+    start = cls.find("__init__")
+    return start.scope.file.assigned_attributes(start.node) if isinstance(start, Function) else set()
+
+
+def run_setup(run: Interpreter, owner: Instance, name: str) -> None:
+    """Before an attribute is first read, run the one method that gives it its value."""
+    setters = _setters(owner.cls, name)
+    frame: Frame | None = run.frame
+    while frame is not None:
+        if frame.function in setters:
+            return
+        frame = frame.caller
+    if run.at_defaults and name in _assigned_at_start(owner.cls):
+        return  # the constructor chose to leave it out
+    if len(setters) != 1 or ("setup", owner, setters[0], run.entry) in run.memo:
+        return
+    method = setters[0]
+    run.memo["setup", owner, method, run.entry] = True
+    source = method.scope.file.text_of(method.node)
+    if any(word in source for word in _TRAINING_WORDS) or f".{name} +=" in source:
+        return
+    pc, loop, modes, needs_caller = run.pc, run.loop, run.modes, run.entry.needs_caller
+    run.pc, run.loop, run.modes = run.entry.guard & run.alive, None, Modes()
+    calls.call_value(run, attributes.bind(run, method, owner), arguments(run, method, 1))
+    run.pc, run.loop, run.modes, run.entry.needs_caller = (pc & run.alive) or pc, loop, modes, needs_caller
+    if isinstance(narrow(owner.attributes.get(name, MISSING), run.pc), Const):
+        del owner.attributes[name]  # it may just as well not have run

@@ -1,0 +1,112 @@
+"""argparse. A flag's default is its likely value, not its only one."""
+
+from __future__ import annotations
+
+from gradsight.domain.choices import Options, join
+from gradsight.domain.guards import TRUE
+from gradsight.domain.symbols import NO_DEFAULT
+from gradsight.domain.values import (
+    MISSING,
+    NONE,
+    Call,
+    Class,
+    Const,
+    Instance,
+    Unknown,
+    Value,
+    constant,
+    pack,
+)
+from gradsight.interp.builtins import container_methods
+from gradsight.interp.state import Interpreter
+from gradsight.libraries.records import NAMESPACE
+from gradsight.libraries.registry import define_class, method
+
+MAX_CHOICES = 6
+PARSER = define_class("argparse.ArgumentParser")
+
+
+def _flags(parser: Instance) -> dict[str, Value]:
+    if parser.state is None:
+        parser.state = {}
+    flags: dict[str, Value] = parser.state
+    return flags
+
+
+@method(PARSER, "__init__")
+def _init(run: Interpreter, parser: Instance, call: Call) -> Value:
+    for parent in getattr(call.get(None, "parents"), "values", []):
+        if isinstance(parent, Instance):
+            _flags(parser).update(_flags(parent))
+    return NONE
+
+
+@method(PARSER, "add_argument_group", "add_mutually_exclusive_group", "add_subparsers", "add_parser")
+def _group(run: Interpreter, parser: Instance, call: Call) -> Value:
+    return parser
+
+
+@method(PARSER, "add_argument")
+def _add_argument(run: Interpreter, parser: Instance, call: Call) -> Value:
+    spellings = [text for value in call.args if isinstance(text := constant(value), str)]
+    if not spellings:
+        return NONE
+    flag = next((text for text in spellings if text.startswith("--")), spellings[0])
+    name = str(constant(call.get(None, "dest")) or flag.lstrip("-").replace("-", "_"))
+    action = constant(call.get(None, "action"))
+    given = call.get(None, "default")
+    default = (
+        container_methods.plain(given) if given else {"store_true": False, "store_false": True}.get(action)
+    )
+    if default is MISSING or (given is None and ("required" in call.kwargs or not flag.startswith("-"))):
+        default = NO_DEFAULT
+    converter = call.get(None, "type")
+    kind = converter.name if isinstance(converter, Class) and "nargs" not in call.kwargs else ""
+    if isinstance(default, str) and converter is not None and kind != "str":
+        default = NO_DEFAULT  # argparse passes it through `type`
+    if name in _flags(parser) and given is None:
+        return NONE  # a second flag for the same setting
+    option = run.option(flag, default)
+    if default is not None and kind in ("int", "float", "str"):
+        option.kind = kind
+    choices = container_methods.plain(call.get(None, "choices") or NONE)
+    _flags(parser)[name] = option
+    if isinstance(choices, tuple) and default is not None and "nargs" not in call.kwargs:
+        if 0 < len(choices) <= MAX_CHOICES and all(isinstance(choice, str) for choice in choices):
+            _flags(parser)[name] = _one_of(run, option, choices)
+    return NONE
+
+
+def _one_of(run: Interpreter, option: Unknown, choices: tuple[str, ...]) -> Value:
+    parts: Options = []
+    rest = TRUE
+    for choice in choices:
+        guard = rest if choice == choices[-1] else option.symbol.equals(choice)
+        rest &= ~guard
+        run.may_assume(guard, run.here, wording=f"`{option.symbol.name}` is {choice!r}")
+        parts.append((guard, Const(choice)))
+    return join(parts)
+
+
+@method(PARSER, "set_defaults")
+def _set_defaults(run: Interpreter, parser: Instance, call: Call) -> Value:
+    for name, value in call.kwargs.items():
+        _flags(parser)[name] = run.option(name, value.value) if isinstance(value, Const) else run.unknown()
+    return NONE
+
+
+@method(PARSER, "parse_args")
+def _parse(run: Interpreter, parser: Instance, call: Call) -> Value:
+    # Flags that are out of sight may have been added too.
+    return Instance(NAMESPACE, run.pc, attributes=dict(_flags(parser).items()), is_stand_in=True)
+
+
+@method(PARSER, "parse_known_args")
+def _parse_known(run: Interpreter, parser: Instance, call: Call) -> Value:
+    return pack(_parse(run, parser, call), run.unknown())
+
+
+@method(PARSER, "error", "exit")
+def _error(run: Interpreter, parser: Instance, call: Call) -> Value:
+    run.fail()
+    return NONE

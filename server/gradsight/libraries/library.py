@@ -1,0 +1,253 @@
+"""The models, as the interpreter sees them."""
+
+from __future__ import annotations
+
+from gradsight.domain import shapes
+from gradsight.domain.choices import tensor_behind
+from gradsight.domain.events import GradientAccess
+from gradsight.domain.shapes import ANY, Rest
+from gradsight.domain.tensors import Tensor
+from gradsight.domain.values import (
+    Bound,
+    Call,
+    Class,
+    Const,
+    Dict,
+    External,
+    Function,
+    Instance,
+    Native,
+    Seq,
+    Slice,
+    Unknown,
+    Value,
+    constant,
+    is_number,
+)
+from gradsight.interp.core import attributes, calls
+from gradsight.interp.state import Interpreter
+from gradsight.libraries import (  # noqa: F401  (importing a model registers it)
+    arrays,
+    command_line,
+    entry_calls,
+    hugging_face,
+    lightning,
+    registry,
+    signs,
+    standard,
+    suspects,
+    unknown_calls,
+)
+from gradsight.libraries.torch import (  # noqa: F401
+    backward,
+    creation,
+    data,
+    distributions,
+    grad_modes,
+    indexing,
+    layers,
+    losses,
+    module_containers,
+    modules,
+    optimizers,
+    parallel,
+    sequence_layers,
+    spatial_shapes,
+    tensors,
+)
+from gradsight.libraries.torch.operands import as_tensor, is_tensor, tensor_or_any
+from gradsight.libraries.torch.sizes import from_size, shape_value
+from gradsight.syntax.files import FunctionNode, SourceFile
+
+_PACKAGES = frozenset(
+    {"torch", "numpy", "tqdm", "transformers", "accelerate", "lightning", "pytorch_lightning"}
+)
+
+_CONVENTIONS = {
+    "torch": "torch",
+    "nn": "torch.nn",
+    "F": "torch.nn.functional",
+    "optim": "torch.optim",
+    "Variable": "torch.autograd.Variable",
+}
+_GRADIENT_HOOKS = frozenset({"register_hook", "register_backward_hook", "register_full_backward_hook"})
+_TENSOR_METHODS = frozenset({"detach", "clone", "item", "mean", "sum", "squeeze", "unsqueeze", "any"})
+
+
+class Libraries:
+    call_unknown = staticmethod(unknown_calls.call_unknown)
+    inherit = staticmethod(unknown_calls.inherit)
+    operator = staticmethod(tensors.operator)
+    is_differentiated = staticmethod(entry_calls.is_differentiated)
+    may_train = staticmethod(signs.may_train)
+    touches_gradients = staticmethod(signs.touches_gradients)
+    is_bystander = staticmethod(suspects.is_bystander)
+    suspects = staticmethod(suspects.of_file)
+    only_delegates = staticmethod(signs.only_delegates)
+    run_entry = staticmethod(entry_calls.run_entry)
+
+    def __init__(self) -> None:
+        self._plumbing: dict[SourceFile | FunctionNode, bool] = {}
+
+    def is_plumbing(self, file: SourceFile, function: FunctionNode) -> bool:
+        if file not in self._plumbing:
+            self._plumbing[file] = signs.is_plumbing("\n".join(file.code_lines))
+        if function not in self._plumbing:
+            self._plumbing[function] = self._plumbing[file] or signs.is_errand(file.code_of(function))
+        return self._plumbing[function]
+
+    def owns(self, package: str) -> bool:
+        return package in _PACKAGES
+
+    def external(self, run: Interpreter, dotted: str) -> Value | None:
+        run.trace.type_mixups += dotted.endswith(".clone")  # a fix may have taken a module for a tensor
+        if (found := registry.find(dotted)) is not None:
+            return found
+        package, _, name = dotted.partition(".")
+        if package == "transformers":
+            return hugging_face.find(dotted)
+        if package != "torch":
+            return None
+        if name.startswith("optim.lr_scheduler."):
+            return optimizers.SCHEDULER
+        if name.startswith("nn.init.") and not name.endswith(("gain", "fan", "fan_out")):
+            return Native(name, tensors.initialise)
+        if name.startswith("Tensor."):
+            return tensors.method_named(name.removeprefix("Tensor."))
+        return None if name in creation.DTYPES else tensors.operation_named(name)
+
+    def undefined(self, name: str) -> Value | None:
+        return (
+            registry.find(_CONVENTIONS[name]) or External(_CONVENTIONS[name])
+            if name in _CONVENTIONS
+            else None
+        )
+
+    def class_of(self, value: Value) -> Class | None:
+        if isinstance(value, Tensor) and value.is_parameter:
+            return creation.PARAMETER
+        return creation.TENSOR if is_tensor(value) else None
+
+    def attribute(self, run: Interpreter, value: Value, name: str) -> Value | None:
+        if name == "backward" and (type_name := _non_tensor_type(value)):
+            return Native(
+                name, lambda run, call: backward.on_non_tensor(run, value, type_name), spreads=False
+            )
+        run.trace.has_gradient_hooks |= name in _GRADIENT_HOOKS
+        if name in _TENSOR_METHODS and (isinstance(value, Const | Seq | Dict | Instance) or is_number(value)):
+            run.trace.type_mixups += 1
+        if isinstance(value, Native) and (member := registry.find(f"{value.name}.{name}")):
+            return member
+        if isinstance(value, Instance):
+            found = modules.MODULE.find(name) if modules.is_module(value) else None
+            return found and attributes.bind(run, found, value)
+        if isinstance(value, Unknown) and not value.kind:
+            if name == "grad":
+                run.emit(GradientAccess(run.moment(), None, changes=True))
+            if name in ("data", "shape", "grad") and value.tensor is not None and not value.members:
+                return tensors.in_doubt(run, tensors.attribute(run, value.tensor, name) or value)
+            if name == "shape" and value.shape != ANY:
+                return shape_value(run, value.shape)
+        if not is_tensor(value):
+            return None
+        if (found := tensors.attribute(run, value, name)) is not None:
+            return found
+        method = tensors.method_named(name)
+        return method and Bound(method, (value,))
+
+    def set_attribute(self, run: Interpreter, value: Value, name: str, new: Value) -> bool:
+        if isinstance(value, Instance) and name == "reduction" and value.cls.derives_from(losses.LOSS):
+            value.state = run.here.at(run.here.statement)
+        if isinstance(value, Instance) and value.cls.derives_from(module_containers.SEQUENTIAL):
+            module_containers.replace_layer(run, value, name, new)
+        if isinstance(value, Instance) and isinstance(new, Tensor) and not new.is_parameter:
+            run.trace.type_mixups += getattr(
+                value.attributes.get(name), "is_parameter", False
+            )  # torch refuses
+        if isinstance(value, Unknown) and name == "grad":
+            run.emit(GradientAccess(run.moment(), None, changes=True))
+        if not is_tensor(value) and not (
+            name == "requires_grad" and (tensor_behind(value) or getattr(value, "is_data", False))
+        ):
+            return False
+        tensors.set_attribute(run, tensor_behind(value) or tensor_or_any(run, value), name, new)
+        return True
+
+    def subscript(self, run: Interpreter, value: Value, index: Value) -> Value | None:
+        if isinstance(value, Unknown) and value.kind == "array":
+            return arrays.subscript(run, value, index)
+        tensor = _indexed_tensor(run, value, index)
+        if tensor is not None or not isinstance(value, Unknown) or value.kind:
+            return tensor and indexing.get_item(run, tensor, index)
+        if isinstance(index, Slice) and indexing.sliced(None, index) == 1:
+            part = attributes.part_of(run, value, ("item", "one"))
+            part.shape = (1, Rest.PLAIN)
+            if part.tensor is not None:
+                part.tensor.shape = part.shape
+            return part
+        return parallel.first_or_part(run, value, index)
+
+    def set_subscript(self, run: Interpreter, value: Value, index: Value, new: Value) -> bool:
+        if (
+            isinstance(value, Unknown)
+            and value.name == "_modules"
+            and value.owner
+            and isinstance(constant(index), str)
+        ):
+            attributes.set_attribute(run, value.owner, constant(index), new)
+        tensor = _indexed_tensor(run, value, index)
+        if tensor is not None:
+            run.each(new, lambda option: indexing.set_item(run, tensor, index, option))
+        return tensor is not None
+
+    def convert(self, run: Interpreter, how: str, value: Value) -> Value | None:
+        tensor = as_tensor(run, value) if is_tensor(value) else None
+        if tensor is None:
+            return None
+        return (
+            from_size(run, shapes.size_at(tensor.shape, 0))
+            if how == "len"
+            else tensors.read(run, tensor, how)
+        )
+
+    def elements(self, run: Interpreter, value: Value) -> Seq | None:
+        if is_tensor(value):
+            run.trace.type_mixups += 1  # it is allowed, but no fix means to do it
+            return indexing.rows(run, tensor_or_any(run, value))
+        return None
+
+    def stand_in(self, run: Interpreter, cls: Class) -> Value | None:
+        if losses.spec_of(cls) is None:
+            return None
+        return calls.instantiate(run, cls, Call([], more_kwargs=True))
+
+
+def _indexed_tensor(run: Interpreter, value: Value, index: Value) -> Tensor | None:
+    """An unknown value that takes several indices, or a tensor as one, is an array of some kind."""
+    if isinstance(value, Unknown) and not value.kind:
+        takes_several = isinstance(index, Seq) and any(isinstance(part, Slice) for part in index.values)
+        if not (isinstance(index, Tensor) or takes_several) or (
+            value.tensor is None and not value.from_caller
+        ):
+            return None
+        return as_tensor(run, value)
+    return as_tensor(run, value) if is_tensor(value) else None
+
+
+def _non_tensor_type(value: Value) -> str:
+    """The name of the type of a value that surely has no `backward`."""
+    if isinstance(value, Const):
+        return type(value.value).__name__
+    if isinstance(value, Seq | Dict):
+        return value.kind if isinstance(value, Seq) else "dict"
+    if isinstance(value, Unknown) and value.name in ("mean", "sum", "item") and tensor_behind(value.owner):
+        return "builtin_function_or_method"
+    if isinstance(value, Unknown):
+        return {"int": "int", "float": "float", "str": "str", "array": "numpy.ndarray"}.get(value.kind, "")
+    if isinstance(value, Bound) and value.kwargs is None:
+        return "builtin_function_or_method" if isinstance(value.function, Native) else "function"
+    if isinstance(value, Instance) and not value.cls.opaque and not value.is_stand_in:
+        return (
+            value.cls.name.rpartition(".")[2] if modules.is_module(value) or value.payload is not None else ""
+        )
+    return "function" if isinstance(value, Function) else ""

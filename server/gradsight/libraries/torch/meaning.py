@@ -1,0 +1,240 @@
+"""What a result means: whether it is a loss, how it was reduced, and which numbers it holds."""
+
+from __future__ import annotations
+
+from gradsight.domain import shapes
+from gradsight.domain.choices import tensor_behind
+from gradsight.domain.events import DeadTerm, OuterDifference, Reduction
+from gradsight.domain.guards import UNSURE
+from gradsight.domain.shapes import ANY_BATCH, Batch, Rest, Shape
+from gradsight.domain.tensors import Cut, Domain, Loss, Snapshot, Tensor
+from gradsight.domain.values import Call, Const, Unknown, Value, constant, is_number
+from gradsight.interp.state import Interpreter
+from gradsight.libraries.torch.operands import Match
+from gradsight.libraries.torch.shape_rules import REDUCTIONS
+
+REARRANGING = frozenset(
+    (
+        "view view_as reshape reshape_as flatten ravel squeeze unsqueeze transpose t T mT permute "
+        "contiguous clone expand expand_as repeat getitem narrow select movedim flip roll detach to "
+        "type_as"
+    ).split()
+)
+# These keep the shape, but each element of the result depends on several.
+_MIXING = frozenset({"cumsum", "cumprod", "logcumsumexp", "softmax", "log_softmax"})
+_JOINING = frozenset({"cat", "concat", "stack"})
+_SCALING = frozenset({"mul", "div", "true_divide", "multiply", "divide"})
+_ARITHMETIC = _SCALING | {"add", "sub", "neg"}
+_MAKES = {
+    "softmax": "softmax",
+    "log_softmax": "log_softmax",
+    "sigmoid": "sigmoid",
+    "expit": "sigmoid",
+    "logsigmoid": "log_sigmoid",
+    **dict.fromkeys(
+        ["linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d", "conv3d", "conv_transpose2d"], "logits"
+    ),
+}
+_CONVERTS = {
+    ("log", "softmax"): "log_softmax",
+    ("log", "sigmoid"): "log_sigmoid",
+    ("exp", "log_softmax"): "softmax",
+    ("exp", "log_sigmoid"): "sigmoid",
+}
+_CLAMPS = frozenset({"clamp", "clip", "clamp_min", "clamp_max"})
+
+
+def derive(run: Interpreter, name: str, found: Match, call: Call, result: Tensor) -> None:
+    inputs = found.tensors
+    result.domain = _domain(run, name, inputs, call)
+    if result.dtype == "bool" or name in ("argmax", "argmin"):
+        return
+    if (name in REDUCTIONS and len(inputs) == 1) or name in ("dot", "dist"):
+        _reduced(run, name, inputs[0], result)
+    elif name in REARRANGING:
+        source = inputs[0]
+        result.loss, result.scaling, result.terms = source.loss, source.scaling, (source,)
+        result.axis_added = source.axis_added or result.shape.count(1) > source.shape.count(1)
+    elif name in _JOINING:
+        if loss := _leading_loss(inputs):
+            result.loss, result.terms = loss._replace(reduction="none", chosen_at=run.here), tuple(inputs)
+    elif (found.facts.broadcasts or name in REDUCTIONS) and name not in _MIXING:
+        _combined(run, name, inputs, call, result)
+
+
+def derive_in_place(run: Interpreter, name: str, found: Match, call: Call, outcome: Tensor) -> None:
+    """`outcome` is what the out-of-place form would have given."""
+    target = found.tensors[0]
+    outcome.grad, outcome.node = target.grad, target.node
+    derive(run, name, found, call, outcome)
+    target.terms = (*target.terms, outcome)
+    target.scaling = outcome.scaling
+    # A write on some runs only leaves the tensor's meaning in doubt.
+    is_certain = run.covers(target.born)
+    if is_certain or outcome.domain == target.domain:
+        target.domain = outcome.domain
+    else:
+        target.domain = None
+    target.shape = outcome.shape if is_certain else shapes.common(target.shape, outcome.shape)
+    target.loss = outcome.loss or target.loss
+    if target.base is not None and target.base.domain != target.domain:
+        target.base.domain = None
+
+
+def _leading_loss(inputs: list[Tensor]) -> Loss | None:
+    """The loss that best explains the shape of a combination."""
+    losses = [(shapes.has_many(t.shape), t.is_torch_loss, -index) for index, t in enumerate(inputs) if t.loss]
+    return inputs[-max(losses)[2]].loss if losses else None
+
+
+def _reduced(run: Interpreter, name: str, source: Tensor, result: Tensor) -> None:
+    function = source.loss.function if source.loss else ""
+    if source.loss and shapes.is_single(source.shape):
+        result.loss, result.scaling = source.loss, source.scaling
+    elif shapes.is_single(result.shape):
+        if source.loss or result.grad or result.cut:
+            result.loss = Loss(name.removeprefix("vector_"), run.here, function)
+        result.scaling = "mean" if name == "mean" and source.scaling != "scaled" else source.scaling
+    elif function:
+        result.loss = source.loss if shapes.has_many(result.shape) else Loss(name, run.here, function)
+    elif result.grad or result.cut:
+        result.loss = Loss("none", run.here)
+    result.terms, result.is_maximum = (source,), name in ("max", "amax")
+    if name in ("mean", "sum") and run.here.file.path in run.watched:
+        run.emit(Reduction(run.moment(), name, Snapshot.of(source), Snapshot.of(result)))
+
+
+def _combined(run: Interpreter, name: str, inputs: list[Tensor], call: Call, result: Tensor) -> None:
+    loss = _leading_loss(inputs)
+    spread_out = shapes.has_many(result.shape) and not any(
+        t.loss and shapes.has_many(t.shape) for t in inputs
+    )
+    if loss and spread_out:
+        loss = Loss("none", run.here, loss.function) if loss.function else None
+    squares = name in ("pow", "square", "abs") or (name == "mul" and inputs[0] is inputs[-1])
+    if squares and inputs[0].is_difference and loss is None:
+        loss = Loss("none", run.here)
+        if result.shape == ANY_BATCH:
+            result.shape = (Batch.SIZE, Rest.PLAIN)
+    result.loss = loss
+    if name in _ARITHMETIC:
+        result.terms = tuple(inputs[:1] if "div" in name else inputs)
+    result.scaling = _scaling(name, inputs, call)
+    result.axis_added = any(tensor.axis_added for tensor in inputs)
+    if name == "sub" and len(inputs) == 2:
+        result.is_difference = any(tensor.grad & ~UNSURE for tensor in inputs)
+        if result.node and spare_axis(inputs[0].shape, inputs[1].shape):
+            run.emit(
+                OuterDifference(run.moment(), Snapshot.of(inputs[0]), Snapshot.of(inputs[1]), result.node)
+            )
+    if name in ("add", "sub") and result.node and loss and shapes.is_single(result.shape):
+        for value in call.args[:2]:
+            if cut := _dead_term(run, name, value):
+                run.emit(DeadTerm(run.moment(), cut, result))
+
+
+def _dead_term(run: Interpreter, name: str, value: Value) -> Cut | None:
+    """The cut of a term that trains nothing. A baseline that is subtracted is meant not to."""
+    term = tensor_behind(value)
+    if term is None:
+        return value.cut if isinstance(value, Unknown) and name == "add" else None
+    if term.loss is None or term.grad & run.pc or (name == "sub" and not term.is_torch_loss):
+        return None
+    return term.cut
+
+
+def spare_axis(left: Shape, right: Shape) -> int | None:
+    """For `(N, 1)` against `(N,)`, or `(N, 1, H, W)` against `(N, H, W)`: the axis too many, from the end."""
+    longer, shorter = sorted((left, right), key=len, reverse=True)
+    if shapes.rank(longer) is None and longer[-1:] == (1,) and shapes.rank(shorter) == 1:
+        longer = (None if isinstance(longer[0], Rest) else longer[0], 1)
+    if None in (shapes.rank(longer), shapes.rank(shorter)) or not shorter or len(longer) != len(shorter) + 1:
+        return None
+    if 1 in (longer[0], shorter[0]) or not (shapes.is_many(longer[0]) or shapes.is_many(shorter[0])):
+        return None
+    for axis in (1, len(longer) - 1):
+        pairs = zip((*longer[:axis], *longer[axis + 1 :]), shorter, strict=True)
+        if longer[axis] == 1 and not any(
+            isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs
+        ):
+            return axis - len(longer)
+    return None
+
+
+def _scaling(name: str, inputs: list[Tensor], call: Call) -> str:
+    known = {tensor.scaling for tensor in inputs}
+    before = "mean" if "mean" in known else "scaled" if "scaled" in known else ""
+    if name not in _SCALING or len(call.args) < 2:
+        return before
+    factor = next((value for value in call.args[:2] if is_number(value)), None)
+    if isinstance(factor, Const | Unknown) and factor.counts_elements:
+        return "scaled" if before else "mean"
+    grows = name in ("mul", "multiply") and abs(constant(factor, 0)) >= 1
+    return before if grows or not before else "scaled"
+
+
+def _domain(run: Interpreter, name: str, inputs: list[Tensor], call: Call) -> Domain | None:
+    source = inputs[0].domain
+    kinds = [tensor.domain.kind if tensor.domain else "" for tensor in inputs]
+    if name in _MAKES:
+        # Without a trained weight, a product may be a mixture or a blur of probabilities.
+        is_mixture = _MAKES[name] == "logits" and not any(_is_signed(tensor) for tensor in inputs)
+        return None if is_mixture else Domain(_MAKES[name], run.here)
+    if name in ("add", "sub") and "logits" in kinds and all(map(_is_signed, inputs)):
+        return next(tensor.domain for tensor in inputs if tensor.domain)
+    if name in _CLAMPS:
+        return _clamped(run, source, call)
+    if name == "div" and len(inputs) == 2 and inputs[1].terms == (inputs[0],) and inputs[1].is_maximum:
+        return Domain("clamped", run.here)
+    if _mixes_probabilities(name, kinds, call):
+        return next(t.domain for t in inputs if t.domain and (t.domain.kind == "softmax" or len(inputs) == 1))
+    if source is None:
+        return None
+    if name in REARRANGING or (name in _JOINING and len(set(kinds)) == 1):
+        return source
+    if (name, source.kind) in _CONVERTS:
+        return Domain(_CONVERTS[name, source.kind], run.here)
+    if source.kind == "logits" and name in ("mean", "batch_norm", "layer_norm", "dropout", "interpolate"):
+        return source
+    by_setting = (
+        name in _SCALING
+        and isinstance(call.get(1), Unknown)
+        and not inputs[-1].terms
+        and source.kind == "clamped"
+    )
+    if (len(inputs) == 1 or by_setting) and name in _ARITHMETIC and source.kind in ("logits", "clamped"):
+        return source if name != "sub" or source.kind == "logits" else None
+    is_pooling = name == "mean" or (name in ("amax", "max") and len(inputs) == 1 and source.kind == "sigmoid")
+    is_epsilon = name == "add" and any(abs(constant(v, 1)) < 1e-3 for v in call.args if is_number(v))
+    return source if is_epsilon or (is_pooling and source.kind in ("softmax", "sigmoid")) else None
+
+
+def _mixes_probabilities(name: str, kinds: list[str], call: Call) -> bool:
+    """`1 - gate`, `gate * p + (1 - gate) * q` and `(p + q) / 2` are probabilities again."""
+    numbers = [number for value in call.args[:2] if is_number(value) and (number := constant(value))]
+    if name == "sub":
+        return kinds == ["sigmoid"] and constant(call.args[0]) == 1
+    if name in ("mul", "div") and kinds == ["softmax"] and numbers:
+        return 0 < numbers[0] <= 1 if name == "mul" else numbers[0] >= 1 and not is_number(call.args[0])
+    if name == "mul":
+        return sorted(kinds) == ["sigmoid", "softmax"]
+    return name in ("add", "scatter_add") and len(kinds) > 1 and kinds[0] == kinds[-1] == "softmax"
+
+
+def _is_signed(tensor: Tensor) -> bool:
+    """Whether it is a layer's raw output or a trained weight."""
+    base = tensor.base or tensor
+    return (
+        base.is_parameter
+        or (base.is_leaf and bool(base.grad & ~UNSURE))
+        or (tensor.domain or ("",))[0] == "logits"
+    )
+
+
+def _clamped(run: Interpreter, source: Domain | None, call: Call) -> Domain | None:
+    if source is not None and source.kind not in ("logits", "clamped"):
+        return source
+    lower = constant(call.get(1, "min"))
+    # A small positive floor on something unknown is how a distribution is kept from log(0).
+    is_no_guard = isinstance(lower, int | float) and not 0 < lower < 0.01
+    return Domain("clamped", run.here) if source or is_no_guard else None

@@ -1,0 +1,305 @@
+"""`nn.Module`: what it holds, how it is called, and its modes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from gradsight.domain.choices import narrow, options
+from gradsight.domain.events import Clear
+from gradsight.domain.guards import ASSUMED, FALSE, TRUE, UNSURE, Guard
+from gradsight.domain.shapes import ANY
+from gradsight.domain.tensors import Snapshot, Tensor
+from gradsight.domain.values import (
+    NO,
+    NONE,
+    YES,
+    Bound,
+    Call,
+    Class,
+    Const,
+    Function,
+    Instance,
+    Seq,
+    Unknown,
+    Value,
+    constant,
+    is_none,
+    pack,
+)
+from gradsight.interp.builtins import containers
+from gradsight.interp.core import attributes, calls, operators
+from gradsight.interp.state import Interpreter
+from gradsight.libraries.registry import (
+    NAMES,
+    define_class,
+    does_nothing,
+    first_argument,
+    function,
+    method,
+    native,
+    put,
+)
+from gradsight.libraries.torch import creation
+
+MODULE = define_class("torch.nn.Module", None, "torch.jit.ScriptModule")
+MODULE.attributes["training"] = YES
+MOVES = ("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type", "share_memory", "to_empty")
+MAX_HELD = 4_000
+MAX_LISTED = 16
+_HANDLE = Class("torch.utils.hooks.RemovableHandle")
+
+
+def is_module(value: Value | None) -> bool:
+    """A class with `forward` and a base that is out of sight is taken to be one too."""
+    if not isinstance(value, Instance):
+        return False
+    return value.cls.derives_from(MODULE) or (value.cls.opaque and value.cls.find("forward") is not None)
+
+
+def weights_of(run: Interpreter, module: Unknown) -> Tensor:
+    """One tensor that stands for all the parameters of a module that is out of sight."""
+    if module.weights is None:
+        module.weights = creation.parameter(run, ANY)
+        module.weights.grad, module.weights.born = ASSUMED | UNSURE, TRUE
+    return module.weights
+
+
+@dataclass
+class Contents:
+    """What a module holds, each with its dotted name (None if unknown) and the runs on which it is there."""
+
+    modules: list[tuple[Guard, str | None, Value]] = field(default_factory=list)
+    parameters: list[tuple[Guard, str | None, Value]] = field(default_factory=list)
+    is_partial: bool = False
+
+    def tensors(self) -> dict[Tensor, Guard]:
+        return {value: guard for guard, _, value in self.parameters if isinstance(value, Tensor)}
+
+
+def _members(module: Instance) -> Iterator[tuple[Guard, str | None, Value]]:
+    for name, value in list(module.attributes.items()):
+        if type(value) is not Const:
+            yield TRUE, name if isinstance(name, str) else None, value
+    held = module.payload
+    if isinstance(held, Seq):
+        for index, (guard, value) in enumerate(held.items):
+            yield guard, None if held.gap else str(index), value
+    elif held is not None:
+        for key, value in held.entries.items():
+            yield TRUE, constant(held.keys[key]), value
+
+
+def contents(run: Interpreter, root: Instance, recurse: bool = True) -> Contents:
+    found = Contents()
+    held: dict[Value, tuple[Guard, str | None]] = {root: (TRUE, "")}
+
+    def visit(module: Instance, there: Guard, prefix: str | None) -> None:
+        found.is_partial |= module.cls.opaque or bool(getattr(module.payload, "gap", None))
+        may_hold_layers = (
+            module.cls.site is not None or module.state is None
+        )  # a plain layer has only settings
+        for outer, name, member in _members(module):
+            path = None if prefix is None or name is None else f"{prefix}{name}"
+            for guard, value in options(member, there & outer):
+                if (
+                    may_hold_layers
+                    and isinstance(value, Unknown)
+                    and not value.kind
+                    and not value.symbol.has_default
+                ):
+                    found.is_partial, value, path = True, weights_of(run, value), None
+                if not (is_module(value) or (isinstance(value, Tensor) and value.is_parameter)):
+                    continue
+                # The same layer may be held in one place on some runs and in another on the rest.
+                known, first_path = held.get(value, (FALSE, path))
+                if (new := guard & ~known) & run.pc and len(held) < MAX_HELD:
+                    held[value] = (known | new, first_path)
+                    if recurse and isinstance(value, Instance):
+                        visit(value, new, path and f"{path}.")
+
+    visit(root, TRUE, "")
+    run.steps += len(held) // 8
+    for value, (guard, name) in held.items():
+        (found.parameters if isinstance(value, Tensor) else found.modules).append((guard, name, value))
+    return found
+
+
+def _listing(
+    run: Interpreter, rows: list[tuple[Guard, str | None, Value]], named: bool, is_partial: bool
+) -> Seq:
+    made = containers.new_list(run)
+    for guard, name, value in rows:
+        label = run.unknown("str") if name is None else Const(name)
+        made.items.append((run.settle(guard), pack(label, value) if named else value))
+    if is_partial:
+        made.open()
+    return made
+
+
+for _prefix in ("", "named_"):
+
+    @method(MODULE, f"{_prefix}parameters")
+    def _parameters(run: Interpreter, module: Instance, call: Call, named: bool = bool(_prefix)) -> Value:
+        found = contents(run, module, constant(call.get(None, "recurse"), True))
+        return _listing(run, found.parameters, named, found.is_partial)
+
+    @method(MODULE, f"{_prefix}modules")
+    def _modules(run: Interpreter, module: Instance, call: Call, named: bool = bool(_prefix)) -> Value:
+        found = contents(run, module)
+        return _listing(run, found.modules, named, found.is_partial)
+
+    @method(MODULE, f"{_prefix}children")
+    def _children(run: Interpreter, module: Instance, call: Call, named: bool = bool(_prefix)) -> Value:
+        found = contents(run, module, recurse=False)
+        if found.is_partial:
+            return run.unknown_here()
+        return _listing(run, found.modules[1:], named, False)
+
+
+@method(MODULE, "__call__")
+def call_module(run: Interpreter, module: Instance, call: Call) -> Value:
+    for guard, hook in _hooks(module, "register_forward_pre_hook"):
+        returned = run.branch(
+            guard, partial(calls.call_value, run, hook, Call([module, pack(*call.args)])), lambda: NONE
+        )
+        if not is_none(returned):  # it replaces the arguments
+            call = call.with_args(
+                *(run.library.call_unknown(run, run.unknown(), Call([returned])) for _ in call.args)
+            )
+    result = calls.call_value(run, attributes.get_attribute(run, module, "forward"), call)
+    for guard, hook in _hooks(module, "register_forward_hook"):
+        result = run.branch(
+            guard, partial(_run_hook, run, hook, module, call, result), partial(narrow, result, run.pc)
+        )
+    if run.watched and len(call.args) > 1 and not module.returned:
+        module.returned = [
+            Snapshot.of(v) for _, v in options(result, run.pc) if isinstance(v, Tensor) and v.loss
+        ]
+    return result
+
+
+def _run_hook(run: Interpreter, hook: Value, module: Instance, call: Call, output: Value) -> Value:
+    returned = calls.call_value(run, hook, Call([module, pack(*call.args), output]))
+    return run.each(returned, lambda option: output if is_none(option) else option)
+
+
+def _hooks(module: Instance, kind: str) -> list[tuple[Guard, Value]]:
+    hooks = module.attributes.get((kind,))  # under a key that no code can name
+    return list(hooks.items) if isinstance(hooks, Seq) else []
+
+
+def _register_hook(kind: str, run: Interpreter, module: Instance, call: Call) -> Value:
+    hooks = module.attributes.setdefault((kind,), Seq("list", [], module.born))
+    if (
+        not isinstance(hooks, Seq)
+        or len(call.values) != 1
+        or not isinstance(call.values[0], Function | Bound)
+    ):
+        return run.library.call_unknown(run, run.unknown_here(), call)
+    index = len(hooks.items)
+    hooks.items.append((run.pc, call.values[0]))
+
+    def remove(run: Interpreter, _: Call) -> Value:
+        hooks.items[index] = (hooks.items[index][0] & ~run.pc, call.values[0])
+        return NONE
+
+    return Instance(_HANDLE, run.pc, attributes={"remove": native("remove", remove)})
+
+
+for _kind in ("register_forward_hook", "register_forward_pre_hook"):
+    method(MODULE, _kind)(partial(_register_hook, _kind))
+method(MODULE, *MOVES)(lambda run, module, call: module)
+does_nothing(MODULE, "__init__", "load_state_dict", "reset_parameters", "flatten_parameters")
+method(MODULE, "buffers", "named_buffers")(lambda run, module, call: run.unknown_here())
+
+
+@method(MODULE, "state_dict")
+def _state_dict(run: Interpreter, module: Instance, call: Call) -> Value:
+    """Its tensors share the parameters' memory, and are detached."""
+    made = containers.new_dict(run, {})
+    made.is_open = True  # buffers are left out
+    for _, name, tensor in contents(run, module).parameters[:MAX_LISTED] if not call.values else ():
+        if name is not None and isinstance(tensor, Tensor):
+            containers.set_key(run, made, Const(name), creation.detach(run, tensor, "state_dict"))
+    return made
+
+
+@method(MODULE, "train")
+def _train(run: Interpreter, module: Instance, call: Call) -> Value:
+    mode = call.get(0, "mode") or YES
+    run.entry.infers |= mode is not YES
+    before = run.pc
+    for guard, _, part in contents(run, module).modules:
+        run.pc = before & guard
+        if isinstance(part, Instance) and run.pc:
+            run.store(part.attributes, "training", mode, part.born, unbound=YES)
+    run.pc = before
+    return module
+
+
+method(MODULE, "eval")(lambda run, module, call: calls.call_method(run, module, "train", NO))
+
+
+@method(MODULE, "requires_grad_")
+def _requires_grad(run: Interpreter, module: Instance, call: Call) -> Value:
+    wanted = operators.truth(run, call.get(0, "requires_grad") or YES)
+    for tensor in contents(run, module).tensors():
+        creation.set_requires_grad(run, tensor, wanted)
+    return module
+
+
+def clear_gradients(run: Interpreter, owner: Value, parameters: dict[Tensor, Guard] | None) -> Value:
+    for tensor, guard in (parameters or {}).items():
+        tensor.has_gradient &= ~(guard & run.pc)
+    run.emit(Clear(run.moment(), owner, parameters))
+    return NONE
+
+
+@method(MODULE, "zero_grad")
+def _zero_grad(run: Interpreter, module: Instance, call: Call) -> Value:
+    found = contents(run, module)
+    clear_gradients(run, module, found.tensors())
+    return clear_gradients(run, module, None) if found.is_partial else NONE
+
+
+@method(MODULE, "apply")
+def _apply(run: Interpreter, module: Instance, call: Call) -> Value:
+    for guard, _, part in contents(run, module).modules:
+        if call.args:
+            run.branch(guard, partial(calls.call_value, run, call.args[0], Call([part])), lambda: NONE)
+    return module
+
+
+@method(MODULE, "register_buffer", "register_parameter", "add_module", "register_module")
+def register(run: Interpreter, module: Instance, call: Call) -> Value:
+    name, value = call.get(0, "name") or NONE, call.get(1, "tensor", "param", "module") or NONE
+    if isinstance(value, Tensor):
+        value.device = "model"
+    put(run, module, constant(name) or str(len(module.attributes)), value)
+    return NONE
+
+
+_RETURN_THEIR_ARGUMENT = (
+    "torch.jit.script torch.jit.trace torch.jit.ignore torch.jit.unused torch.jit.export "
+    "torch.jit.script_method "
+    "torch.nn.utils.weight_norm torch.nn.utils.spectral_norm torch.nn.utils.parametrizations.weight_norm "
+    "torch.nn.utils.parametrizations.spectral_norm"
+)
+function(*_RETURN_THEIR_ARGUMENT.split(), spreads=False)(first_argument)
+function("torch.jit.is_scripting", "torch.jit.is_tracing", "torch.onnx.is_in_onnx_export")(
+    lambda run, call: NO
+)
+
+
+@function("torch.compile", spreads=False)
+def _compile(run: Interpreter, call: Call) -> Value:
+    return call.get(0, "model") or NAMES["torch.compile"]
+
+
+@function("torch.utils.checkpoint.checkpoint", arity=1, spreads=False)
+def _checkpoint(run: Interpreter, call: Call) -> Value:
+    own = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug")
+    kwargs = {name: value for name, value in call.kwargs.items() if name not in own}
+    return calls.call_value(run, call.args[0], Call(call.args[1:], kwargs, call.more_args, call.more_kwargs))

@@ -1,0 +1,306 @@
+"""Applying an operation of the table: its result, its graph node, and what it writes."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from gradsight.domain import shapes
+from gradsight.domain.events import Clear, ForbiddenWrite, GradientAccess, Step, Write
+from gradsight.domain.guards import ASSUMED, FALSE, KNOWN, TRUE, UNSURE, Guard
+from gradsight.domain.shapes import ANY, Shape
+from gradsight.domain.tape import any_of, edges_to, refresh, save
+from gradsight.domain.tensors import Cut, Edge, Node, Tensor
+from gradsight.domain.values import Call, External, Unknown, Value, constant, is_none
+from gradsight.interp.builtins import containers
+from gradsight.interp.core import calls
+from gradsight.interp.state import Interpreter, Replaced
+from gradsight.libraries.records import named_tuple_class
+from gradsight.libraries.torch import meaning
+from gradsight.libraries.torch.operands import Match, as_tensor, match
+from gradsight.libraries.torch.shape_rules import RULES
+from gradsight.syntax.files import Site
+
+_VALUES_AND_INDICES = named_tuple_class("torch.return_types", ("values", "indices"))
+# These work on a copy of an input that is cast by autocast, or that is not contiguous.
+_MATRIX_PRODUCTS = frozenset(
+    (
+        "linear matmul mm bmm addmm baddbmm einsum prelu scaled_dot_product_attention group_norm LSTM "
+        "GRU RNN LSTMCell GRUCell RNNCell MultiheadAttention TransformerEncoderLayer "
+        "TransformerDecoderLayer"
+    ).split()
+)
+_COPY_IF_NEEDED = frozenset({"reshape", "reshape_as", "flatten", "ravel", "contiguous"})
+_KEEP_LAYOUT = _COPY_IF_NEEDED | {"view", "view_as", "squeeze", "unsqueeze", "unflatten"}
+_KEEP_SCALARS = frozenset({"transpose", "swapaxes", "swapdims", "topk", "index_select", "movedim"})
+_RESHAPING = frozenset({"squeeze", "unsqueeze", "transpose", "t"})
+_FRESH_LAYOUT = frozenset({"linear", "matmul", "mm", "bmm", "cat", "stack", "softmax", "log_softmax"})
+
+
+def apply(
+    run: Interpreter, name: str, call: Call, switch: Site | None = None, shape: Shape | None = None
+) -> Value:
+    """Run the operation `name`, as spelled in the table. No argument may be a Choice."""
+    if not is_none(out := call.kwargs.get("out")):
+        result = apply(run, name, Call(call.args, {k: v for k, v in call.kwargs.items() if k != "out"}))
+        target = as_tensor(run, out)
+        if target is not None:
+            write(run, target, "out=")
+        return out if target and out else result
+    found = match(run, name, call)
+    if found is None or not found.slots:
+        return run.library.call_unknown(run, External(f"torch.{name}"), call)
+    short = name.rpartition(".")[2]
+    if short.endswith("_"):
+        return _in_place(run, short, found, call, switch)
+    first = found.tensors[0]
+    if (short == "contiguous" and first.contiguous) or (short == "flatten" and shapes.rank(first.shape) == 1):
+        return call.args[0] if call.args else first  # the tensor itself, not a view
+    results = make_results(run, short, found, call, [shape] if shape is not None else None)
+    if run.replaced:
+        note_replacement(run, short, found.tensors[0])
+    if len(results) == 2 and found.facts.outputs[1] == "int":
+        return calls.instantiate(run, _VALUES_AND_INDICES, Call(list(results)))
+    return results[0] if len(results) == 1 else containers.new_list(run, list(results), "tuple")
+
+
+def note_replacement(run: Interpreter, operation: str, operand: Tensor) -> None:
+    if Replaced(run.here.file.path, run.here.span.start, operation) in run.replaced:
+        operand.storage.superseded |= run.pc
+        operand.storage.superseded_piece = operand.piece
+
+
+def _result_shape(name: str, found: Match, call: Call) -> Shape:
+    inputs = [tensor.shape for tensor in found.tensors]
+    if not inputs[0] and name in _KEEP_SCALARS:
+        return shapes.SCALAR
+    if name in RULES:
+        return shapes.tidy(RULES[name](inputs, call))
+    return reduce(shapes.broadcast, inputs) if found.facts.broadcasts else ANY
+
+
+def make_results(
+    run: Interpreter, name: str, found: Match, call: Call, result_shapes: list[Shape] | None = None
+) -> list[Tensor]:
+    facts, inputs = found.facts, found.tensors
+    first = inputs[0]
+    result_shapes = result_shapes or [_result_shape(name, found, call)] * len(facts.outputs)
+    node = _node(run, name, found, call, run.modes.grad)
+    grad = run.settle(any_of(guard for guard, _ in node.edges)) if node else FALSE
+    is_view = facts.view == "must" or (
+        name in _COPY_IF_NEEDED and (first.contiguous or shapes.is_single(first.shape))
+    )
+    results = []
+    for index, shape in enumerate(result_shapes):
+        result = Tensor(shape, run.here, device=first.device, born=run.pc)
+        result.dtype = _dtype(run, name, facts.outputs[min(index, len(facts.outputs) - 1)], inputs, call)
+        if node and grad and result.dtype not in ("int", "bool"):
+            result.grad, result.node = grad, node
+        else:
+            result.cut = cut_of(run, name, inputs, call.args)
+        if is_view and index == 0:
+            make_view(run, result, first)
+            result.contiguous = first.contiguous and name in _KEEP_LAYOUT
+        else:
+            result.contiguous = name in _FRESH_LAYOUT or name in _COPY_IF_NEEDED or _all_contiguous(inputs)
+        results.append(result)
+    if node:
+        _save_results(run, node, name, found, results, run.modes.grad)
+    meaning.derive(run, name, found, call, results[0])
+    return results
+
+
+def _all_contiguous(inputs: list[Tensor]) -> bool:
+    return all(tensor.contiguous for tensor in inputs)
+
+
+def make_view(run: Interpreter, view: Tensor, source: Tensor) -> None:
+    view.storage, view.seen_version, view.split_by = (
+        source.storage,
+        len(source.storage.writes),
+        source.split_by,
+    )
+    view.piece = source.piece
+    if run.settle(run.modes.grad) is not FALSE:
+        view.base = source.base or source
+    elif source.grad & run.pc & ~UNSURE:
+        # It still requires grad, though none flows back through it.
+        view.base, view.split_by = source.base or source, "no_grad"
+        view.grad, view.node = source.grad & (ASSUMED | UNSURE), Node(run.here, [])
+
+
+def _dtype(run: Interpreter, name: str, kind: str, inputs: list[Tensor], call: Call) -> str:
+    if kind in ("int", "bool"):
+        return kind
+    types = {tensor.dtype for tensor in inputs}
+    if "dtype" in call.kwargs or run.modes.autocast & run.pc or "" in types or "other float" in types:
+        return ""
+    if kind == "float" or "float" in types or any(isinstance(constant(value), float) for value in call.args):
+        return "float"
+    if any(isinstance(value, Unknown) for value in call.args) or name in ("div", "where"):
+        return ""
+    return "int" if "int" in types or name not in meaning.REARRANGING else "bool"
+
+
+def derived(run: Interpreter, shape: Shape, inputs: list[Tensor], name: str, holds: Guard = FALSE) -> Tensor:
+    """A new tensor that depends on `inputs`, for what has no row in the table."""
+    for tensor in inputs:
+        _check_base_unchanged(run, tensor)
+    edges = [edge for tensor in inputs for edge in edges_to(tensor, run.modes.grad)]
+    result = Tensor(shape, run.here, run.settle(any_of(guard for guard, _ in edges)), born=run.pc)
+    if result.grad:
+        result.node = Node(run.here, edges, holds=result.grad & holds)
+    else:
+        result.cut = cut_of(run, name, inputs)
+    return result
+
+
+def cut_of(run: Interpreter, name: str, inputs: list[Tensor], args: list[Value] | None = None) -> Cut | None:
+    """Why a result has no gradient, if any of its inputs ever had one."""
+    for tensor in inputs:
+        if tensor.grad & run.pc & ~UNSURE:
+            if run.settle(run.modes.grad) is FALSE:
+                return Cut("no_grad", run.modes.grad_switched_at or run.here)
+            return Cut(name, run.here, shapes.is_single(tensor.shape))
+    sources: list[Tensor | Unknown] = [*inputs, *(v for v in args or () if isinstance(v, Unknown))]
+    return next((source.cut for source in sources if source.cut), None)
+
+
+def _check_base_unchanged(run: Interpreter, view: Tensor) -> None:
+    """A view that torch cannot give a new history must not enter the graph once its base was written."""
+    if view.split_by and view.base is not None:
+        for write in view.storage.writes[view.seen_version :][:1]:
+            fault = write.at.guard & run.pc & run.modes.grad & view.base.grad
+            # A buffer that is filled with what is only assumed to require grad nearly always holds data.
+            if fault & KNOWN or fault & view.grad:
+                at = write.at._replace(context=write.at.context & run.pc)
+                run.emit(ForbiddenWrite(at, fault, write, view, None, run.here))
+
+
+def _requires_grad(found: Match, slot: str) -> Guard:
+    total = FALSE
+    for tensor, there in found.slots.get(slot, ()):
+        total |= there & tensor.grad
+    return total
+
+
+def _node(run: Interpreter, name: str, found: Match, call: Call, mode: Guard) -> Node | None:
+    edges: list[Edge] = []
+    for flow in found.facts.flows:
+        for tensor, there in found.slots.get(flow.slot, ()):
+            _check_base_unchanged(run, tensor)
+            edges += edges_to(tensor, mode & there)
+    for tensor in found.strays:
+        edges += edges_to(tensor, mode & UNSURE)
+    if not edges:
+        return None
+    node = Node(run.here, edges)
+    saves_inputs = FALSE if _saves_copies(name, found, call) else run.saving
+    if name in _MATRIX_PRODUCTS or name.startswith("conv"):
+        saves_inputs &= ~run.modes.autocast
+    needed: dict[str, Guard] = {}
+    for flow in found.facts.flows:
+        guard = mode & _requires_grad(found, flow.slot)
+        if flow.frees:
+            node.holds |= guard
+        for slot in flow.needs:
+            needed[slot] = needed.get(slot, FALSE) | guard
+    for slot, guard in needed.items():
+        for tensor, there in found.slots.get(slot, ()):
+            if tensor.contiguous or name not in _MATRIX_PRODUCTS or _is_matrix(tensor):
+                save(node, tensor, guard & there & saves_inputs, name)
+    return node
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    """A matrix is never copied. An input from out of sight is taken to be laid out plainly."""
+    return tensor.base is None or shapes.rank(tensor.shape) in (1, 2)
+
+
+def _saves_copies(name: str, found: Match, call: Call) -> bool:
+    """The calls that the table's samples leave out, because torch takes another path for them."""
+    if not is_none(call.get(None, "rounding_mode", "dtype")):
+        return True
+    if name.startswith("conv"):
+        return bool(constant(call.get(4, "padding")) == "same")
+    if name == "matmul" and len(found.tensors) == 2:
+        left, right = (tensor.shape for tensor in found.tensors)
+        return len(right) > 2 and left[:-2] != right[:-2]
+    if name in ("norm", "vector_norm"):
+        return constant(call.get(1, "p", "ord"), 2) in (0, "nuc")
+    return name == "pow" and constant(call.get(1, "exponent"), 1) == 0
+
+
+def _save_results(
+    run: Interpreter, node: Node, name: str, found: Match, results: list[Tensor], mode: Guard
+) -> None:
+    for index, result in enumerate(results):
+        slot, needed = f"out{index}", FALSE
+        for flow in found.facts.flows:
+            if slot in flow.needs:
+                needed |= mode & _requires_grad(found, flow.slot)
+        if needed:
+            save(node, result, needed & run.saving, name, is_result=True)
+
+
+def _in_place(run: Interpreter, name: str, found: Match, call: Call, switch: Site | None) -> Value:
+    target = found.tensors[0]
+    pure = name.removesuffix("_")
+    outcome = Tensor(RULES[pure]([target.shape], call) if pure in _RESHAPING else target.shape, run.here)
+    mode = run.modes.grad & run.pc
+    node = _node(run, name, found, call, mode)
+    changes_type = target.dtype != "other float" and any(t.dtype == "other float" for t in found.tensors)
+    if write(run, target, name, node, switch, changes_type) and node:
+        _save_results(run, node, name, found, [target], mode)
+    if target.storage.gradient_of is None:
+        meaning.derive_in_place(run, pure, found, call, outcome)
+    return call.args[0] if call.args else target
+
+
+def _note_descent(run: Interpreter, leaf: Tensor) -> None:
+    """A statement that reads a leaf's gradient and writes to the leaf is a hand-written optimizer step."""
+    last = run.entry.events[-1] if leaf.has_gradient and run.entry.events else None
+    if (
+        isinstance(last, GradientAccess)
+        and last.leaf is leaf
+        and last.at.site.statement is run.here.statement
+    ):
+        run.emit(Step(last.at, leaf, {leaf: run.pc}))
+
+
+def write(
+    run: Interpreter,
+    target: Tensor,
+    operation: str,
+    node: Node | None = None,
+    switch: Site | None = None,
+    changes_type: bool = False,
+) -> bool:
+    """Change `target`'s memory, with `node` as its new history. False if torch refuses to."""
+    event = Write(run.moment(), operation, switch, changes_type)
+    if (leaf := target.storage.gradient_of) is not None:
+        if operation in ("zero_", "fill_"):
+            run.emit(Clear(event.at, leaf, {leaf: run.pc}))
+        else:
+            run.emit(GradientAccess(event.at, leaf, changes=True))
+    base = target.base or target
+    tracked = any_of(guard for guard, _ in node.edges) if node else run.modes.grad & run.pc & target.grad
+    culprit = base if base.is_leaf and base.grad & run.pc else None
+    refused = run.pc & run.modes.grad & base.grad if culprit else tracked if target.split_by else FALSE
+    if not culprit and not target.grad & run.pc and not refused & KNOWN:
+        refused = FALSE  # rows of a buffer are filled with what is nearly always data
+    if refused:
+        run.emit(ForbiddenWrite(event.at, refused, event, target, culprit))
+        if run.pc.implies(refused):
+            return False
+        event.at = event.at._replace(guard=run.pc & ~refused)
+    _note_descent(run, target.storage.data_of or base)
+    run.emit(event)
+    if node is not None and culprit is None:
+        # On the runs that skip this write, and through the rest of a base, gradient flows as before.
+        node.edges += edges_to(base, TRUE)
+        base.node = node
+        base.grad |= tracked
+        base.cut = None if base.grad else base.cut
+    target.storage.writes.append(event)
+    refresh(target)
+    return True

@@ -1,0 +1,132 @@
+"""Optimizers, schedulers and the gradient scaler."""
+
+from __future__ import annotations
+
+from gradsight.domain.choices import options, tensor_behind
+from gradsight.domain.events import OptimizerMade, Step, Write
+from gradsight.domain.guards import FALSE, TRUE, UNSURE, Guard
+from gradsight.domain.shapes import SCALAR
+from gradsight.domain.tensors import Tensor
+from gradsight.domain.values import NO, NONE, Call, Dict, Instance, Seq, Value, is_none
+from gradsight.interp.builtins import containers
+from gradsight.interp.builtins.builtin_functions import TYPES
+from gradsight.interp.core import calls, iteration, operators
+from gradsight.interp.state import Interpreter
+from gradsight.libraries.registry import define_class, does_nothing, field, function, method, put
+from gradsight.libraries.torch import creation
+from gradsight.libraries.torch.modules import clear_gradients
+from gradsight.libraries.torch.operands import as_tensor
+
+OPTIMIZER = define_class("torch.optim.Optimizer")
+SCHEDULER = define_class("torch.optim.lr_scheduler.LRScheduler")
+SCALER = define_class("torch.GradScaler")
+for _name in (
+    "SGD Adam AdamW Adamax Adagrad Adadelta Adafactor ASGD LBFGS Muon NAdam RAdam RMSprop Rprop SparseAdam"
+).split():
+    define_class(f"torch.optim.{_name}", OPTIMIZER)
+
+
+def is_optimizer(value: Value | None) -> bool:
+    return isinstance(value, Instance) and value.cls.derives_from(OPTIMIZER)
+
+
+@method(OPTIMIZER, "__init__")
+def _init(run: Interpreter, optimizer: Instance, call: Call) -> Value:
+    groups = containers.new_list(run)
+    given = iteration.elements(run, call.get(0, "params") or run.unknown())
+    if any(isinstance(option, Dict) for item in given.values for _, option in options(item)):
+        containers.extend(run, groups, given)
+    else:
+        containers.append(
+            run, groups, containers.new_dict(run, {"params": containers.copy_of(run, given, "list")})
+        )
+    for group in groups.values:
+        if isinstance(group, Dict):
+            group.is_open = True  # the hyperparameters
+    put(run, optimizer, "param_groups", groups)
+    # A fused step writes the parameters without raising their version.
+    optimizer.state = UNSURE if call.more_kwargs else ~operators.truth(run, call.get(None, "fused") or NO)
+    run.emit(OptimizerMade(run.moment(), optimizer, parameters_of(run, optimizer) or {}))
+    return NONE
+
+
+@method(OPTIMIZER, "add_param_group")
+def _add_group(run: Interpreter, optimizer: Instance, call: Call) -> Value:
+    return calls.call_method(run, field(run, optimizer, "param_groups"), "append", *call.args)
+
+
+def parameters_of(run: Interpreter, optimizer: Instance) -> dict[Tensor, Guard] | None:
+    """The parameters in sight, or None if there is none."""
+    found: dict[Tensor, Guard] = {}
+
+    def collect(value: Value, there: Guard, depth: int) -> None:
+        for guard, option in options(value, there):
+            if tensor := tensor_behind(option):
+                found[tensor] = found[tensor] | guard if tensor in found else guard
+            elif isinstance(option, Seq) and depth < 3:
+                for inner, item in option.items:
+                    collect(item, guard & inner, depth + 1)
+            elif isinstance(option, Dict) and depth < 3:
+                collect(option.entries.get(("const", "params"), NONE), guard, depth + 1)
+
+    collect(field(run, optimizer, "param_groups"), TRUE, 0)
+    return found or None
+
+
+@method(OPTIMIZER, "zero_grad")
+def _zero_grad(run: Interpreter, optimizer: Instance, call: Call) -> Value:
+    return clear_gradients(run, optimizer, parameters_of(run, optimizer))
+
+
+def step(run: Interpreter, optimizer: Value, call: Call) -> Value:
+    closure = call.get(0, "closure")
+    loss: Value = NONE
+    if closure is not None and not is_none(closure):
+        mode, run.modes.grad = run.modes.grad, TRUE
+        loss = calls.call_value(run, closure, Call([]))
+        run.modes.grad = mode
+        if isinstance(optimizer, Instance) and optimizer.cls.name.endswith("LBFGS"):
+            calls.call_value(run, TYPES["float"], Call([loss]))
+    parameters = parameters_of(run, optimizer) if isinstance(optimizer, Instance) else None
+    run.emit(Step(run.moment(), optimizer, parameters, not is_none(closure)))
+    counted = getattr(optimizer, "state", None) or FALSE
+    writes: dict[Guard, Write] = {}
+    for tensor, there in (parameters or {}).items():
+        # A parameter without a gradient is left alone.
+        if guard := there & tensor.has_gradient & counted & run.pc:
+            if guard not in writes:
+                writes[guard] = Write(run.moment(guard), "step")
+            tensor.storage.writes.append(writes[guard])
+    return loss
+
+
+method(OPTIMIZER, "step")(step)
+does_nothing(OPTIMIZER, "load_state_dict")
+method(OPTIMIZER, "state_dict")(lambda run, optimizer, call: run.unknown_here())
+
+
+@method(SCHEDULER, "__init__")
+def _init_scheduler(run: Interpreter, scheduler: Instance, call: Call) -> Value:
+    put(run, scheduler, "optimizer", call.get(0, "optimizer") or NONE)
+    return NONE
+
+
+does_nothing(SCHEDULER, "step", "load_state_dict")
+method(SCHEDULER, "state_dict", "get_last_lr", "get_lr")(lambda run, scheduler, call: run.unknown_here())
+does_nothing(SCALER, "__init__", "update", "unscale_", "load_state_dict")
+
+
+def scale(run: Interpreter, loss: Value) -> Value:
+    tensor = as_tensor(run, loss)
+    return loss if tensor is None else creation.copy(run, tensor, tensor.dtype)
+
+
+method(SCALER, "scale", spreads=True)(lambda run, scaler, call: scale(run, call.get(0, "outputs") or NONE))
+method(SCALER, "step")(
+    lambda run, scaler, call: calls.call_method(run, call.get(0, "optimizer") or NONE, "step")
+)
+
+
+@function(*(f"torch.nn.utils.{name}" for name in ("clip_grad_norm_", "clip_grad_norm", "clip_grad_value_")))
+def _clip(run: Interpreter, call: Call) -> Value:
+    return Tensor(SCALAR, run.here, dtype="float")

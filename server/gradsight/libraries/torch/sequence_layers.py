@@ -1,0 +1,99 @@
+"""Recurrent and attention layers. One tensor stands for all the weights of each."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from gradsight.domain import shapes
+from gradsight.domain.choices import options
+from gradsight.domain.shapes import ANY, Dim, Shape
+from gradsight.domain.tensors import Tensor
+from gradsight.domain.values import Call, Instance, Seq, Value, constant, is_none, pack
+from gradsight.interp.state import Interpreter
+from gradsight.libraries.registry import field
+from gradsight.libraries.torch import creation
+from gradsight.libraries.torch.facts import forms
+from gradsight.libraries.torch.layers import layer, size
+from gradsight.libraries.torch.modules import MODULE
+from gradsight.libraries.torch.operands import Match, Operand, is_tensor, tensor_or_any
+from gradsight.libraries.torch.operations import derived, make_results
+
+_WEIGHTS = "all_weights"
+
+
+def _setup(run: Interpreter, module: Instance) -> None:
+    module.attributes[_WEIGHTS] = creation.parameter(run, ANY)
+
+
+def _run(
+    run: Interpreter, name: str, module: Instance, inputs: list[Value], outputs: list[Shape]
+) -> list[Tensor]:
+    first = tensor_or_any(run, inputs[0])
+    others = [
+        tensor_or_any(run, item)
+        for value in inputs[1:]
+        for item in (value.values if isinstance(value, Seq) else [value])
+        if not all(is_none(option) or isinstance(constant(option), bool) for _, option in options(item))
+    ]
+    # The table has no slot for a state or a memory, so they pass their gradient without being saved.
+    operands = [Operand(first), *(Operand(derived(run, ANY, [other], name)) for other in others)]
+    weights = Operand(tensor_or_any(run, field(run, module, _WEIGHTS)))
+    tensors = [operand.tensor for operand in (*operands, weights)]
+    found = Match(forms(f"nn.{name}")[0], {"0": operands, "1": [weights]}, [], tensors)
+    results = make_results(run, name, found, Call([]), outputs)
+    for result in results:
+        result.contiguous, result.device = False, "model"
+    return results
+
+
+def _recurrent(name: str, run: Interpreter, module: Instance, inputs: list[Value]) -> Value:
+    hidden = size(module, "hidden_size")
+    directions: Dim = {True: 2, False: 1}.get(constant(field(run, module, "bidirectional")))
+    is_packed = not is_tensor(inputs[0])  # or unknown
+    shape = ANY if is_packed else shapes.with_rank(tensor_or_any(run, inputs[0]).shape, 3)
+    batch_axis = {True: 0, False: 1}.get(constant(field(run, module, "batch_first")))
+    batch: Shape = (
+        (shape[batch_axis],)
+        if len(shape) == 3 and batch_axis is not None
+        else ()
+        if len(shape) == 2
+        else (None,)
+    )
+    state = (shapes.product([size(module, "num_layers"), directions]), *batch, hidden)
+    output = shapes.with_last(shape, shapes.product([hidden, directions]))
+    if size(module, "proj_size") not in (0, None):
+        output = state = ANY
+    results = _run(run, name, module, inputs, [output, *[state] * (2 if name == "LSTM" else 1)])
+    return pack(results[0], pack(*results[1:]) if name == "LSTM" else results[1])
+
+
+def _cell(name: str, run: Interpreter, module: Instance, inputs: list[Value]) -> Value:
+    state = (
+        inputs[1].values[0]
+        if len(inputs) > 1 and isinstance(inputs[1], Seq) and inputs[1].items
+        else inputs[-1]
+    )
+    like = state if isinstance(state, Tensor) and shapes.rank(state.shape) else inputs[0]
+    shape = shapes.with_last(tensor_or_any(run, like).shape, size(module, "hidden_size"))
+    results = _run(run, name, module, inputs, [shape] * (2 if name == "LSTMCell" else 1))
+    return pack(*results) if name == "LSTMCell" else results[0]
+
+
+def _attention(run: Interpreter, module: Instance, inputs: list[Value]) -> Value:
+    return pack(*_run(run, "MultiheadAttention", module, inputs, [tensor_or_any(run, inputs[0]).shape, ANY]))
+
+
+def _transformer(name: str, run: Interpreter, module: Instance, inputs: list[Value]) -> Value:
+    return _run(run, name, module, inputs, [tensor_or_any(run, inputs[0]).shape])[0]
+
+
+_RECURRENT = "input_size hidden_size num_layers bias batch_first dropout bidirectional proj_size"
+_UNSET = {"num_layers": 1, "batch_first": False, "bidirectional": False, "proj_size": 0}
+for _name in ("LSTM", "GRU", "RNN"):
+    _signature = _RECURRENT.replace("bias", "nonlinearity bias") if _name == "RNN" else _RECURRENT
+    layer(_name, _signature, partial(_recurrent, _name), _setup, MODULE, **_UNSET)
+    layer(f"{_name}Cell", "input_size hidden_size", partial(_cell, f"{_name}Cell"), _setup)
+layer("MultiheadAttention", "embed_dim num_heads", _attention, _setup)
+for _name in ("TransformerEncoder", "TransformerDecoder"):
+    for _suffix in ("", "Layer"):
+        layer(_name + _suffix, "", partial(_transformer, f"{_name}Layer"), _setup)

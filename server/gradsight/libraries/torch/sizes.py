@@ -1,0 +1,81 @@
+"""Between Python values and sizes."""
+
+from __future__ import annotations
+
+import math
+
+from gradsight.domain import shapes
+from gradsight.domain.guards import TRUE
+from gradsight.domain.shapes import ANY, Batch, Dim, Rest, Shape
+from gradsight.domain.symbols import Symbol
+from gradsight.domain.values import Const, Seq, Unknown, Value, integer, is_integer, sequence
+from gradsight.interp.state import Interpreter
+
+
+def to_size(value: Value | None) -> Dim:
+    if isinstance(value, Unknown):
+        return None if value.offset else value.symbol
+    return integer(value)
+
+
+def from_size(run: Interpreter, dim: Dim) -> Value:
+    if isinstance(dim, int):
+        return Const(dim)
+    if isinstance(dim, Symbol):
+        return Unknown(dim, "int")
+    size = run.unknown("int")
+    if dim is Batch.SIZE:
+        size.symbol.many, size.symbol.name = True, "N"
+    return size
+
+
+def shape_argument(values: list[Value], more: bool = False) -> Shape:
+    """The shape that `zeros(2, 3)` or `zeros((2, 3))` asks for."""
+    if len(values) == 1 and isinstance(seq := values[0], Seq):
+        dims = [to_size(value) for value in seq.values]
+        if any(guard is not TRUE for guard, _ in seq.items):
+            return ANY
+        return (*dims[: seq.gap[0]], Rest.PLAIN, *dims[seq.gap[1] :]) if seq.gap else tuple(dims)
+    if more or (len(values) == 1 and not is_integer(values[0])):
+        return ANY  # a lone unknown may be a whole shape
+    return tuple(to_size(value) for value in values)
+
+
+def shape_value(run: Interpreter, shape: Shape) -> Seq:
+    """`tensor.shape`."""
+    if shape[:1] == (Rest.BATCHED,):
+        shape = (Batch.SIZE, Rest.PLAIN, *shape[1:])
+    made = sequence("tuple", [from_size(run, dim) for dim in shape if not isinstance(dim, Rest)])
+    rest = shapes.rest_index(shape)
+    made.gap = None if rest is None else (rest, rest)
+    return made
+
+
+def axes_argument(value: Value | None) -> list[int] | None:
+    if isinstance(value, Seq) and value.gap is None:
+        axes = [axis for item in value.values if (axis := integer(item)) is not None]
+        return axes if len(axes) == len(value.items) else None
+    axis = integer(value)
+    return None if axis is None else [axis]
+
+
+def reshaped(old: Shape, wanted: Shape) -> Shape:
+    """`wanted` with its -1 worked out."""
+    if -1 not in wanted:
+        return wanted
+    left, divisor, unmatched = list(old), 1, False
+    for dim in wanted:
+        if isinstance(dim, int):
+            divisor *= abs(dim)
+        elif dim is not None and dim in left:
+            left.remove(dim)
+        else:
+            unmatched = True
+    known = math.prod(dim for dim in left if isinstance(dim, int))
+    others = [dim for dim in left if not isinstance(dim, int)]
+    size: Dim = None
+    if not unmatched and divisor and known % divisor == 0:
+        size = shapes.product([known // divisor, *others])
+    elif not unmatched and wanted[0] == -1 and old and not isinstance(old[0], int) and shapes.is_many(old[0]):
+        size = Batch.SIZE
+    return tuple(size if dim == -1 else dim for dim in wanted)

@@ -1,0 +1,302 @@
+"""Calls that cannot be followed: what they forget, and the roles that their use gives away."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+
+from gradsight.domain import shapes
+from gradsight.domain.choices import options, tensor_behind
+from gradsight.domain.events import Escape
+from gradsight.domain.guards import ASSUMED, TRUE, UNSURE, Guard
+from gradsight.domain.shapes import ANY, ANY_BATCH, Rest, Shape
+from gradsight.domain.tape import any_of, edges_to, save
+from gradsight.domain.tensors import Cut, Node, Tensor
+from gradsight.domain.values import (
+    NONE,
+    YES,
+    Bound,
+    Call,
+    Const,
+    Dict,
+    External,
+    Function,
+    Instance,
+    Seq,
+    Unknown,
+    Value,
+    key_of,
+    pack,
+)
+from gradsight.interp.builtins import containers
+from gradsight.interp.core import calls, operators
+from gradsight.interp.state import Interpreter
+from gradsight.libraries import arrays
+from gradsight.libraries.torch import backward, creation, modules, optimizers, tensors
+from gradsight.libraries.torch.operands import as_tensor, assume_prediction, may_be_tensor
+
+MAX_GATHERED = 200
+# These look at what they are given, and neither train with it nor keep it for training.
+_READ_ONLY_PACKAGES = frozenset(
+    (
+        "builtins torch numpy matplotlib wandb mlflow tensorboardX sklearn scipy pandas cv2 PIL tqdm loguru"
+    ).split()
+)
+_LOGGING_METHODS = frozenset(
+    (
+        "info debug warning error log log_dict write format add_scalar add_scalars add_image "
+        "add_histogram set_description set_postfix print"
+    ).split()
+)
+_TENSOR_ONLY = frozenset(
+    (
+        "clone unsqueeze view view_as permute detach contiguous clamp softmax log_softmax sigmoid tanh relu "
+        "masked_fill expand expand_as long numel dim chunk unbind new_zeros new_ones new_full "
+        "new_empty type_as narrow"
+    ).split()
+)
+# numpy's arrays have these too, and other objects rarely do.
+_ARRAY_LIKE = frozenset(
+    ("mean sum pow abs sqrt exp square reshape squeeze flatten transpose item argmax norm log numpy").split()
+)
+_PARAMETER_LISTS = ("parameters", "named_parameters")
+
+
+@dataclass
+class Reachable:
+    """What a call can get at through its arguments."""
+
+    tensors: list[tuple[Guard, Tensor]] = field(default_factory=list)
+    objects: list[Instance] = field(default_factory=list)
+    mutable: list[Seq | Dict] = field(default_factory=list)
+    seen: set[Value] = field(default_factory=set)
+
+    def add(self, value: Value, there: Guard = TRUE, depth: int = 0) -> Reachable:
+        for guard, option in options(value, there):
+            if isinstance(option, Const) or option in self.seen or depth > 3 or len(self.seen) > MAX_GATHERED:
+                continue
+            self.seen.add(option)
+            if tensor := tensor_behind(option):
+                self.tensors.append((guard, tensor))
+            elif isinstance(option, Seq | Dict):
+                self.mutable.append(option)
+                items = (
+                    option.items if isinstance(option, Seq) else [(TRUE, v) for v in option.entries.values()]
+                )
+                for inner, item in items:
+                    self.add(item, guard & inner, depth + 1)
+            elif isinstance(option, Instance):
+                self.objects.append(option)
+                if not modules.is_module(option) and not optimizers.is_optimizer(option):
+                    for part in (option.payload or NONE, *option.attributes.values()):
+                        self.add(part, guard, depth + 1)
+        return self
+
+
+def call_unknown(run: Interpreter, callee: Value, call: Call) -> Value:
+    if isinstance(callee, Instance) and modules.is_module(callee):
+        return modules.call_module(run, callee, call)
+    if isinstance(callee, Unknown) and callee.owner is not None:
+        if (result := _by_role(run, callee.owner, callee.name, call)) is not None:
+            return result
+    package = callee.dotted.partition(".")[0] if isinstance(callee, External) else ""
+    reachable = Reachable()
+    for value in call.values:
+        reachable.add(value)
+    has_graph = any(guard & tensor.grad & run.pc for guard, tensor in reachable.tensors)
+    run.trace.type_mixups += package == "numpy" and has_graph  # numpy mostly refuses those
+    if isinstance(callee, External) and package == "numpy" and not has_graph:
+        if (result := arrays.call_numpy(run, callee.dotted.rpartition(".")[2], call)) is not None:
+            return result
+    owner = callee.owner if isinstance(callee, Unknown) else None
+    is_method = isinstance(owner, Unknown) and owner.symbol.name != "self"
+    is_read_only = package in _READ_ONLY_PACKAGES or package in sys.stdlib_module_names
+    is_read_only |= isinstance(callee, Unknown) and callee.name in _LOGGING_METHODS
+    for _, tensor in reachable.tensors if run.replaced else ():
+        run.use(tensor)
+    if not is_read_only:
+        _forget(run, callee, call, reachable)
+    key = (key_of(callee), *map(key_of, call.values))
+    is_repeatable = all(isinstance(value, Const | Unknown) for value in call.values)
+    result = Unknown(run.symbols.child(key)) if is_repeatable else run.unknown_here()
+    result.made_at = run.here
+    result.from_caller = getattr(callee, "from_caller", False)
+    if isinstance(callee, Unknown) and callee.kind == "broken":
+        result.kind = "broken"  # nothing is assumed of code that is being typed
+    if isinstance(callee, Unknown) and not (is_method or is_read_only or result.kind):
+        _as_layer(run, callee, call, reachable, result)
+    elif has_graph and not (is_read_only and package not in ("torch", "operator", "numpy")):
+        # What screening cuts short must not hide a fault before it. A full analysis checks what it finds.
+        flows = ASSUMED | UNSURE if run.trace.is_screening and isinstance(callee, Function) else UNSURE
+        edges = [e for guard, t in reachable.tensors for e in edges_to(t, guard & flows & run.modes.grad)]
+        result.tensor = Tensor(ANY, run.here, flows, Node(run.here, edges), contiguous=False)
+    return result
+
+
+def _forget(run: Interpreter, callee: Value, call: Call, reachable: Reachable) -> None:
+    owner = callee.owner if isinstance(callee, Unknown) else None
+    if owner is not None and not call.values:
+        reachable.add(owner)  # a method without arguments can only be about its object
+    elif isinstance(owner, Instance) and owner.cls.opaque:
+        reachable.objects.append(owner)  # an inherited method, out of sight
+    for value in reachable.seen:
+        callback = value.function if isinstance(value, Bound) else value
+        if isinstance(callback, Function):
+            run.skip(callback)  # it may be called at any time from now on
+    for container in reachable.mutable:
+        if isinstance(container, Dict):
+            container.is_open = True
+        elif container.kind != "tuple":
+            container.open()
+    for value in reachable.seen if isinstance(callee, External | Function) else ():
+        if isinstance(value, Unknown):
+            value.is_data = False  # it may be made to require grad
+    parameters = [value.weights for value in reachable.seen if isinstance(value, Unknown) and value.weights]
+    for instance in reachable.objects:
+        parts: list[Value] = [instance]
+        if optimizers.is_optimizer(instance):
+            parameters += optimizers.parameters_of(run, instance) or ()
+        elif modules.is_module(instance):
+            found = modules.contents(run, instance)
+            held, parts = list(found.tensors()), [part for _, _, part in found.modules]
+            parameters += held
+            for tensor in held if instance is not getattr(callee, "owner", None) else ():
+                tensor.grad = (tensor.grad & ASSUMED) | UNSURE  # it may be frozen or thawed
+        for part in parts if isinstance(callee, Function) and run.loop is not None else ():
+            if isinstance(part, Instance) and part.cls.site is not None:
+                _forget_results(run, part)
+    nodes = [t.node for guard, t in reachable.tensors if t.node is not None and guard & t.grad & run.pc]
+    if nodes or parameters or run.loop is not None:
+        run.emit(Escape(run.moment(), nodes, parameters, list(reachable.seen)))
+
+
+def _forget_results(run: Interpreter, instance: Instance) -> None:
+    """A method that was cut short would have replaced the tensors that it left on an earlier pass."""
+    for name, value in list(instance.attributes.items()):
+        if isinstance(value, Tensor) and value.node is not None and value.node.edges:
+            run.store(instance.attributes, name, run.unknown(), instance.born)
+
+
+def _as_layer(run: Interpreter, module: Unknown, call: Call, reachable: Reachable, result: Unknown) -> None:
+    """An unknown object that is called is taken to be a module, which passes gradients back."""
+    first = call.values[0] if call.values else None
+    if not reachable.tensors and not may_be_tensor(first) and not call.more_kwargs and module.weights is None:
+        return
+    module.is_layer = True
+    likely = run.modes.grad & (ASSUMED | UNSURE)
+    node = Node(run.here, [e for guard, t in reachable.tensors for e in edges_to(t, guard & likely)])
+    if module.weights is not None:
+        save(
+            node,
+            module.weights,
+            any_of(guard for guard, _ in node.edges) & ASSUMED & run.saving,
+            "the module",
+        )
+        node.edges += edges_to(module.weights, likely)
+        node.holds = ASSUMED & any_of(guard for guard, _ in node.edges)
+    given = tensor_behind(first) or first
+    shape: Shape = getattr(given, "shape", ANY)
+    result.shape = ANY_BATCH if shape and (shape[0] is Rest.BATCHED or shapes.is_many(shape[0])) else ANY
+    if shape[:1] == (1,):
+        result.shape = (1, Rest.PLAIN)
+    grad = run.settle(
+        likely if module.weights is None else any_of(g for g, _ in node.edges) | (likely & UNSURE)
+    )
+    result.tensor = Tensor(result.shape, run.here, grad, node if grad else None, device="model", born=run.pc)
+    if not grad:
+        result.tensor.cut = Cut("no_grad", run.modes.grad_switched_at or run.here)
+
+
+def inherit(run: Interpreter, whole: Unknown, part: Unknown) -> None:
+    """An output inside a tuple, dict or record has the history of the call that returned it."""
+    source = whole.tensor
+    part.shape = whole.shape if whole.kind != "array" and whole.shape != ANY else ANY
+    part.is_data = whole.is_data
+    if whole.kind == "array":
+        part.kind, part.cut = "array", whole.cut
+    elif (
+        source is not None
+        and source.grad
+        and (source.grad is not UNSURE or (source.node and source.node.edges))
+    ):
+        edges = edges_to(source, ASSUMED | UNSURE)
+        grad = any_of(guard for guard, _ in edges)
+        is_gathered = source.loss is not None and source.loss.gathered_at is not None
+        part.shape = source.shape if is_gathered or source.shape == ANY_BATCH else ANY
+        part.tensor = Tensor(part.shape, source.site, grad, Node(source.site, edges), device=source.device)
+        part.tensor.loss = source.loss if is_gathered else None
+
+
+def _by_role(run: Interpreter, owner: Value, name: str, call: Call) -> Value | None:
+    """What a method of an unknown object does, where its name and arguments leave no doubt."""
+    first = call.get(0)
+    if name == "forward" and isinstance(owner, Unknown):
+        return calls.call_value(run, owner, call)
+    if name in ("backward", "manual_backward"):
+        return _backward(run, owner, name, call)
+    if name == "zero_grad":
+        if isinstance(owner, Unknown):
+            owner.is_optimizer = True
+        return modules.clear_gradients(run, owner, None)
+    if name == "unscale_" and len(call.values) == 1:
+        return NONE  # a gradient scaler
+    if name == "step":
+        if first is None or isinstance(first, Function):
+            return optimizers.step(run, owner if isinstance(owner, Unknown) else run.unknown(), call)
+        if optimizers.is_optimizer(first) or (isinstance(first, Unknown) and first.is_optimizer):
+            return calls.call_method(run, first, "step")  # a gradient scaler
+    if not isinstance(owner, Unknown):
+        return None
+    if owner.kind == "array":
+        return arrays.call_numpy(run, name, call.with_args(owner, *call.args))
+    if (
+        name == "scale"
+        and len(call.values) == 1
+        and first
+        and any(tensor_behind(v) for _, v in options(first))
+    ):
+        return run.each(first, lambda loss: optimizers.scale(run, loss))
+    return None if owner.kind else _of_module_or_tensor(run, owner, name, call)
+
+
+def _of_module_or_tensor(run: Interpreter, owner: Unknown, name: str, call: Call) -> Value | None:
+    if name in modules.MOVES or name in ("train", "eval"):
+        run.entry.infers |= name == "eval"
+        if owner.tensor is None or name in ("train", "eval"):
+            return owner
+    if name in _PARAMETER_LISTS:
+        weights = modules.weights_of(run, owner)
+        listed = containers.new_list(
+            run, [weights if name == "parameters" else pack(run.unknown("str"), weights)]
+        )
+        listed.gap = (0, 1)
+        return listed
+    if name == "requires_grad_" and owner.tensor is None and owner.shape == ANY and not owner.is_data:
+        wanted = operators.truth(run, call.get(0, "requires_grad") or YES)
+        creation.set_requires_grad(run, modules.weights_of(run, owner), wanted & (ASSUMED | UNSURE))
+        return owner
+    method = tensors.method_named(name)
+    proves = name in _TENSOR_ONLY or (name.endswith("_") and not name.startswith("_"))
+    takes_tensor = any(tensor_behind(value) for value in call.values)
+    is_array_like = (name in _ARRAY_LIKE and not takes_tensor) or name in modules.MOVES
+    if method is None or not (proves or is_array_like) or (name == "log" and call.values):
+        return None
+    tensor = as_tensor(run, owner, proves)
+    result = calls.call_value(run, method, call.with_args(tensor or owner, *call.args))
+    if result is tensor:
+        return owner
+    return result if proves else run.each(result, lambda option: tensors.in_doubt(run, option))
+
+
+def _backward(run: Interpreter, owner: Value, name: str, call: Call) -> Value | None:
+    first = call.get(0)
+    is_receiver = (
+        isinstance(owner, Unknown) and name == "backward" and (first is None or owner.tensor is not None)
+    )
+    if is_receiver and isinstance(owner, Unknown) and (tensor := as_tensor(run, owner, proves=False)):
+        assume_prediction(tensor)
+        return backward.tensor_backward(run, tensor, call)
+    run.entry.complete = False  # such an engine may also scale, step and clear
+    if first is not None and any(getattr(tensor_behind(v), "loss", None) for _, v in options(first, run.pc)):
+        return backward.wrapped_backward(run, first, call)
+    return None

@@ -1,0 +1,133 @@
+"""Results depend neither on what is kept from earlier states, nor on workers or the order of files."""
+
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from gradsight.engine import batch
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.verification import verified_fixes
+from gradsight.project import parsed
+from gradsight.project.files import Project
+from harness import IMPORTS, PRELUDE
+
+CASES = Path(__file__).parents[2] / "fixtures" / "cases"
+TRAIN = PRELUDE + "from losses import score\nscore(model(x), y).backward()\n"
+LOSSES = IMPORTS + "def score(a, b):\n    return F.cross_entropy(a, b, reduction={!r})\n"
+ENGINE = "def fit(model, criterion, x, y):\n    criterion(model(x), y).backward()\n"
+CALLER = PRELUDE + "from engine import fit\nfit(model, nn.CrossEntropyLoss(reduction={!r}), x, y)\n"
+VERSIONS = {
+    "train.py": [TRAIN, TRAIN.replace(").backward", ").sum().backward"), TRAIN + "def broken(:\n"],
+    "losses.py": [LOSSES.format("none"), LOSSES.format("mean"), "from other import score\n", None],
+    "losses/__init__.py": [LOSSES.format("none"), None, None, None],
+    "other.py": [LOSSES.format("none"), LOSSES.format("sum"), None],
+    "engine.py": [ENGINE, "\n" + ENGINE],
+    "main.py": [CALLER.format("none"), CALLER.format("sum"), "import torch\n", None],
+}
+
+
+def plain(findings):
+    return [(f.rule, f.severity, f.message, f.span, f.related, f.proposals) for f in findings]
+
+
+@pytest.mark.parametrize("cached_characters", [0, parsed.MAX_CHARACTERS])
+def test_every_state_of_a_long_history_agrees_with_a_fresh_start(cached_characters, tmp_path, monkeypatch):
+    monkeypatch.setattr(parsed, "MAX_CHARACTERS", cached_characters)
+    chance, unsaved, analysis, seen = random.Random(0), {}, None, set()
+    shown = [tmp_path / "train.py", tmp_path / "engine.py"]
+    for step in range(250):
+        name = chance.choice(list(VERSIONS))
+        path, text = tmp_path / name, chance.choice(VERSIONS[name])
+        unsaved.pop(path, None)
+        if text is None:
+            path.unlink(missing_ok=True)
+        elif chance.random() < 0.3:
+            unsaved[path] = text
+        else:
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text)
+            os.utime(path, (step, step))
+        analysis = Analysis(Project(tmp_path, unsaved, analysis and analysis.project), unsaved, analysis)
+        if chance.random() < 0.8:
+            found = plain(analysis.findings(shown))
+            assert found == plain(Analysis(Project(tmp_path, unsaved)).findings(shown)), step
+            seen.add(len(found))
+    assert seen == {0, 1, 2}
+
+
+def test_only_an_edit_to_what_a_file_reads_makes_it_run_again(workspace):
+    train, losses = (
+        workspace.write("train.py", TRAIN, ""),
+        workspace.write("losses.py", LOSSES.format("none"), ""),
+    )
+    first = Analysis(Project(workspace.root), [train])
+    before = first.outcome(train)
+    assert first.read(train) == {train, losses}
+    second = Analysis(
+        Project(workspace.root, {workspace.root / "new.py": "x = 1"}, first.project), [train], first
+    )
+    assert second.outcome(train) is before
+    third = Analysis(Project(workspace.root, {losses: LOSSES.format("sum")}, second.project), [train], second)
+    assert before.findings and not third.findings([train])
+
+
+def test_abandoned_work_leaves_nothing_behind(workspace):
+    class Stale(BaseException):
+        pass
+
+    workspace.write("main.py", CALLER.format("none") + "x = x + 1\n" * 40, "")
+    engine = workspace.write("engine.py", ENGINE, "")
+    expected = plain(Analysis(Project(workspace.root)).findings([engine]))
+    for allowed in range(8):
+        analysis, left = Analysis(Project(workspace.root), [engine]), [allowed]
+
+        def checkpoint(left=left):
+            left[0] -= 1
+            if left[0] == -1:
+                raise Stale
+
+        analysis.checkpoint = checkpoint
+        with pytest.raises(Stale):
+            analysis.findings([engine])
+        assert plain(analysis.findings([engine])) == expected != []
+
+
+def test_a_finding_keeps_its_fixes_when_its_analysis_interrupted_another(workspace):
+    workspace.write("losses.py", LOSSES.format("none"), "")
+    train = workspace.write("train.py", TRAIN, "")
+    analysis, inner = Analysis(Project(workspace.root), [train]), []
+
+    def checkpoint():
+        analysis.checkpoint = lambda: None
+        inner.extend(analysis.findings([train]))
+
+    analysis.checkpoint = checkpoint
+    (finding,) = analysis.findings([train])
+    assert verified_fixes(analysis, finding)
+    assert inner == [finding]
+
+
+def test_workers_and_order_change_nothing():
+    paths = sorted(CASES.rglob("*.py"))[::12]
+    analysis = Analysis(Project(CASES))
+    expected = analysis.findings(paths)
+    for workers, order in ((1, paths[::-1]), (3, paths)):
+        checked = batch.check_files(Project(CASES), order, workers=workers)
+        assert plain(checked.findings) == plain(expected) != []
+        assert [checked.fixes[f] for f in checked.findings] == [verified_fixes(analysis, f) for f in expected]
+
+
+def _dies_on_fatal(analysis, path, analyse=batch._analyse):
+    if path.name == "fatal.py":
+        os._exit(9)
+    return analyse(analysis, path)
+
+
+def test_a_worker_that_dies_costs_one_file(workspace, monkeypatch):
+    monkeypatch.setattr(batch, "_analyse", _dies_on_fatal)
+    paths = [workspace.write(name, "model(x).backward()", PRELUDE) for name in ("a.py", "fatal.py", "z.py")]
+    checked = batch.check_files(Project(workspace.root), paths, workers=2)
+    assert [finding.span.path.name for finding in checked.findings] == ["a.py", "z.py"]
+    assert [path.name for path in checked.problems] == ["fatal.py"]
