@@ -8,9 +8,9 @@ from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
 from gradsight.diagnostics.findings import Severity
-from gradsight.domain.events import Assumption, Entry, Moment, Trace
 from gradsight.domain.guards import ASSUMED, FALSE, KNOWN, UNSURE, Guard, Origin
 from gradsight.domain.tape import any_of
+from gradsight.domain.trace import Assumption, Entry, Moment, Trace
 from gradsight.syntax.files import Site
 
 MAX_TRIED = 200

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gradsight.domain.events import Backward, Clear, Entry, Escape, Event, GradientAccess, Step
+from gradsight.domain.events import Backward, Clear, Escape, GradientAccess, Step
 from gradsight.domain.guards import Guard
 from gradsight.domain.tensors import Tensor
+from gradsight.domain.trace import Entry, Event
 from gradsight.domain.values import Value
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gradsight.diagnostics.findings import Finding, distinct
-from gradsight.domain.events import Trace
+from gradsight.domain.trace import Trace
 from gradsight.engine.outcomes import Outcome, analyse_file
 from gradsight.project.callers import callers
 from gradsight.project.files import Project

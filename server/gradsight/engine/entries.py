@@ -8,9 +8,10 @@ from collections.abc import Callable, Container
 from functools import cached_property, partial
 from pathlib import Path
 
-from gradsight.domain.events import Backward, Entry, Trace
+from gradsight.domain.events import Backward
 from gradsight.domain.guards import FALSE, TRUE, Guard, Logic, TooComplex
 from gradsight.domain.tape import Modes
+from gradsight.domain.trace import Entry, Trace
 from gradsight.domain.values import Class, Descriptor, Function, Instance
 from gradsight.interp import stand_ins
 from gradsight.interp.builtins import builtin_iteration  # noqa: F401  (importing it registers its functions)

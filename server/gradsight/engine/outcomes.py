@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradsight.diagnostics.findings import Finding
-from gradsight.domain.events import Backward, Trace
+from gradsight.domain.events import Backward
 from gradsight.domain.guards import UNSURE, TooComplex
+from gradsight.domain.trace import Trace
+from gradsight.engine.coverage import Cause, Coverage, Shortfall, not_checked
 from gradsight.engine.entries import interpret
 from gradsight.interp.stack import with_deep_stack
 from gradsight.interp.state import Replaced
@@ -31,7 +33,8 @@ class Outcome:
 
     trace: Trace | None = None  # after judging, kept for hover only
     is_watched: bool = False
-    problem: str = ""  # why the file could not be analysed, or not in full
+    shortfalls: list[Shortfall] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
     needs_callers: frozenset[str] = frozenset()
     lost_write: bool = False
     type_mixups: int = 0
@@ -42,12 +45,16 @@ class Outcome:
     trained: int = 0  # how many of the places that make parameters get a gradient
     unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
 
+    @property
+    def problem(self) -> str:
+        return "; ".join(shortfall.message for shortfall in self.shortfalls)
+
     def judged(self) -> Outcome:
         """With the rules run, which most hovers need not wait for."""
         if not self.is_judged and (trace := self.trace) is not None:
             self.is_judged = True
             refusal = _refusal_of(lambda: self._judge(trace))
-            self.problem = refusal or self.problem
+            self.shortfalls = [refusal] if refusal else self.shortfalls
             if self.is_watched and not refusal:
                 trace.logic.prune()
             else:
@@ -78,19 +85,19 @@ def analyse_file(
     def fill() -> None:
         file = project.file(path)
         trace = outcome.trace = interpret(project, Libraries(), file, watched, replaced, screening, focus)
-        outcome.problem = _shortfall(file, trace)
+        outcome.shortfalls = _shortfalls(file, trace)
         outcome.needs_callers = frozenset(e.top_name for e in trace.entries if e.needs_caller and e.top_name)
         outcome.lost_write, outcome.type_mixups = trace.lost_write, trace.type_mixups
 
     if refusal := _refusal_of(fill):
-        return Outcome(problem=refusal)
+        return Outcome(shortfalls=[refusal])
     if outcome.trace and outcome.trace.is_screening and outcome.judged().findings:
         return analyse_file(project, path, watched, replaced)  # only that knows under which conditions
     # Judging frees the guards of a tangled script.
     return outcome.judged() if outcome.trace and outcome.trace.logic.is_large else outcome
 
 
-def _refusal_of(work: Callable[[], None]) -> str:
+def _refusal_of(work: Callable[[], None]) -> Shortfall | None:
     """Do the work, and say why if it fails."""
     # Collecting midway frees little, and would take half of the time.
     collects = gc.isenabled()
@@ -98,26 +105,28 @@ def _refusal_of(work: Callable[[], None]) -> str:
     try:
         with_deep_stack(work)
     except UnreadableSource as error:
-        return f"{NOT_CHECKED}: {error}"
+        return not_checked(Cause.REFUSED, error)
     except (TooComplex, RecursionError):
-        return f"{NOT_CHECKED}: it is too complex to analyse"
+        return not_checked(Cause.REFUSED, "it is too complex to analyse")
     except MemoryError:
-        return f"{NOT_CHECKED}: there is not enough memory to analyse it"
+        return not_checked(Cause.REFUSED, "there is not enough memory to analyse it")
     except Exception as error:
-        return f"{NOT_CHECKED}: {internal_error(error)}"
+        return not_checked(Cause.INTERNAL_ERROR, internal_error(error))
     finally:
         if collects:
             gc.enable()
-    return ""
+    return None
 
 
-def _shortfall(file: SourceFile, trace: Trace) -> str:
-    """Why a file was checked only in part. Silence would pass for a clean bill."""
-    stop = trace.entries[0].stopped_at
-    if stop is None:
-        return f"{describe(file.syntax_error)}; the rest of the file was checked" if file.syntax_error else ""
-    place = f"line {stop.node.lineno}"
-    if file.notebook:
-        place = f"cell {file.notebook.cell_at(stop.node.lineno).number}"
-    refusal = f"{NOT_CHECKED} from {place} on: it is too complex to analyse within the limit on steps"
-    return f"{refusal}; {describe(file.syntax_error)}" if file.syntax_error else refusal
+def _shortfalls(file: SourceFile, trace: Trace) -> list[Shortfall]:
+    found = []
+    if (stop := trace.entries[0].stopped_at) is not None:
+        place = f"line {stop.node.lineno}"
+        if file.notebook:
+            place = f"cell {file.notebook.cell_at(stop.node.lineno).number}"
+        message = f"not checked from {place} on: it is too complex to analyse within the limit on steps"
+        found.append(Shortfall(Cause.CUTOFF, message, stop.span))
+    if file.syntax_error:
+        rest = "" if found else "; the rest of the file was checked"
+        found.append(Shortfall(Cause.SYNTAX_ERROR, describe(file.syntax_error) + rest))
+    return found

@@ -7,11 +7,12 @@ import ast
 from gradsight.diagnostics.certainty import Verdict
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
-from gradsight.domain.events import Backward, Entry
+from gradsight.domain.events import Backward
 from gradsight.domain.guards import FALSE, Guard, Origin
 from gradsight.domain.shapes import Shape
 from gradsight.domain.symbols import Symbol
 from gradsight.domain.tensors import Snapshot
+from gradsight.domain.trace import Entry
 from gradsight.fixes import rewrites
 from gradsight.syntax.files import Site
 from gradsight.syntax.outline import statements

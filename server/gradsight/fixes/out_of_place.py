@@ -6,7 +6,8 @@ import ast
 from collections.abc import Iterator
 
 from gradsight.diagnostics.findings import Fix
-from gradsight.domain.events import Trace, Write
+from gradsight.domain.events import Write
+from gradsight.domain.trace import Trace
 from gradsight.fixes import rewrites
 from gradsight.interp.core.expressions import OPERATORS
 from gradsight.interp.state import Replaced

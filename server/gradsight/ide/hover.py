@@ -8,9 +8,10 @@ from pathlib import Path
 
 from gradsight.domain import shapes
 from gradsight.domain.choices import options
-from gradsight.domain.events import Backward, LossCall, ObservedValue, Reduction, Trace
+from gradsight.domain.events import Backward, LossCall, Reduction
 from gradsight.domain.guards import KNOWN, UNSURE
 from gradsight.domain.tensors import Snapshot
+from gradsight.domain.trace import ObservedValue, Trace
 from gradsight.domain.values import Function, Instance, constant
 from gradsight.engine.analysis import Analysis
 from gradsight.fixes import losses, rewrites

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from gradsight.domain import shapes
 from gradsight.domain.choices import tensor_behind
-from gradsight.domain.events import ObservedValue, Trace
 from gradsight.domain.tensors import Snapshot
+from gradsight.domain.trace import ObservedValue, Trace
 from gradsight.engine.analysis import Analysis
 
 

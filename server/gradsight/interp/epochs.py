@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import re
 
-from gradsight.domain.events import Bind, Event, Read, Reduction
+from gradsight.domain.events import Bind, Read, Reduction
+from gradsight.domain.trace import Event
 from gradsight.interp.state import Interpreter
 from gradsight.syntax.files import Site
 from gradsight.syntax.prose import words_of

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradsight.domain.choices import Options, fuse, join, options, tensor_behind, widen
-from gradsight.domain.events import Assumption, E, Entry, LoopPass, Moment, ObservedValue, Trace
 from gradsight.domain.guards import FALSE, TRUE, Guard, Logic, Origin, TooComplex
 from gradsight.domain.symbols import Symbol
 from gradsight.domain.tape import Modes, any_of, refresh
 from gradsight.domain.tensors import Snapshot, Tensor, next_serial
+from gradsight.domain.trace import Assumption, E, Entry, LoopPass, Moment, ObservedValue, Trace
 from gradsight.domain.values import (
     MISSING,
     Choice,

@@ -29,8 +29,9 @@ from collections.abc import Iterator
 from gradsight.diagnostics.certainty import Tally
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain.choices import options, tensor_behind
-from gradsight.domain.events import Backward, NonTensorBackward, Read, Trace
+from gradsight.domain.events import Backward, NonTensorBackward, Read
 from gradsight.domain.guards import FALSE
+from gradsight.domain.trace import Trace
 from gradsight.domain.values import Const, Dict, Seq, Unknown, Value
 from gradsight.fixes import losses, rewrites
 from gradsight.syntax.files import Site

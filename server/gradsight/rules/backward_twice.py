@@ -30,9 +30,10 @@ from collections.abc import Iterator
 
 from gradsight.diagnostics.certainty import Tally, Verdict
 from gradsight.diagnostics.findings import Finding, Fix
-from gradsight.domain.events import Backward, Refreed, Step, Trace
+from gradsight.domain.events import Backward, Refreed, Step
 from gradsight.domain.guards import FALSE, KNOWN
 from gradsight.domain.tape import reach
+from gradsight.domain.trace import Trace
 from gradsight.fixes import losses, rewrites
 from gradsight.syntax.files import own_nodes
 

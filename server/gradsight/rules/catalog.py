@@ -5,8 +5,8 @@ from __future__ import annotations
 from types import ModuleType
 
 from gradsight.diagnostics.findings import Finding, distinct
-from gradsight.domain.events import Trace
 from gradsight.domain.guards import TooComplex
+from gradsight.domain.trace import Trace
 from gradsight.rules import (
     backward_fails,
     backward_on_non_tensor,

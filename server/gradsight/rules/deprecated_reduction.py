@@ -24,7 +24,8 @@ import ast
 from collections.abc import Iterator
 
 from gradsight.diagnostics.findings import Finding, Fix
-from gradsight.domain.events import LegacyReduction, Trace
+from gradsight.domain.events import LegacyReduction
+from gradsight.domain.trace import Trace
 from gradsight.fixes import rewrites
 
 NAME = "deprecated-reduction"

@@ -30,18 +30,10 @@ from collections.abc import Iterator
 
 from gradsight.diagnostics.certainty import Tally, judge
 from gradsight.diagnostics.findings import Finding, Fix
-from gradsight.domain.events import (
-    Backward,
-    DeadTerm,
-    Entry,
-    Escape,
-    GradientAccess,
-    OptimizerMade,
-    Step,
-    Trace,
-)
+from gradsight.domain.events import Backward, DeadTerm, Escape, GradientAccess, OptimizerMade, Step
 from gradsight.domain.guards import ASSUMED, UNSURE
 from gradsight.domain.tensors import Cut, Tensor
+from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import losses, rewrites
 from gradsight.syntax.files import Site
 from gradsight.syntax.text import Edit

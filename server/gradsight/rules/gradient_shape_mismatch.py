@@ -28,8 +28,9 @@ from collections.abc import Iterator
 from gradsight.diagnostics.certainty import Tally
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
-from gradsight.domain.events import Backward, Root, Trace
+from gradsight.domain.events import Backward, Root
 from gradsight.domain.guards import FALSE
+from gradsight.domain.trace import Trace
 from gradsight.fixes import losses, rewrites
 
 NAME = "gradient-shape-mismatch"

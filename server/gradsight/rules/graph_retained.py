@@ -38,10 +38,11 @@ from collections.abc import Iterator
 from gradsight.diagnostics.certainty import judge
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
-from gradsight.domain.events import Append, Backward, Bind, Entry, Escape, LossCall, Step, Trace
+from gradsight.domain.events import Append, Backward, Bind, Escape, LossCall, Step
 from gradsight.domain.guards import KNOWN, TRUE
 from gradsight.domain.tape import any_of, reach
 from gradsight.domain.tensors import Node, Snapshot
+from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import losses, rewrites
 from gradsight.syntax.files import Site
 

@@ -35,10 +35,11 @@ from collections.abc import Iterator
 
 from gradsight.diagnostics.certainty import Tally, Verdict, happens_by_default
 from gradsight.diagnostics.findings import Finding, Fix
-from gradsight.domain.events import Backward, Overwritten, Step, Trace, Write
+from gradsight.domain.events import Backward, Overwritten, Step, Write
 from gradsight.domain.guards import FALSE
 from gradsight.domain.tape import any_of
 from gradsight.domain.tensors import Saved
+from gradsight.domain.trace import Trace
 from gradsight.fixes import out_of_place, rewrites
 
 NAME = "inplace-modifies-saved"

@@ -30,8 +30,9 @@ from collections.abc import Iterator
 
 from gradsight.diagnostics.certainty import Tally, Verdict, happens_by_default
 from gradsight.diagnostics.findings import Finding, Fix
-from gradsight.domain.events import Entry, ForbiddenWrite, OptimizerMade, Trace, Write
+from gradsight.domain.events import ForbiddenWrite, OptimizerMade, Write
 from gradsight.domain.guards import FALSE, KNOWN
+from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import losses, out_of_place, rewrites
 from gradsight.syntax.files import Site
 from gradsight.syntax.text import Position

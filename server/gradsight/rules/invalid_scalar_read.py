@@ -36,9 +36,10 @@ from collections.abc import Iterator
 from gradsight.diagnostics.certainty import Tally, Verdict
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
-from gradsight.domain.events import Backward, Read, Trace
+from gradsight.domain.events import Backward, Read
 from gradsight.domain.guards import FALSE, KNOWN, Guard
 from gradsight.domain.symbols import Symbol
+from gradsight.domain.trace import Trace
 from gradsight.fixes import losses, rewrites
 from gradsight.rules import non_scalar_backward
 from gradsight.syntax.files import Site

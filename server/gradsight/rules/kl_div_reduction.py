@@ -25,7 +25,8 @@ from collections.abc import Iterator
 
 from gradsight.diagnostics.certainty import judge
 from gradsight.diagnostics.findings import Finding, Fix
-from gradsight.domain.events import LossCall, Trace
+from gradsight.domain.events import LossCall
+from gradsight.domain.trace import Trace
 from gradsight.fixes import rewrites
 
 NAME = "kl-div-reduction"

@@ -31,10 +31,11 @@ from collections.abc import Iterator
 from gradsight.diagnostics.certainty import Tally, Verdict, judge
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
-from gradsight.domain.events import Backward, LossCall, OuterDifference, Trace
+from gradsight.domain.events import Backward, LossCall, OuterDifference
 from gradsight.domain.guards import FALSE, UNSURE
 from gradsight.domain.shapes import Shape
 from gradsight.domain.tensors import Snapshot
+from gradsight.domain.trace import Trace
 from gradsight.fixes import losses, rewrites
 from gradsight.libraries.torch.losses import SPECS
 from gradsight.libraries.torch.meaning import spare_axis

@@ -31,9 +31,10 @@ from collections.abc import Iterator
 from gradsight.diagnostics.certainty import Tally
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.diagnostics.timelines import Timeline, timelines
-from gradsight.domain.events import Backward, Clear, Entry, GradientAccess, Step, Trace
+from gradsight.domain.events import Backward, Clear, GradientAccess, Step
 from gradsight.domain.guards import FALSE, Guard
 from gradsight.domain.tensors import Tensor
+from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import losses, rewrites
 from gradsight.syntax.files import Site
 

@@ -31,9 +31,10 @@ from collections.abc import Iterator
 from gradsight.diagnostics.certainty import Tally, Verdict
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
-from gradsight.domain.events import Backward, Trace
+from gradsight.domain.events import Backward
 from gradsight.domain.guards import FALSE, Guard
 from gradsight.domain.tensors import Snapshot
+from gradsight.domain.trace import Trace
 from gradsight.fixes import losses, rewrites
 from gradsight.rules import unused_loss
 from gradsight.syntax.files import Site

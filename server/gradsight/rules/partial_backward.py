@@ -27,7 +27,8 @@ from collections.abc import Iterator
 
 from gradsight.diagnostics.certainty import judge
 from gradsight.diagnostics.findings import Finding, Fix
-from gradsight.domain.events import Backward, Entry, Pick, Step, Trace
+from gradsight.domain.events import Backward, Pick, Step
+from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import losses, rewrites
 
 NAME = "partial-backward"

@@ -34,19 +34,10 @@ from gradsight.diagnostics.certainty import judge
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.diagnostics.timelines import Timeline, timelines
 from gradsight.domain import shapes
-from gradsight.domain.events import (
-    Backward,
-    Bind,
-    Clear,
-    Entry,
-    Escape,
-    GradientAccess,
-    OptimizerMade,
-    Step,
-    Trace,
-)
+from gradsight.domain.events import Backward, Bind, Clear, Escape, GradientAccess, OptimizerMade, Step
 from gradsight.domain.guards import FALSE, Guard, Origin
 from gradsight.domain.tensors import Tensor
+from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import losses, rewrites
 
 NAME = "step-order"

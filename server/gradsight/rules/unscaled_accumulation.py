@@ -31,8 +31,9 @@ from collections.abc import Iterator
 from gradsight.diagnostics.certainty import judge
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.diagnostics.timelines import Timeline, timelines
-from gradsight.domain.events import Backward, GradientAccess, Step, Trace
+from gradsight.domain.events import Backward, GradientAccess, Step
 from gradsight.domain.guards import FALSE, Guard
+from gradsight.domain.trace import Trace
 from gradsight.fixes import losses, rewrites
 
 NAME = "unscaled-accumulation"

@@ -29,10 +29,11 @@ from collections.abc import Iterator
 
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
-from gradsight.domain.events import Backward, Bind, Entry, Read, Trace
+from gradsight.domain.events import Backward, Bind, Read
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.tape import any_of
 from gradsight.domain.tensors import Node, Tensor
+from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import losses, rewrites
 from gradsight.syntax.files import Site
 

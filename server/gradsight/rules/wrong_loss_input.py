@@ -35,9 +35,10 @@ from collections.abc import Iterator
 
 from gradsight.diagnostics.certainty import Tally, Verdict
 from gradsight.diagnostics.findings import Finding, Fix
-from gradsight.domain.events import LossCall, Trace
+from gradsight.domain.events import LossCall
 from gradsight.domain.guards import FALSE
 from gradsight.domain.tensors import Domain
+from gradsight.domain.trace import Trace
 from gradsight.fixes import losses, rewrites
 from gradsight.syntax.files import Site
 from gradsight.syntax.text import Edit

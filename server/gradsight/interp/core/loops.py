@@ -11,9 +11,10 @@ from functools import partial
 
 from gradsight.domain import shapes
 from gradsight.domain.choices import options
-from gradsight.domain.events import Backward, LoopPass
+from gradsight.domain.events import Backward
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.tensors import Tensor, next_serial
+from gradsight.domain.trace import LoopPass
 from gradsight.domain.values import Const, Dict, Seq, Unknown, Value
 from gradsight.interp import epochs
 from gradsight.interp.core import iteration

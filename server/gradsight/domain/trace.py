@@ -1,0 +1,97 @@
+"""The trace: what happened during an analysis, in order. Rules and hover read nothing else."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from gradsight.domain.guards import FALSE, TRUE, Guard, Logic
+from gradsight.domain.tensors import Snapshot
+from gradsight.domain.values import Value
+from gradsight.syntax.files import Site
+
+
+@dataclass(eq=False)
+class Entry:
+    """One start of the analysis: the module, or a function called with stand-in arguments."""
+
+    function: Site | None = None
+    top_name: str = ""  # of the top-level function or class
+    guard: Guard = TRUE
+    complete: bool = True  # no training code was skipped, so what is absent between events did not happen
+    finished: bool = True  # it did not run out of steps, so the same holds after the last event
+    stopped_at: Site | None = None  # where the module ran out, if the user should hear of it
+    infers: bool = False  # it puts a module in evaluation mode
+    needs_caller: bool = False  # a caller's arguments would tell more about its loss
+    events: list[Event] = field(default_factory=list)
+
+    def all(self, kind: type[E]) -> list[E]:
+        return [event for event in self.events if isinstance(event, kind)]
+
+
+class LoopPass(NamedTuple):
+    loop: Site
+    number: int  # unique in the analysis
+    outer: LoopPass | None
+
+
+class Moment(NamedTuple):
+    """Where and on which runs something happened."""
+
+    site: Site
+    guard: Guard
+    context: Guard  # the runs that reach the site, whatever the values there
+    callers: tuple[Site, ...]
+    loop: LoopPass | None
+    entry: Entry
+
+
+@dataclass(eq=False)
+class Event:
+    at: Moment
+
+
+E = TypeVar("E", bound=Event)
+
+
+class Assumption(NamedTuple):
+    """A condition that a warning can name."""
+
+    guard: Guard
+    site: Site
+    holds: bool = True
+    wording: str = ""  # where the code at `site` does not say it
+    is_periodic: bool = False  # it tests a remainder, inside a loop
+
+
+class ObservedValue(NamedTuple):
+    """A value that an expression had."""
+
+    guard: Guard
+    value: Value
+    snapshot: Snapshot | None
+    entry: Entry
+
+
+@dataclass(eq=False)
+class Trace:
+    logic: Logic
+    several_gpus: Guard = FALSE
+    stand_in_runs: Guard = FALSE  # the runs on which something was called with stand-in arguments
+    entries: list[Entry] = field(default_factory=list)
+    assumptions: dict[Guard, Assumption] = field(default_factory=dict)
+    observed: dict[ast.AST, list[ObservedValue]] = field(default_factory=dict)
+    # For each function that ran: the entries that called it, and whether grad mode was on.
+    calls: dict[ast.AST, set[tuple[Entry, bool]]] = field(default_factory=dict)
+    parallel_runs: set[Guard] = field(default_factory=set)  # on which a DataParallel splits the batch
+    unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
+    is_at_defaults: bool = False  # the script has so many options that most were not varied
+    is_screening: bool = False  # code with no sign of a fault was left out, and other code cut short
+    has_gradient_hooks: bool = False
+    container_calls: set[Site] = field(default_factory=set)  # that run a whole Sequential
+    lost_write: bool = False  # under a fix on trial, something used a value that the write had changed
+    type_mixups: int = 0  # uses of a value as what it is not, of which a fix must add none
+
+    def all(self, kind: type[E]) -> list[E]:
+        return [event for entry in self.entries for event in entry.all(kind)]
