@@ -126,10 +126,8 @@ def call_unknown(run: Interpreter, callee: Value, call: Call) -> Value:
     if isinstance(callee, Unknown) and not (is_method or is_read_only or result.kind):
         _as_layer(run, callee, call, reachable, result)
     elif has_graph and not (is_read_only and package not in ("torch", "operator", "numpy")):
-        # What screening cuts short must not hide a fault before it. A full analysis checks what it finds.
-        flows = ASSUMED | UNSURE if run.trace.is_screening and isinstance(callee, Function) else UNSURE
-        edges = [e for guard, t in reachable.tensors for e in edges_to(t, guard & flows & run.modes.grad)]
-        result.tensor = Tensor(ANY, run.here, flows, Node(run.here, edges), contiguous=False)
+        edges = [e for guard, t in reachable.tensors for e in edges_to(t, guard & UNSURE & run.modes.grad)]
+        result.tensor = Tensor(ANY, run.here, UNSURE, Node(run.here, edges), contiguous=False)
     return result
 
 
