@@ -1,10 +1,11 @@
-"""What a rule reports."""
+"""What a rule reports. It is plain data, which can be stored and sent to another process."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Literal, NamedTuple
 
 from gradsight.interp.state import Replaced
 from gradsight.syntax.files import Site
@@ -14,9 +15,40 @@ Severity = Literal["error", "warning", "hint"]
 _GRAVITY = ("hint", "warning", "error")
 
 
-class Related(NamedTuple):
+class Role(Enum):
+    """What a related place has to do with the fault."""
+
+    CAUSE = "cause"  # it makes the value, the saved tensor or the cut that the fault is about
+    USE = "use"  # it uses what the fault has damaged, or should have
+    CALLER = "caller"  # the faulty code runs from here
+    FAILING_BACKWARD = "failing backward"  # the error is raised here
+
+
+@dataclass(frozen=True)
+class Related:
     span: Span
     message: str
+    role: Role = Role.CAUSE
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.span, self.message))
+
+
+class Premise(Enum):
+    """What a condition is about."""
+
+    SEVERAL_GPUS = "several GPUs"
+    BRANCH = "branch"
+    DEFAULTS = "defaults"  # of the script's options
+    DATA = "data"  # the size of a batch, or the values in it
+    DIFFERENTIATED = "differentiated"  # code out of sight calls backward on the result
+
+
+class Condition(NamedTuple):
+    """Something that must hold for the fault to happen."""
+
+    premise: Premise
+    clause: str  # it follows "when" in a message
 
 
 @dataclass(frozen=True)
@@ -28,6 +60,7 @@ class Fix:
     safe: bool = False
     replaced: frozenset[Replaced] = frozenset()  # writes that it takes away, whose effect must not be missed
     group: str = ""  # of the fixes in one group, only the first that works is offered
+    cuts_graph: bool = False  # then it works only if every parameter still gets a gradient
 
 
 @dataclass(eq=False)
@@ -36,16 +69,18 @@ class Finding:
     severity: Severity
     message: str
     span: Span
-    related: list[Related] = field(default_factory=list)
-    proposals: list[Fix] = field(default_factory=list)
+    related: tuple[Related, ...] = ()
+    proposals: tuple[Fix, ...] = ()
+    raises: str = ""  # the error that the program ends with; empty for a silent fault
+    conditions: tuple[Condition, ...] = ()
 
     def link(self, site: Site | None, message: str) -> Finding:
         if site is not None and site.span != self.span and Related(site.span, message) not in self.related:
-            self.related.append(Related(site.span, message))
+            self.related += (Related(site.span, message),)
         return self
 
     def propose(self, *fixes: Fix | None) -> Finding:
-        self.proposals += [fix for fix in fixes if fix is not None and fix.edits]
+        self.proposals += tuple(fix for fix in fixes if fix is not None and fix.edits)
         return self
 
 

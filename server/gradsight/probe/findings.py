@@ -83,7 +83,7 @@ def _in_no_file(project: Project, fault: Fault, fallback: Place) -> Finding | No
         return None
     seen = _Seen(project, fault, site)
     finding = _KINDS[fault.kind][0](seen)
-    finding.proposals = []
+    finding.proposals = ()
     if fault.error:
         cause = "The fault is in the probed call or in a library, and not on this line."
         finding.message = seen.finding(finding.rule, cause).message

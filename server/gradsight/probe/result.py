@@ -87,7 +87,7 @@ def result_of(
     for finding in _findings(report, project, script):
         twin = twins[finding] = twin_of(finding, static)
         if twin is not None and twin.span != finding.span:
-            finding.span, finding.message, finding.related = twin.span, twin.message, list(twin.related)
+            finding.span, finding.message, finding.related = twin.span, twin.message, twin.related
     statuses: dict[Finding, Status] = {
         finding: "confirmed" if finding in twins.values() else status_of(finding, report, project)
         for finding in static

@@ -158,7 +158,12 @@ def _detach_state(event: Backward) -> Iterator[Fix]:
     listed, last = ", ".join(names), backward.at(loop.loop.node.body[-1])
     for form in ("{}.detach()", "tuple(part.detach() for part in {})"):
         code = f"{listed} = {', '.join(form.format(name) for name in names)}"
-        yield Fix(f"Detach `{listed}` after each step", rewrites.line_after(last, code), group="detach")
+        yield Fix(
+            f"Detach `{listed}` after each step",
+            rewrites.line_after(last, code),
+            group="detach",
+            cuts_graph=True,
+        )
 
 
 def _detach_old_value(event: Backward, earlier: Backward) -> Iterator[Fix]:
@@ -172,7 +177,7 @@ def _detach_old_value(event: Backward, earlier: Backward) -> Iterator[Fix]:
     for operand in rewrites.operands(sites.pop())[:3]:
         if isinstance(operand.node, ast.Name | ast.Attribute | ast.Subscript):
             title = f"Treat {operand.quoted(30)} as a constant: `.detach()`"
-            yield Fix(title, rewrites.suffixed(operand, ".detach()"), group="detach")
+            yield Fix(title, rewrites.suffixed(operand, ".detach()"), group="detach", cuts_graph=True)
 
 
 def _is_carried(loop: ast.For | ast.While, name: str, assignment: ast.Assign) -> bool:
