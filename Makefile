@@ -8,7 +8,7 @@ VSIX := dist/gradsight.vsix
 # For a machine without Node.js: `make editors` brings one.
 export PATH := $(PATH):$(CURDIR)/.editors/bin
 
-.PHONY: bench demo docs editors lint-client screenshot test test-editors vsix
+.PHONY: bench demo docs editors freeze lint-client screenshot test test-editors test-thorough vsix
 .DELETE_ON_ERROR:
 
 # The demo programs are wrong on purpose, so findings (exit status 1) are the expected outcome.
@@ -25,6 +25,13 @@ test: $(VENV)/.installed-dev lint-client
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --ignore tests/editors
 	$(MAKE) test-editors
+
+# What `make test` only samples: every case under every transformation, and the rest in full.
+test-thorough: $(VENV)/.installed-dev
+	GRADSIGHT_TEST_THOROUGH=1 $(BIN)/pytest -n 2 tests/metamorphic tests/sturdy
+
+freeze: $(VENV)/.installed
+	$(BIN)/python tests/case_programs.py
 
 # One at a time: an editor, its browser and a probe keep two cores busy.
 test-editors: $(VENV)/.installed-dev

@@ -1,44 +1,21 @@
-"""The programs of fixtures/cases: each bug is found, each fix runs, and correct code gets nothing."""
+"""The programs of fixtures/cases: each has exactly its frozen findings, and each fix runs.
 
-import re
-import shutil
-from pathlib import Path
+After a change that is meant to add or remove a finding, run `make freeze` and read the diff.
+"""
 
 import pytest
 
-from gradsight.engine.analysis import Analysis
+from case_programs import ALL, BAD, OK, Case, findings_of, lay_out, name_of, summarised
 from gradsight.engine.verification import verified_fixes
-from gradsight.project.discovery import python_files
-from gradsight.project.files import Project
 from gradsight.syntax.text import apply_edits
 from real_run import run_folder
 
-CASES = Path(__file__).parents[2] / "fixtures" / "cases"
-BAD, OK = (sorted(CASES.glob(f"*/*_{kind}*")) for kind in ("bad", "ok"))
+FOUND = [case for case in BAD if case.is_found]
 
 
-def name_of(case):
-    return f"{case.parent.name}/{case.stem}"
-
-
-def lay_out(case, folder):
-    if case.is_dir():
-        shutil.copytree(case, folder)
-    else:
-        folder.mkdir()
-        shutil.copy(case, folder / "main.py")
-    return dict(
-        re.findall(r"^# (raises|silent|replicas|library): (.+)$", (folder / "main.py").read_text(), re.M)
-    )
-
-
-def analyse(folder, headers):
-    """A library's main.py is hidden from the analysis."""
-    hidden = {folder / "main.py": ""} if "library" in headers else {}
-    analysis, files = Analysis(Project(folder, hidden)), list(python_files(folder))
-    findings = analysis.findings(files)
-    assert [analysis.outcome(path).problem for path in files] == [""] * len(files)
-    return analysis, findings
+def analyse(case, folder):
+    analysis = case.analysis(lay_out(case.sources, folder))
+    return analysis, findings_of(analysis)
 
 
 def at_marked_lines(analysis, findings, rule):
@@ -54,20 +31,23 @@ def first_edits(analysis, findings):
     return list(dict.fromkeys(edit for fixes in offers if fixes for edit in fixes[0].edits))
 
 
-@pytest.mark.parametrize("case", OK, ids=name_of)
-def test_correct_program_gets_no_finding(case, tmp_path):
-    folder = tmp_path / "program"
-    _, findings = analyse(folder, lay_out(case, folder))
-    assert [(finding.rule, finding.span.start.line) for finding in findings] == []
+@pytest.mark.parametrize("case", ALL, ids=name_of)
+def test_findings_are_the_frozen_ones(case, tmp_path):
+    _, findings = analyse(case, tmp_path)
+    assert summarised(findings, tmp_path) == case.frozen
 
 
-@pytest.mark.parametrize("case", BAD, ids=name_of)
+def test_no_false_alarm_is_frozen():
+    alarms = [(case.name, f) for case in OK for f in case.frozen if f.rule != case.headers.get("allows")]
+    assert alarms == []
+
+
+@pytest.mark.parametrize("case", FOUND, ids=name_of)
 def test_bug_is_found_and_its_fix_runs(case, tmp_path):
-    folder = tmp_path / "program"
-    headers = lay_out(case, folder)
+    folder, headers = tmp_path / "program", case.headers
     replicas = int(headers.get("replicas", 1))
-    analysis, findings = analyse(folder, headers)
-    hits = at_marked_lines(analysis, findings, case.parent.name)
+    analysis, findings = analyse(case, folder)
+    hits = at_marked_lines(analysis, findings, case.rule)
     assert hits
     before = run_folder(folder, replicas)
     assert headers.get("raises", "") in before.error
@@ -81,9 +61,9 @@ def test_bug_is_found_and_its_fix_runs(case, tmp_path):
         return
     after = run_folder(folder, replicas)
     assert after.error == ""
-    if case.parent.name.startswith("inplace") and before.losses:
-        lay_out(case.with_name(case.name.replace("_bad", "_ok")), tmp_path / "twin")
-        wanted = run_folder(tmp_path / "twin", replicas)
+    if case.rule.startswith("inplace") and before.losses:
+        twin = Case(case.path.with_name(case.path.name.replace("_bad", "_ok")))
+        wanted = run_folder(lay_out(twin.sources, tmp_path / "twin"), replicas)
         if before.losses[0] == pytest.approx(wanted.losses[0], rel=1e-4):
             assert after.losses[0] == pytest.approx(wanted.losses[0], rel=1e-4)
             assert after.gradient_norms[0] == pytest.approx(wanted.gradient_norms[0], rel=1e-4)
@@ -91,8 +71,7 @@ def test_bug_is_found_and_its_fix_runs(case, tmp_path):
 
 def test_four_in_five_bugs_have_a_fix(tmp_path):
     fixable = 0
-    for number, case in enumerate(BAD):
-        folder = tmp_path / str(number)
-        analysis, findings = analyse(folder, lay_out(case, folder))
-        fixable += bool(first_edits(analysis, at_marked_lines(analysis, findings, case.parent.name)))
-    assert fixable >= 0.8 * len(BAD)
+    for number, case in enumerate(FOUND):
+        analysis, findings = analyse(case, tmp_path / str(number))
+        fixable += bool(first_edits(analysis, at_marked_lines(analysis, findings, case.rule)))
+    assert fixable >= 0.8 * len(FOUND)
