@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import sys
-import tempfile
 from contextlib import asynccontextmanager
 
 from lsprotocol import types
@@ -12,8 +11,9 @@ from pygls.protocol import default_converter
 from pytest_lsp import ClientServerConfig, LanguageClient, client_capabilities
 from pytest_lsp.client import DEFAULT_CLIENT_FEATURES, register_lsp_features
 
+from gradsight.project.cache import FOLDER_VARIABLE
+
 PATIENCE_SECONDS = 60
-_CACHE = tempfile.TemporaryDirectory(prefix="gradsight-cache-")
 CODECS = {"utf-8": ("utf-8", 1), "utf-16": ("utf-16-le", 2), "utf-32": ("utf-32-le", 4)}
 NOTED = (
     types.CLIENT_REGISTER_CAPABILITY,
@@ -62,7 +62,7 @@ def codes(diagnostics):
 
 
 def server_environment(**more):
-    return {**os.environ, "XDG_CACHE_HOME": _CACHE.name, **more}
+    return {**os.environ, **more}
 
 
 def modern_capabilities(watches_files=False):
@@ -273,7 +273,7 @@ async def editing(
 ):
     editor = Editor(root, encoding)
     editor.settings[None] = settings
-    env = {**(env or server_environment()), "XDG_CACHE_HOME": _CACHE.name}
+    env = {**(env or server_environment()), FOLDER_VARIABLE: os.environ[FOLDER_VARIABLE]}
     capabilities = capabilities or modern_capabilities()
     capabilities.general = types.GeneralClientCapabilities(position_encodings=[encoding])
     command = command or [sys.executable, "-m", "gradsight", "server", "--stdio"]

@@ -132,7 +132,6 @@ assert not sys.flags.isolated and not sys.flags.no_site
         "PYTHONPATH": str(python_path),
         "PYTHONUSERBASE": str(tmp_path / "user"),
         "VIRTUAL_ENV": sys.prefix,
-        "XDG_CACHE_HOME": str(tmp_path / "cache"),
     }
     async with editing(project, launch(python, extension), env=env) as editor:
         editor.open("train.py")

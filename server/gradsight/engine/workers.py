@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gradsight.engine.analysis import Analysis
+from gradsight.project.cache import Cache
 from gradsight.project.files import Project
 
 if TYPE_CHECKING:
@@ -30,7 +31,9 @@ def cores() -> int:
 _analysis: Analysis  # of a worker
 
 
-def _start_worker(root: Path, unsaved: dict[Path, str], src: tuple[Path, ...], python: Path | None) -> None:
+def _start_worker(
+    root: Path, unsaved: dict[Path, str], src: tuple[Path, ...], python: Path | None, cache: Cache
+) -> None:
     import multiprocessing
 
     def end_with_parent() -> None:
@@ -41,7 +44,7 @@ def _start_worker(root: Path, unsaved: dict[Path, str], src: tuple[Path, ...], p
     global _analysis
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
-    _analysis = Analysis(Project(root, unsaved, src=src, interpreter=python))
+    _analysis = Analysis(Project(root, unsaved, src=src, interpreter=python, cache=cache))
     _analysis.project.keep_parsed(KEPT_CHARACTERS)
     gc.disable()
 
@@ -112,7 +115,7 @@ class Workers:
             self._count,
             context,
             _start_worker,
-            (project.root, project.unsaved, project.src, project.interpreter),
+            (project.root, project.unsaved, project.src, project.interpreter, project.cache),
         )
 
     def _stop(self) -> None:

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 from gradsight import __version__
 from gradsight.ide import rule_pages
+from gradsight.project.cache import cache_folder
 
 _written: set[Path] = set()
-
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or ""
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(chosen if os.path.isabs(chosen) else os.path.abspath(os.path.expanduser(usual)), "gradsight")
 
 
 def page_uri(rule: str) -> str | None:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from gradsight.engine.settings import Settings, settings_for
-from gradsight.lsp.cache import cache_folder
 from gradsight.lsp.documents import Document
+from gradsight.project.cache import cache_folder
 from gradsight.project.files import root_of
 
 SECTION = "gradsight"

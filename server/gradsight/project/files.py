@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from gradsight.project.cache import Cache
 from gradsight.project.discovery import MAX_FOLDER_ENTRIES, nearby_files
 from gradsight.project.environment import site_packages
 from gradsight.project.observations import Observations, Observer
@@ -74,11 +75,13 @@ class Project(Observer):
         earlier: Project | None = None,
         src: Iterable[Path] = (),
         interpreter: Path | None = None,
+        cache: Cache | None = None,
     ) -> None:
         super().__init__()
         self.root = root
         self.src = tuple(src)  # more import roots
         self.interpreter = interpreter  # whose packages come first; it is never run
+        self.cache: Cache = cache or (earlier.cache if earlier else Cache())
         self.unsaved = dict(unsaved or {})
         self.watched: frozenset[Path] = frozenset()  # files whose very nodes hover looks up in a trace
         self.checkpoint: Callable[[], None] = lambda: None  # called often; it may raise to end the work
