@@ -1,0 +1,73 @@
+"""An edit that keeps a program's behaviour keeps its findings.
+
+By default each case meets a seeded share of the transformations. GRADSIGHT_TEST_THOROUGH=1 takes all.
+"""
+
+import os
+import random
+
+import pytest
+import refactorings
+import respellings
+from mapped_programs import at_origins, parsed, written
+
+from case_programs import ALL, findings_of, lay_out, summarised
+from real_run import run_folder
+
+IS_THOROUGH = os.environ.get("GRADSIGHT_TEST_THOROUGH") == "1"
+PER_CASE = 2
+ON_TEXT = {"comments": respellings.add_comments, "split-lines": respellings.split_lines}
+ON_TREES = {
+    "strings": respellings.add_strings,
+    "rename": respellings.rename_variables,
+    "alias": respellings.alias_imports,
+    "annotate": respellings.add_annotations,
+    "pad": respellings.pad,
+    "name-parts": refactorings.name_parts,
+    "extract": refactorings.extract_helpers,
+    "move": refactorings.move_definitions,
+}
+NAMES = [*ON_TEXT, *ON_TREES]
+
+
+def transformed(case, name):
+    trees = parsed(case.sources)
+    if name in ON_TREES:
+        ON_TREES[name](trees)
+    return written(trees, ON_TEXT.get(name, str))
+
+
+def share(items, count, seed):
+    return items if IS_THOROUGH else random.Random(seed).sample(items, count)
+
+
+def pair(case, name):
+    return pytest.param(case, name, id=f"{name}-{case.name}")
+
+
+@pytest.mark.parametrize(
+    ("case", "name"), [pair(case, name) for case in ALL for name in share(NAMES, PER_CASE, case.name)]
+)
+def test_no_finding_comes_or_goes(case, name, tmp_path):
+    sources, trees = transformed(case, name)
+    found = summarised(findings_of(case.analysis(lay_out(sources, tmp_path))), tmp_path)
+    assert at_origins(found, trees) == at_origins(case.frozen, parsed(case.sources))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_transformation_changes_most_cases(name):
+    cases = share(ALL, 30, name)
+    changed = [case for case in cases if transformed(case, name)[0] != transformed(case, None)[0]]
+    assert len(changed) >= 0.9 * len(cases)
+
+
+@pytest.mark.parametrize(
+    ("case", "name"), [pair(case, name) for name in NAMES for case in share(ALL, 2, name)]
+)
+def test_transformation_keeps_what_torch_computes(case, name, tmp_path):
+    replicas = int(case.headers.get("replicas", 1))
+    before = run_folder(lay_out(case.sources, tmp_path / "before"), replicas)
+    after = run_folder(lay_out(transformed(case, name)[0], tmp_path / "after"), replicas)
+    assert after.error == before.error
+    assert after.losses == pytest.approx(before.losses, nan_ok=True)
+    assert after.gradient_norms == pytest.approx(before.gradient_norms, nan_ok=True)
