@@ -22,6 +22,7 @@ class Symbol:
     default: object = NO_DEFAULT
     whole: bool = False  # an integer
     many: bool = False  # as a size, it is above one in ordinary use
+    is_batch_size: bool = False  # of a DataLoader's batches
     least: float | None = None
     children: dict[Hashable, Symbol] = field(default_factory=dict)
     tests: dict[Hashable, Guard] = field(default_factory=dict)

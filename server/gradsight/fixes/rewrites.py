@@ -5,6 +5,11 @@ from __future__ import annotations
 import ast
 
 from gradsight.syntax.files import Located, Site, SourceFile
+from gradsight.syntax.navigation import argument as argument
+from gradsight.syntax.navigation import operands as operands
+from gradsight.syntax.navigation import receiver as receiver
+from gradsight.syntax.navigation import siblings as siblings
+from gradsight.syntax.navigation import statement_of as statement_of
 from gradsight.syntax.text import Edit, Position, Span
 
 Edits = tuple[Edit, ...]
@@ -44,25 +49,6 @@ def suffixed(site: Site, suffix: str) -> Edits:
         start = name_span(site.at(parent)).start
         return (between(site, start, start, f"{suffix[1:]}."),)
     return before(site, "("), after(site, f"){suffix}")
-
-
-def receiver(call: Site) -> Site | None:
-    node = call.node
-    return (
-        call.at(node.func.value)
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
-        else None
-    )
-
-
-def argument(call: Site, position: int | None, *names: str) -> Site | None:
-    node = call.node
-    if not isinstance(node, ast.Call):
-        return None
-    if position is not None and position < len(node.args):
-        is_placed = not any(isinstance(arg, ast.Starred) for arg in node.args[: position + 1])
-        return call.at(node.args[position]) if is_placed else None
-    return next((call.at(keyword.value) for keyword in node.keywords if keyword.arg in names), None)
 
 
 def _arguments(call: ast.Call) -> list[Located]:
@@ -109,21 +95,6 @@ def drop_argument(call: Site, value: ast.AST) -> Edits:
         gap = (end, call.at(parts[1]).span.start if len(parts) > 1 else closing)
         end = gap[1]
     return (between(call, start, end),) if call.file.text_between(*gap).strip() in (",", "") else ()
-
-
-def operands(site: Site) -> list[Site]:
-    """The parts of an operation that may be tensors."""
-    node = site.node
-    parts: list[ast.expr] = []
-    if isinstance(node, ast.BinOp):
-        parts = [node.left, node.right]
-    elif isinstance(node, ast.AugAssign | ast.Subscript):
-        parts = [node.value]
-    elif isinstance(node, ast.Call):
-        parts = list(node.args)
-    elif isinstance(node, ast.Tuple | ast.List | ast.Dict):
-        parts = node.values if isinstance(node, ast.Dict) else node.elts
-    return [site.at(part) for part in parts if not isinstance(part, ast.Constant | ast.Starred)]
 
 
 def drop_method(site: Site) -> Edits:
@@ -191,16 +162,6 @@ def move_after(statement: Site, anchor: Site) -> Edits:
     # Taking the line end before it also works for a last line that has none.
     start = Position(line - 1, len(statement.file.lines[line - 2]) + 1)
     return between(statement, start, Position(line, len(statement.file.lines[line - 1]) + 1)), *placed
-
-
-def statement_of(site: Site) -> Site:
-    return site.at(site.statement)
-
-
-def siblings(statement: Site) -> list[ast.stmt]:
-    parent = statement.file.parents[statement.node]
-    blocks = (getattr(parent, name, []) for name in ("body", "orelse", "finalbody"))
-    return next((block for block in blocks if statement.node in block), [])
 
 
 def torch_name(file: SourceFile) -> tuple[str, Edits]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from gradsight.domain.events import Backward, NonTensorBackward
+from gradsight.domain.events import Backward, Bind, NonTensorBackward
 from gradsight.engine.analysis import Analysis
 from gradsight.ide.hover_facts import traces_of
 from gradsight.syntax.files import Site
@@ -13,18 +13,26 @@ from gradsight.syntax.text import Span
 
 def backward_calls(analysis: Analysis, path: Path) -> list[Span]:
     """One for each line."""
-    spans = {
-        site.span
-        for trace in traces_of(analysis, path)
-        for event in (*trace.all(Backward), *trace.all(NonTensorBackward))
-        if not (isinstance(event, Backward) and event.is_implied)
-        for site in (event.at.site, *filter(_calls_a_wrapper, event.at.callers))
-        if site.file.path == path
-    }
+    sites: list[Site] = []
+    for trace in traces_of(analysis, path):
+        sites += [event.at.site for event in trace.all(NonTensorBackward)]
+        distinct = {(e.at.site, e.at.callers): e for e in trace.all(Backward) if not e.is_implied}
+        sites += [site for event in distinct.values() for site in (event.at.site, *_wrapper_calls(event))]
+    spans = {site.span for site in sites if site.file.path == path}
     return sorted({span.start.line: span for span in sorted(spans, reverse=True)}.values())
 
 
-def _calls_a_wrapper(call: Site) -> bool:
-    """As `engine.backward(loss)` does, where the project defines that method itself."""
-    callee = getattr(call.node, "func", None)
-    return "backward" in getattr(callee, "attr", getattr(callee, "id", ""))
+def _wrapper_calls(event: Backward) -> list[Site]:
+    """The calls that hand a finished loss on to its backward, as `engine.backward(loss)` does."""
+    if not event.at.callers:
+        return []
+    losses = {root.value.tensor for root in event.roots}
+    todo = list(losses)
+    while todo:  # a wrapper often scales or averages what it gets
+        tensor = todo.pop()
+        if len(tensor.terms) == 1 and (term := tensor.terms[0]) not in losses and term.loss:
+            losses.add(term)
+            todo.append(term)
+    named = (bind.at.site for bind in event.at.entry.all(Bind) if bind.value.tensor in losses)
+    holders = {site.scope for site in (*named, *(loss.site for loss in losses))}
+    return [call for call in event.at.callers if call.scope in holders]

@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 
 from gradsight.syntax.notebooks import Cell, Notebook
-from gradsight.syntax.parsing import Parsed, parse
+from gradsight.syntax.parsing import BeyondRepair, Parsed, parse
 from gradsight.syntax.text import UnreadableSource
 
 # These run the Python after them once, in the notebook's own namespace.
@@ -53,9 +53,7 @@ def _parse_cell(cell: Cell) -> Parsed:
     try:
         parsed = parse(["if True:" if is_indented else "", *lines])
     except UnreadableSource as cause:
-        found = re.match(r"syntax error at line (\d+): (.*)", str(cause))
-        error = SyntaxError(found[2] if found else str(cause))
-        error.lineno = int(found[1]) if found else 2
+        error = cause.error if isinstance(cause, BeyondRepair) else SyntaxError(str(cause))
         parsed = Parsed(ast.parse("..."), error, {1})
     if parsed.tree.body and is_indented and isinstance(wrapper := parsed.tree.body[0], ast.If):
         parsed.tree.body[:1] = wrapper.body

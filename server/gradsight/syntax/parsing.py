@@ -29,6 +29,17 @@ class Parsed:
     broken_lines: set[int] = field(default_factory=set)  # where `...` stands for unknown code
 
 
+class BeyondRepair(UnreadableSource):
+    """The syntax errors are too many, or too tangled, to leave anything that could be analysed."""
+
+    def __init__(self, error: SyntaxError) -> None:
+        super().__init__(error)
+        self.error = error
+
+    def __str__(self) -> str:
+        return describe(self.error)
+
+
 def parse(lines: list[str]) -> Parsed:
     """Parse lines that have no line ends. Repairs keep every other line at its position."""
     text = "\n".join(lines)
@@ -70,14 +81,15 @@ def _repaired(lines: list[str], error: SyntaxError) -> Parsed:
             if statement.is_broken or statement.word == "except":  # placeholders do not mix with `except*`
                 statement = _downgraded(statement, repair.lines)
             if len(broken) > limits.MAX_BROKEN_STATEMENTS:
-                many = f"more than {limits.MAX_BROKEN_STATEMENTS} statements do not parse"
-                raise UnreadableSource(f"{describe(_explained(error, broken))} ({many})")
+                first = _explained(error, broken)
+                first.msg += f" (more than {limits.MAX_BROKEN_STATEMENTS} statements do not parse)"
+                raise BeyondRepair(first)
             statements.append(statement)
         repair.mend(statements)
         outcome = _attempt("\n".join(repair.lines))
         if isinstance(outcome, ast.Module):
             return Parsed(outcome, _explained(error, broken), repair.broken_lines)
-    raise UnreadableSource(describe(_explained(error, broken)))
+    raise BeyondRepair(_explained(error, broken))
 
 
 def _is_valid(code: str, opens: bool) -> bool:

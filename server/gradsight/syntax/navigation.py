@@ -1,0 +1,67 @@
+"""From one place in the syntax tree to its parts and its neighbours."""
+
+from __future__ import annotations
+
+import ast
+
+from gradsight.syntax.files import Site
+
+
+def receiver(call: Site) -> Site | None:
+    node = call.node
+    return (
+        call.at(node.func.value)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+        else None
+    )
+
+
+def argument(call: Site, position: int | None, *names: str) -> Site | None:
+    node = call.node
+    if not isinstance(node, ast.Call):
+        return None
+    if position is not None and position < len(node.args):
+        is_placed = not any(isinstance(arg, ast.Starred) for arg in node.args[: position + 1])
+        return call.at(node.args[position]) if is_placed else None
+    return next((call.at(keyword.value) for keyword in node.keywords if keyword.arg in names), None)
+
+
+def operands(site: Site) -> list[Site]:
+    """The parts of an operation that may be tensors."""
+    node = site.node
+    parts: list[ast.expr] = []
+    if isinstance(node, ast.BinOp):
+        parts = [node.left, node.right]
+    elif isinstance(node, ast.AugAssign | ast.Subscript):
+        parts = [node.value]
+    elif isinstance(node, ast.Call):
+        parts = list(node.args)
+    elif isinstance(node, ast.Tuple | ast.List | ast.Dict):
+        parts = node.values if isinstance(node, ast.Dict) else node.elts
+    return [site.at(part) for part in parts if not isinstance(part, ast.Constant | ast.Starred)]
+
+
+def statement_of(site: Site) -> Site:
+    return site.at(site.statement)
+
+
+def siblings(statement: Site) -> list[ast.stmt]:
+    parent = statement.file.parents[statement.node]
+    blocks = (getattr(parent, name, []) for name in ("body", "orelse", "finalbody"))
+    return next((block for block in blocks if statement.node in block), [])
+
+
+def callee_name(node: ast.AST) -> str:
+    """`f` of `f(...)` and of `a.b.f(...)`. Empty for anything else."""
+    callee = node.func if isinstance(node, ast.Call) else None
+    return callee.attr if isinstance(callee, ast.Attribute) else getattr(callee, "id", "")
+
+
+def is_same_expression(left: object, right: object) -> bool:
+    """Whether two trees are alike, whatever their layout, and whether they are read or assigned to."""
+    if isinstance(left, ast.AST) and type(left) is type(right):
+        parts = (name for name in left._fields if name != "ctx")
+        return all(is_same_expression(getattr(left, name), getattr(right, name)) for name in parts)
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(is_same_expression, left, right))
+    return type(left) is type(right) and left == right
