@@ -2,28 +2,81 @@
 
 from __future__ import annotations
 
-from gradsight.domain.choices import tensor_behind
-from gradsight.domain.guards import FALSE, UNSURE
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from gradsight.domain.choices import boolean, tensor_behind
+from gradsight.domain.guards import FALSE, UNSURE, Guard
+from gradsight.domain.shapes import ANY
 from gradsight.domain.tape import any_of, edges_to, save
 from gradsight.domain.tensors import Node, Tensor
-from gradsight.domain.values import NONE, Call, Class, Descriptor, Function, Instance, Seq, Unknown, Value
+from gradsight.domain.trace import Entry
+from gradsight.domain.values import (
+    NO,
+    NONE,
+    Call,
+    Class,
+    Const,
+    Descriptor,
+    Instance,
+    Seq,
+    Unknown,
+    Value,
+    pack,
+)
 from gradsight.interp.builtins import containers
 from gradsight.interp.core import attributes, calls
 from gradsight.interp.state import Interpreter
 from gradsight.libraries.registry import NAMES, define_class, does_nothing, first_argument, method, native
-from gradsight.libraries.torch.operands import as_tensor
+from gradsight.libraries.torch.operands import as_tensor, may_be_tensor
 
 FUNCTION = define_class("torch.autograd.Function")
 _CONTEXT = Class("torch.autograd.function.FunctionCtx")
 does_nothing(_CONTEXT, "set_materialize_grads")
 NAMES["torch.autograd.function.once_differentiable"] = native("once_differentiable", first_argument)
 
-for _name in ("save_for_backward", "mark_dirty", "mark_non_differentiable"):
 
-    @method(_CONTEXT, _name)
-    def _remember(run: Interpreter, context: Instance, call: Call, name: str = _name) -> Value:
-        context.state[name] = [tensor for value in call.args if (tensor := tensor_behind(value))]
-        return NONE
+@dataclass
+class _ContextState:
+    """What `ctx` has been told, and asked."""
+
+    saved: list[Value] = field(default_factory=list)
+    dirty: list[Tensor] = field(default_factory=list)
+    non_differentiable: list[Tensor] = field(default_factory=list)
+    unpacked: Guard = FALSE  # the runs on which `saved_tensors` was read
+
+
+def _tensors(values: list[Value]) -> list[Tensor]:
+    return [tensor for value in values if (tensor := tensor_behind(value))]
+
+
+@method(_CONTEXT, "save_for_backward")
+def _save(run: Interpreter, context: Instance, call: Call) -> Value:
+    context.state.saved = call.args
+    return NONE
+
+
+@method(_CONTEXT, "mark_dirty")
+def _mark_dirty(run: Interpreter, context: Instance, call: Call) -> Value:
+    context.state.dirty = _tensors(call.args)
+    return NONE
+
+
+@method(_CONTEXT, "mark_non_differentiable")
+def _mark_non_differentiable(run: Interpreter, context: Instance, call: Call) -> Value:
+    context.state.non_differentiable = _tensors(call.args)
+    return NONE
+
+
+@method(_CONTEXT, "saved_tensors", "saved_variables")
+def _unpack(run: Interpreter, context: Instance, call: Call) -> Value:
+    context.state.unpacked |= run.pc
+    return pack(*context.state.saved)
+
+
+for _name in ("saved_tensors", "saved_variables"):
+    _CONTEXT.attributes[_name] = Descriptor("property", _CONTEXT.attributes[_name])
 
 
 def _apply(run: Interpreter, call: Call) -> Value:
@@ -34,7 +87,11 @@ def _apply(run: Interpreter, call: Call) -> Value:
         tensor for value in args if tensor_behind(value) and (tensor := as_tensor(run, value, proves=False))
     ]
     node = Node(run.here, [edge for tensor in inputs for edge in edges_to(tensor, run.modes.grad)])
-    context = Instance(_CONTEXT, run.pc, state={})
+    context = Instance(_CONTEXT, run.pc, state=_ContextState())
+    needed = [
+        boolean(run.settle(t.grad)) if (t := tensor_behind(v)) else _needs_gradient(run, v) for v in args
+    ]
+    context.attributes["needs_input_grad"] = run.unknown_here() if call.more_args else pack(*needed)
     mode, run.modes.grad = run.modes.grad, FALSE
     forward = attributes.get_attribute(run, cls, "forward")
     if cls.find("setup_context") is None:
@@ -46,11 +103,11 @@ def _apply(run: Interpreter, call: Call) -> Value:
     grad = run.settle(any_of(guard for guard, _ in node.edges))
     if not grad:
         return result
-    node.holds = UNSURE
-    if _reads_saved_tensors(cls):
-        for tensor in context.state.get("save_for_backward", ()):
-            node.holds = grad
-            save(node, tensor, grad & run.saving, f"{cls.name}.apply", is_result=tensor not in inputs)
+    saved = _tensors(context.state.saved)
+    unpacks = _unpacking_runs(run, cls, context, result) if saved else FALSE
+    node.holds = unpacks.select(grad, UNSURE)
+    for tensor in saved:
+        save(node, tensor, grad & unpacks & run.saving, f"{cls.name}.apply", is_result=tensor not in inputs)
 
     def attach(value: Value) -> Value:
         if isinstance(value, Seq):
@@ -58,9 +115,9 @@ def _apply(run: Interpreter, call: Call) -> Value:
         tensor = as_tensor(run, value, proves=False) if isinstance(value, Tensor | Unknown) else None
         if tensor is None or tensor.dtype in ("int", "bool"):
             return value
-        if tensor in context.state.get("mark_non_differentiable", ()):
+        if tensor in context.state.non_differentiable:
             return value
-        if tensor not in context.state.get("mark_dirty", ()):
+        if tensor not in context.state.dirty:
             tensor = Tensor(tensor.shape, run.here, storage=tensor.storage, dtype=tensor.dtype, born=run.pc)
         tensor.grad, tensor.node, tensor.cut = grad, node, None
         return tensor
@@ -68,11 +125,53 @@ def _apply(run: Interpreter, call: Call) -> Value:
     return run.each(result, attach)
 
 
-def _reads_saved_tensors(cls: Class) -> bool:
-    """torch checks saved tensors only when `backward` asks for them."""
-    found = cls.find("backward")
-    function = found.function if isinstance(found, Descriptor) else found
-    return isinstance(function, Function) and ".saved_" in function.scope.file.text_of(function.node)
+def _needs_gradient(run: Interpreter, value: Value) -> Value:
+    return run.unknown_here(key=value) if may_be_tensor(value) else NO
+
+
+def _unpacking_runs(run: Interpreter, cls: Class, context: Instance, result: Value) -> Guard:
+    """The runs on which `backward` asks for the saved tensors, which is when torch checks their versions.
+
+    It runs here and now, on copies and off the trace, so that nothing else that it does takes effect early.
+    """
+    name = "backward" if cls.find("backward") else "vjp"
+    if cls.find(name) is None:
+        return FALSE
+    copied = {key: _copy(run, value) for key, value in context.attributes.items()}
+    state = _ContextState([_copy(run, value) for value in context.state.saved])
+    gradients = [Tensor(ANY, run.here) for _ in (result.values if isinstance(result, Seq) else [result])]
+    call = Call([Instance(_CONTEXT, run.pc, attributes=copied, state=state), *gradients])
+    with _off_the_trace(run):
+        run.modes.grad = FALSE
+        calls.call_value(run, attributes.get_attribute(run, cls, name), call)
+    return run.settle(state.unpacked)
+
+
+def _copy(run: Interpreter, value: Value) -> Value:
+    """The same for what cannot be changed, and a stand-in for the rest."""
+
+    def copy(option: Value) -> Value:
+        if isinstance(option, Tensor):
+            return Tensor(option.shape, option.site, option.grad, dtype=option.dtype, born=run.pc)
+        if isinstance(option, Seq) and option.kind == "tuple" and option.gap is None:
+            return Seq("tuple", [(guard, _copy(run, item)) for guard, item in option.items])
+        if isinstance(option, Unknown):
+            return Unknown(option.symbol, option.kind, option.offset)
+        return option if isinstance(option, Const) else run.unknown()
+
+    return run.each(value, copy)
+
+
+@contextmanager
+def _off_the_trace(run: Interpreter) -> Iterator[None]:
+    flow, trace = run.flow(), run.trace
+    outside = run.entry, run.watched, run.replaced, run.backward_calls, trace.calls, trace.type_mixups
+    run.entry, run.watched, run.replaced, trace.calls = Entry(guard=run.pc), frozenset(), frozenset(), {}
+    try:
+        yield
+    finally:
+        run.entry, run.watched, run.replaced, run.backward_calls, trace.calls, trace.type_mixups = outside
+        run.resume(flow)
 
 
 FUNCTION.attributes["apply"] = Descriptor("classmethod", native("apply", _apply, arity=1))

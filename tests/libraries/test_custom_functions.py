@@ -1,0 +1,80 @@
+"""torch checks what a custom function saved only if its `backward` asks for it."""
+
+import textwrap
+
+import pytest
+
+from harness import PRELUDE, run
+
+PROGRAM = """\
+def unpack(context):
+    return context.saved_tensors[0]
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, t, scale, exact):
+        ctx.save_for_backward(t, None)
+        ctx.exact = exact
+        return t * t * scale
+    @staticmethod
+    def backward(c, g):
+{body}
+        return g, None, None
+h = model(x) * 2
+out = Square.apply(h, torch.ones(3), {exact})
+{then}
+"""
+WRITE = "h.add_(1)\nout.sum().backward()"
+
+
+def program(body, exact=True, then=WRITE):
+    return PROGRAM.format(body=textwrap.indent(body, " " * 8), exact=exact, then=then)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t, _ = c.saved_tensors",
+        "t = unpack(c)",
+        "alias = c\nt = getattr(alias, 'saved' + '_tensors')",
+        "if c.exact: t = unpack(c)",
+        "if c.needs_input_grad[0]: t = unpack(c)",
+    ],
+)
+def test_a_backward_that_unpacks_fails_after_a_write(body, workspace):
+    assert workspace.open(program(body)).summary == ["error inplace-modifies-saved"]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        run(PRELUDE + program(body))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "# c.saved_tensors is not needed",
+        "note = 'c.saved_tensors'",
+        "c.saved_calls = 1",
+        "if c.exact: t = c.saved_tensors",
+        "if c.needs_input_grad[1]: t = c.saved_tensors",
+    ],
+)
+def test_a_backward_that_does_not_unpack_survives_it(body, workspace):
+    assert workspace.open(program(body, exact=False)).summary == []
+    run(PRELUDE + program(body, exact=False))
+
+
+def test_only_a_backward_that_unpacks_cannot_run_twice(workspace):
+    then = "leaf = torch.ones(3, requires_grad=True)\ntotal = Square.apply(leaf, 1, True).sum()\n"
+    then += "total.backward()\ntotal.backward()"
+    assert workspace.open(program("unpack(c)", then=then)).summary == ["error backward-twice"]
+    with pytest.raises(RuntimeError, match="a second time"):
+        run(PRELUDE + program("unpack(c)", then=then))
+    assert workspace.open(program("pass", then=then)).summary == []
+    run(PRELUDE + program("pass", then=then))
+
+
+def test_what_backward_does_takes_no_effect_during_the_forward_pass(workspace):
+    then = "torch.autograd.grad(h.pow(2).sum(), h)\nout.sum().backward()"
+    code = program(
+        "unpack(c).mul_(2)", then="kept = h.sin()\nkept.sum().backward(retain_graph=True)\n" + then
+    )
+    assert workspace.open(code).summary == []
+    run(PRELUDE + code)
