@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from gradsight.domain.guards import TRUE
+from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.shapes import SCALAR, Batch, Rest
 from gradsight.domain.tensors import Domain, Loss
-from gradsight.domain.values import NONE, Call, Class, Const, Descriptor, Instance, Value, is_none, pack
+from gradsight.domain.values import NONE, Call, Class, Descriptor, Instance, Value, constant, is_none, pack
 from gradsight.interp.builtins import containers
 from gradsight.interp.core import calls
 from gradsight.interp.state import Interpreter
@@ -68,32 +68,39 @@ def _forward(run: Interpreter, model: Instance, call: Call) -> Value:
     logits = derived(run, (Batch.SIZE, None, Rest.PLAIN), inputs, "forward", holds=TRUE)
     logits.domain = Domain("logits", run.here)
     output = Instance(_OUTPUT, run.pc, run.here, {"logits": logits, "loss": NONE}, containers.new_dict(run))
-    may_have_labels = call.more_kwargs or call.more_args or len(call.args) > 2
-    has_labels = any(name.endswith("labels") and not is_none(value) for name, value in call.kwargs.items())
-    if may_have_labels or has_labels:
+    if labelled := _has_labels(run, call):
         loss = output.attributes["loss"] = derived(run, SCALAR, [logits], "loss", holds=TRUE)
         loss.loss, loss.scaling = Loss("mean", run.here, "transformers"), "mean"
-    output.state = "unknown order" if may_have_labels and not has_labels else None
+        if labelled is not TRUE:
+            backward.presume_if_trained(run, loss, labelled, "the model is given labels")
+    output.state = labelled
     return output
+
+
+def _has_labels(run: Interpreter, call: Call) -> Guard:
+    """The runs on which the model is given labels, and so computes a loss."""
+    if any(name.endswith("labels") and not is_none(value) for name, value in call.kwargs.items()):
+        return TRUE
+    if call.more_kwargs or call.more_args or len(call.args) > 2:
+        return ~run.unknown_here(key="labels").symbol.is_none()
+    return FALSE
 
 
 @method(_OUTPUT, "__getitem__", spreads=True)
 def _item(run: Interpreter, output: Instance, call: Call) -> Value:
-    """By position, the fields that are None are left out."""
-    key = call.args[0].value if isinstance(call.args[0], Const) else None
-    present = [name for name in ("loss", "logits") if not is_none(output.attributes[name])]
-    if type(key) is int and 0 <= key < len(present) and (output.state is None or _is_backpropagated(run)):
-        key = present[key]
-    return (
-        field(run, output, key)
-        if key in present
-        else run.library.call_unknown(run, run.unknown(), Call([field(run, output, "logits")]))
-    )
+    """By position, the fields that are None are left out. Asking by name shows that one is there."""
+    key = constant(call.get(0))
 
+    def among(*present: str) -> Value:
+        name = present[key] if type(key) is int and 0 <= key < len(present) else key
+        if name in present:
+            return field(run, output, name)
+        return run.library.call_unknown(run, run.unknown(), Call([field(run, output, "logits")]))
 
-def _is_backpropagated(run: Interpreter) -> bool:
-    """With labels in doubt, `outputs[0]` is the loss in code that trains."""
-    return bool(run.modes.grad & run.pc) and run.loop is not None and ".backward(" in run.loop.loop.text
+    labelled: Guard = output.state or FALSE
+    if labelled and type(key) is not int:
+        labelled = TRUE
+    return run.branch(labelled, lambda: among("loss", "logits"), lambda: among("logits"))
 
 
 ACCELERATOR = define_class("accelerate.Accelerator")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradsight.domain import shapes
 from gradsight.domain.choices import options, tensor_behind
 from gradsight.domain.events import Backward, NonTensorBackward, Root
-from gradsight.domain.guards import ASSUMED, FALSE, UNSURE, Guard
+from gradsight.domain.guards import ASSUMED, FALSE, UNSURE, Guard, Origin
 from gradsight.domain.tape import edges_to, run_backward
 from gradsight.domain.tensors import Cut, Node, Snapshot, Tensor, next_serial
 from gradsight.domain.values import NO, NONE, Call, Seq, Unknown, Value, is_none
@@ -33,7 +33,7 @@ def differentiate(
     run_backward(event, starts, FALSE if kind == "implied" else ~keeps, wanted)
     for tensor, _ in pairs:
         if kind != "implied" or (tensor.loss and shapes.is_single(tensor.shape)):
-            _mark_terms(tensor)
+            _mark_terms(run, tensor)
         run.entry.needs_caller |= kind != "implied" and shapes.rank(tensor.shape) is None
     run.backward_calls += 1
     return run.emit(event)
@@ -46,7 +46,12 @@ def _root(tensor: Tensor, gradient: Value | None, arguments: dict[str, Value]) -
     return Root(Snapshot.of(tensor), None if is_none(gradient) else gradient, shape, tensor.cut, scaling)
 
 
-def _mark_terms(root: Tensor) -> None:
+def presume_if_trained(run: Interpreter, loss: Tensor, exists: Guard, wording: str) -> None:
+    """`loss` is there on the runs of one variable. A backward on it shows that they are the intended ones."""
+    run.memo["premise", loss] = exists, wording
+
+
+def _mark_terms(run: Interpreter, root: Tensor) -> None:
     """A hand-written loss shows itself to be one by being differentiated, and so do its terms."""
     todo = [root]
     while todo:
@@ -54,6 +59,10 @@ def _mark_terms(root: Tensor) -> None:
         if not tensor.is_differentiated and (tensor is root or tensor.loss):
             tensor.is_differentiated = True
             todo += tensor.terms
+            if premise := run.memo.get(("premise", tensor)):
+                exists, wording = premise
+                run.logic.origins[exists.rank] = Origin.OPTION  # so that a warning may rest on it
+                run.may_assume(exists, tensor.site, wording=wording)
 
 
 def _wanted(run: Interpreter, inputs: Value) -> dict[Node, Guard]:
