@@ -174,6 +174,7 @@ class DeadTerm(Event):
 
     cut: Cut
     total: Tensor
+    in_difference: bool  # `total` is a difference, with the term on either side
 
 
 @dataclass(eq=False)
@@ -183,6 +184,13 @@ class Bind(Event):
     value: Snapshot
     old: list[tuple[Guard, Snapshot]]
     holder: object  # the scope, instance or dict entry; None where the value is thrown away
+
+
+@dataclass(eq=False)
+class Use(Event):
+    """A variable is read, in any function, for the first time since `bind` gave it its value."""
+
+    bind: Bind
 
 
 @dataclass(eq=False)

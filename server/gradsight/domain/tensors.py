@@ -108,6 +108,8 @@ class Tensor(Value):
     is_maximum: bool = False  # of its one term
     axis_added: bool = False  # an axis of size one was put there on purpose
     terms: tuple[Tensor, ...] = ()  # what it was added up, scaled or reduced from
+    negated: tuple[Tensor, ...] = ()  # those of the terms that enter with a minus sign
+    detached_from: Tensor | None = None
     is_differentiated: bool = False  # it is the loss of a backward, or a term of one
     symbol: Symbol | None = None  # stands for its value in conditions
     born: Guard = TRUE  # the runs on which it exists, or more

@@ -32,9 +32,11 @@ from gradsight.diagnostics.certainty import Tally, judge
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain.events import Backward, DeadTerm, Escape, GradientAccess, OptimizerMade, Step
 from gradsight.domain.guards import ASSUMED, UNSURE
+from gradsight.domain.sums import has_twins, signed_terms
 from gradsight.domain.tensors import Cut, Tensor
 from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import losses, rewrites
+from gradsight.syntax import variables
 from gradsight.syntax.files import Site
 from gradsight.syntax.text import Edit
 
@@ -96,15 +98,14 @@ def _made_a_leaf_again(trace: Trace, entry: Entry) -> Iterator[Finding]:
 
 
 def _dead_terms(trace: Trace, entry: Entry) -> Iterator[Finding]:
-    for event in entry.all(DeadTerm):
+    events = [event for event in entry.all(DeadTerm) if event.total.is_differentiated]
+    estimates = _straight_through_sums(entry, events) if events else set()
+    for event in events:
         cut, addition = event.cut, event.at.site
-        # Detaching a whole term is how a straight-through estimate or a constant is written.
-        is_meant = cut.how == "frozen" or (
-            cut.of_scalar and cut.how in ("detach", "data") and _has_twin(event)
-        )
+        is_meant = cut.how == "frozen" or event.total in estimates or _is_baseline(event)
         # A condition may switch a term off on purpose, but not by means of argmax or a comparison.
         context = event.at.context if cut.how in _DELIBERATE else event.at.guard
-        if is_meant or not event.total.is_differentiated or not judge(trace, event.at.guard, context):
+        if is_meant or not judge(trace, event.at.guard, context):
             continue
         site = addition if cut.how == "no_grad" else cut.site
         message = (
@@ -114,10 +115,21 @@ def _dead_terms(trace: Trace, entry: Entry) -> Iterator[Finding]:
         yield _with_cut(Finding(NAME, "warning", message, site.span).link(addition, "it is added here"), cut)
 
 
-def _has_twin(event: DeadTerm) -> bool:
-    """Whether the statement also subtracts something, as in `hard.detach() + soft - soft.detach()`."""
-    statements = (event.at.site.statement, event.cut.site.statement)
-    return any(isinstance(node, ast.Sub) for statement in statements for node in ast.walk(statement))
+def _straight_through_sums(entry: Entry, events: list[DeadTerm]) -> set[Tensor]:
+    """The parts of sums like `hard + soft - soft.detach()`, where `hard` is there for its value alone."""
+    roots = {root.value.tensor for event in entry.all(Backward) for root in event.roots}
+    sums = map(signed_terms, roots | {event.total for event in events})
+    return {term.tensor for terms in sums if has_twins(terms) for term in terms}
+
+
+def _is_baseline(event: DeadTerm) -> bool:
+    """A detached number that the loss is measured against, as in `loss - best.detach()`."""
+    cut = event.cut
+    if not cut.of_scalar or cut.how not in ("detach", "data"):
+        return False
+    return event.in_difference or any(
+        term.is_negative and term.tensor.cut is cut for term in signed_terms(event.total)
+    )
 
 
 def _unwrap(made: Site, cut: Cut) -> Fix | None:
@@ -134,12 +146,15 @@ def _unwrap(made: Site, cut: Cut) -> Fix | None:
 
 def _is_also_recorded(site: Site) -> bool:
     """Whether the variable that gets this value is, besides its other use, kept in some object's log."""
-    targets = getattr(site.statement, "targets", [])
-    names = {target.id for target in targets if isinstance(target, ast.Name)}
+    statement = site.statement
+    targets = (
+        [statement.target] if isinstance(statement, ast.AnnAssign) else getattr(statement, "targets", [])
+    )
     uses = [
-        site.file.parents[node]
-        for node in ast.walk(site.scope)
-        if isinstance(node, ast.Name) and node.id in names and isinstance(node.ctx, ast.Load)
+        site.file.parents[access.node]
+        for target in targets
+        for access in variables.accesses(site.at(target))
+        if access.reads
     ]
     logs = [log for use in uses for log in _stored_in(use)]
     return len(uses) > 1 and any(isinstance(part, ast.Attribute) for log in logs for part in ast.walk(log))

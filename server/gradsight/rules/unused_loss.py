@@ -29,12 +29,13 @@ from collections.abc import Iterator
 
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
-from gradsight.domain.events import Backward, Bind, Read
+from gradsight.domain.events import Backward, Bind, Read, Use
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.tape import any_of
 from gradsight.domain.tensors import Node, Tensor
 from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import losses, rewrites
+from gradsight.syntax import variables
 from gradsight.syntax.files import Site
 
 NAME = "unused-loss"
@@ -51,21 +52,27 @@ def check(trace: Trace) -> Iterator[Finding]:
             used[node] = used.get(node, FALSE) | guard
         for read in entry.all(Read):
             used[read.value.node] = TRUE
+        read_so_far: set[Bind] = set()
+        ever_read = {use.bind for use in entry.all(Use)}
         latest: dict[tuple[object, str], list[Bind]] = {}
-        for event in entry.all(Bind):
+        for event in entry.events:
+            if isinstance(event, Use):
+                read_so_far.add(event.bind)
+            if not isinstance(event, Bind):
+                continue
             is_unused = event.value.node is not None and event.value.node not in used
             if event.holder is None:
                 yield from _discarded(event) if is_unused else ()
                 continue
-            earlier = latest.setdefault((event.holder, event.at.site.text), [])
+            earlier = latest.setdefault((event.holder, _name(_variable(event.at.site).node)), [])
             for first in earlier[-3:]:
                 replaced = (
                     any_of(guard for guard, old in event.old if old.node is first.value.node) & first.at.guard
                 )
-                if replaced and not replaced & used.get(first.value.node, FALSE):
+                if replaced and first not in read_so_far and not replaced & used.get(first.value.node, FALSE):
                     yield from _overwritten(first, event, backwards)
             earlier.append(event)
-            yield from _never_read(event) if is_unused else ()
+            yield from _never_read(event) if is_unused and event not in ever_read else ()
 
 
 def _is_discarded_method(event: Bind) -> bool:
@@ -93,7 +100,7 @@ def _discarded(event: Bind) -> Iterator[Finding]:
     owner = site.at(site.node.left) if isinstance(site.node, ast.BinOp) else rewrites.receiver(site)
     finding = Finding(NAME, "warning", message, site.span)
     is_variable = owner and any(
-        bind.value.tensor in tensor.terms and bind.at.site.text == owner.text
+        bind.value.tensor in tensor.terms and _is_same_target(bind.at.site.node, owner.node)
         for bind in event.at.entry.all(Bind)
     )
     if owner is not None and is_variable:
@@ -101,46 +108,62 @@ def _discarded(event: Bind) -> Iterator[Finding]:
     yield finding
 
 
-def _loads(site: Site, within: ast.AST) -> list[ast.expr]:
-    """The reads of the variable that `site` assigns to, or of the dict that it is an entry of."""
-    name = site.node.value if isinstance(site.node, ast.Subscript) else site.node
-    parents = site.file.parents
-    loads: list[ast.expr] = [
-        node
-        for node in ast.walk(within)
-        if isinstance(node, ast.Name)
-        and node.id in (getattr(name, "id", ""), "locals", "vars")
-        and isinstance(node.ctx, ast.Load)
-        and not isinstance(getattr(parents[node], "ctx", None), ast.Store)
-    ]
-    return loads + _broken_readers(site, getattr(name, "id", ""), within)
+def _name(node: ast.AST) -> str:
+    return node.id if isinstance(node, ast.Name) else ""
 
 
-def _broken_readers(site: Site, name: str, within: ast.AST) -> list[ast.expr]:
-    """Half-typed code that names the variable, or follows it in its block and may yet do so."""
-    file = site.file
-    if not file.broken_lines:
-        return []
-    block_end = rewrites.siblings(rewrites.statement_of(site))[-1].end_lineno or 0
-    return [
-        node
-        for node in ast.walk(within)
-        if isinstance(node, ast.Constant) and node.lineno in file.broken_lines
-        if site.node.lineno < node.lineno <= block_end or name in file.lines[node.lineno - 1]
-    ]
+def _variable(target: Site) -> Site:
+    """The variable that is assigned to, or the dict whose entry is."""
+    return target.at(target.node.value) if isinstance(target.node, ast.Subscript) else target
+
+
+def _is_same_target(left: ast.AST, right: ast.AST) -> bool:
+    if isinstance(left, ast.Attribute) and isinstance(right, ast.Attribute):
+        return left.attr == right.attr and _is_same_target(left.value, right.value)
+    if isinstance(left, ast.Subscript) and isinstance(right, ast.Subscript):
+        return _is_same_target(left.value, right.value) and _is_same_target(left.slice, right.slice)
+    if isinstance(left, ast.Constant) and isinstance(right, ast.Constant):
+        return left.value == right.value
+    return _name(left) == _name(right) != ""
+
+
+def _around(target: Site) -> tuple[list[variables.Access], list[variables.Access]]:
+    """The accesses to the target's variable before this assignment, and after it."""
+    variable = _variable(target)
+    found = variables.accesses(variable)
+    index = next((i for i, access in enumerate(found) if access.node is variable.node), 0)
+    return found[:index], found[index + 1 :]
+
+
+def _is_being_typed(target: Site) -> bool:
+    """Whether half-typed code follows in the block, and so may yet read the variable."""
+    block = (
+        rewrites.siblings(rewrites.statement_of(target)) if target.file.broken_lines else [target.statement]
+    )
+    return any(
+        isinstance(node, ast.Constant) and node.lineno in target.file.broken_lines
+        for statement in block[block.index(target.statement) + 1 :]
+        for node in ast.walk(statement)
+    )
+
+
+def _assigned(target: Site) -> ast.expr | None:
+    """What a `=` gives to this target and to no other."""
+    statement = target.statement
+    if isinstance(statement, ast.Assign) and statement.targets == [target.node]:
+        return statement.value
+    return (
+        statement.value if isinstance(statement, ast.AnnAssign) and statement.target is target.node else None
+    )
 
 
 def _is_plain(event: Bind) -> bool:
     """Whether the statement computes a value and gives it this one name."""
-    site, statement = event.at.site, event.at.site.statement
-    is_variable = isinstance(site.node, ast.Name) or isinstance(getattr(site.node, "value", None), ast.Name)
-    if isinstance(site.node, ast.Attribute) or not is_variable:
+    site = event.at.site
+    if not _name(_variable(site).node):
         return False
-    if isinstance(statement, ast.Assign):
-        return statement.targets == [site.node] and isinstance(
-            statement.value, ast.Call | ast.BinOp | ast.UnaryOp
-        )
-    return isinstance(statement, ast.AugAssign)
+    is_computed = isinstance(_assigned(site), ast.Call | ast.BinOp | ast.UnaryOp)
+    return is_computed or isinstance(site.statement, ast.AugAssign)
 
 
 def _is_a_loss(first: Bind, second: Bind, backwards: list[Backward]) -> bool:
@@ -150,53 +173,66 @@ def _is_a_loss(first: Bind, second: Bind, backwards: list[Backward]) -> bool:
         return bool(reaching)
     if shapes.has_many(first.value.shape):
         return False
-    name = second.at.site.text
-    return second.value.tensor.is_differentiated or any(
-        (loss := losses.loss_expression(event)) is not None
-        and loss.scope is second.at.site.scope
-        and any(getattr(node, "id", "") == name for node in ast.walk(loss.node))
-        for event in reaching
-    )
+    if second.value.tensor.is_differentiated:
+        return True
+    given = {
+        node for event in reaching if (loss := losses.loss_expression(event)) for node in ast.walk(loss.node)
+    }
+    return bool(given) and any(access.node in given for access in variables.accesses(second.at.site))
 
 
 def _overwritten(first: Bind, second: Bind, backwards: list[Backward]) -> Iterator[Finding]:
+    """No analysed run read the value in between. Code that none of them reached must not do so either."""
     earlier, site = first.at.site, second.at.site
-    statement, lost = site.statement, earlier.statement
-    if not isinstance(statement, ast.Assign) or not (_is_plain(first) and _is_plain(second)):
+    value = _assigned(site)
+    if value is None or not (_is_plain(first) and _is_plain(second)):
         return
-    if earlier.scope is not site.scope or not _is_a_loss(first, second, backwards):
+    if (
+        earlier.scope is not site.scope
+        or not _is_a_loss(first, second, backwards)
+        or _is_being_typed(earlier)
+    ):
         return
+    before, after = _around(site)
     if earlier == site:
-        loop = second.at.loop
-        if loop is None or site.node not in ast.walk(loop.loop.node) or _loads(site, loop.loop.node):
+        inside = set(ast.walk(second.at.loop.loop.node)) if second.at.loop else set()
+        if site.node not in inside or any(
+            access.reads and access.node in inside for access in before + after
+        ):
             return
         problem = "on each pass of the loop, so only the last one is trained on"
     else:
-        lines = range((lost.end_lineno or 0) + 1, (statement.end_lineno or 0) + 1)
-        if lost.lineno >= statement.lineno or any(load.lineno in lines for load in _loads(site, site.scope)):
+        between = set(before) & set(_around(earlier)[1])
+        is_earlier = any(access.node is _variable(earlier).node for access in before)
+        if not is_earlier or any(access.reads and not access.is_deferred for access in between):
             return
-        if not _always_follows(earlier, site) and not (isinstance(lost, ast.AugAssign) and _adds_later(site)):
+        is_running_sum = _adds_to(earlier) and any(map(_adds_to, _targets(site, after)))
+        if not _always_follows(earlier, site) and not is_running_sum:
             return  # one loss that replaces another under a condition is a choice between them
         problem = f"before its value from {earlier.place(site)} is used, so that term is never trained on"
     finding = Finding(
         NAME, "warning", f"{site.quoted()} is overwritten {problem}.", rewrites.statement_of(site).span
     )
     finding.link(rewrites.statement_of(earlier), "this loss is lost")
-    gap = site.file.text_between(site.span.end, site.at(statement.value).span.start)
+    if isinstance(site.statement, ast.Assign):
+        can_add = earlier != site or any(map(_is_set_to_zero, _targets(site, before)))
+        finding.propose(*_additions(first, second, value, can_add))
+    yield finding
+
+
+def _additions(first: Bind, second: Bind, value: ast.expr, can_add: bool) -> Iterator[Fix]:
+    site = second.at.site
+    gap = site.file.text_between(site.span.end, site.at(value).span.start)
     equals = site.span.end._replace(column=site.span.end.column + gap.index("="))
-    value = statement.value
     if isinstance(value, ast.UnaryOp) and isinstance(value.op, ast.UAdd) and gap.endswith("="):
         end = equals._replace(column=equals.column + 2)
-        finding.propose(Fix("`=+` stands for `+=`", (rewrites.between(site, equals, end, "+="),)))
-    elif earlier != site or _starts_at_zero(site):
+        yield Fix("`=+` stands for `+=`", (rewrites.between(site, equals, end, "+="),))
+    elif can_add:
         # `+=` cannot make the total any larger.
         if not shapes.has_many(second.value.shape) or first.value.shape == second.value.shape:
-            finding.propose(
-                Fix("Add to it: `+=`", (rewrites.between(site, equals, equals, "+"),), group="add")
-            )
-        edit = rewrites.before(site.at(statement.value), f"{site.text} + ")
-        finding.propose(Fix(f"Add to it: `{site.text} = {site.text} + …`", (edit,), group="add"))
-    yield finding
+            yield Fix("Add to it: `+=`", (rewrites.between(site, equals, equals, "+"),), group="add")
+        edit = rewrites.before(site.at(value), f"{site.text} + ")
+        yield Fix(f"Add to it: `{site.text} = {site.text} + …`", (edit,), group="add")
 
 
 def _always_follows(earlier: Site, later: Site) -> bool:
@@ -204,23 +240,32 @@ def _always_follows(earlier: Site, later: Site) -> bool:
     return any(node in block for node in earlier.file.ancestors(earlier.node))
 
 
-def _adds_later(site: Site) -> bool:
-    return any(
-        isinstance(node, ast.AugAssign)
-        and node.lineno > site.node.lineno
-        and ast.unparse(node.target) == site.text
-        for node in ast.walk(site.scope)
-    )
+def _targets(target: Site, accesses: list[variables.Access]) -> list[Site]:
+    """Those of the accesses that assign to the same variable or entry as `target`."""
+    is_entry = isinstance(target.node, ast.Subscript)
+    written = (target.file.parents[a.node] if is_entry else a.node for a in accesses if not a.reads)
+    return [
+        target.at(node)
+        for node in written
+        if isinstance(node, ast.expr) and _is_same_target(node, target.node)
+    ]
 
 
-def _starts_at_zero(site: Site) -> bool:
-    return any(
-        isinstance(node, ast.Assign)
-        and node.lineno < site.node.lineno
-        and ast.unparse(node.targets[0]) == site.text
-        and getattr(node.value, "value", None) == 0
-        for node in ast.walk(site.scope)
-    )
+def _adds_to(target: Site) -> bool:
+    """`total += term` or `total = total + term`."""
+    statement, value = target.statement, _assigned(target)
+    if isinstance(statement, ast.AugAssign):
+        return isinstance(statement.op, ast.Add | ast.Sub)
+    while isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add | ast.Sub):
+        if _is_same_target(value.left, target.node) or _is_same_target(value.right, target.node):
+            return True
+        value = value.left
+    return False
+
+
+def _is_set_to_zero(target: Site) -> bool:
+    value = _assigned(target)
+    return isinstance(value, ast.Constant) and value.value == 0
 
 
 def _is_trained_in_parts(total: Tensor) -> bool:
@@ -239,16 +284,15 @@ def _never_read(event: Bind) -> Iterator[Finding]:
     site, value = event.at.site, event.value
     if not isinstance(site.node, ast.Name) or site.node.id.startswith("_") or not value.tensor.is_torch_loss:
         return
-    scope = site.scope
-    if not _is_plain(event) or isinstance(site.statement, ast.AugAssign) or _loads(site, scope):
+    if not _is_plain(event) or isinstance(site.statement, ast.AugAssign) or not variables.is_local(site):
         return
-    if value.tensor.site.node not in ast.walk(site.statement) or any(
-        isinstance(n, ast.Global | ast.Nonlocal) for n in ast.walk(scope)
-    ):
+    if value.tensor.site.node not in ast.walk(site.statement):
         return
+    if any(access.reads for access in variables.accesses(site)) or _is_being_typed(site):
+        return  # in code that no analysed run reached
     events = event.at.entry.events
     trained = {
-        other.at.site.text
+        _name(other.at.site.node)
         for other in event.at.entry.all(Bind)
         if other.holder is event.holder
         and other.at.loop is event.at.loop
@@ -268,9 +312,9 @@ def _add_to_sum(term: Site, trained: set[str]) -> Fix | None:
     """The first sum of other loss terms that follows in the same block."""
     block = rewrites.siblings(rewrites.statement_of(term))
     for statement in block[block.index(term.statement) + 1 :]:
-        total = statement.value if isinstance(statement, ast.Assign | ast.Return) else None
+        total = statement.value if isinstance(statement, ast.Assign | ast.AnnAssign | ast.Return) else None
         if isinstance(total, ast.BinOp) and isinstance(total.op, ast.Add):
-            if any(getattr(node, "id", "") in trained for node in ast.walk(total)):
+            if any(_name(node) in trained for node in ast.walk(total)):
                 return Fix(
                     f"Add {term.quoted()} to the sum", (rewrites.after(term.at(total), f" + {term.text}"),)
                 )

@@ -67,6 +67,7 @@ OPERATORS: dict[type[ast.AST], str] = {
     ast.In: "in",
     ast.NotIn: "not in",
 }
+_MAY_HOLD_LOSS = frozenset({Tensor, Unknown, Choice})
 
 
 def evaluate(run: Interpreter, node: ast.expr) -> Value:
@@ -97,13 +98,15 @@ def condition(run: Interpreter, node: ast.expr) -> Guard:
     return run.manageable(operators.truth(run, value))
 
 
-def load_name(run: Interpreter, name: str) -> Value | None:
+def load_name(run: Interpreter, name: str, is_use: bool = True) -> Value | None:
     scope: Scope | None = run.frame.scope
     while scope is not None:
         found = scope.names.get(name)
         if type(found) is Choice:
             found = narrow(found, run.pc)
         if found is not None and found is not MISSING:
+            if type(found) in _MAY_HOLD_LOSS and is_use:
+                statements.note_use(run, scope, name, found)
             if type(found) is imports.LazyImport or type(found) is Choice:
                 return _resolved(run, found)
             return found

@@ -6,12 +6,24 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from gradsight.domain.choices import narrow, options
-from gradsight.domain.events import Bind
+from gradsight.domain.choices import MAX_OPTIONS, narrow, options, tensor_behind
+from gradsight.domain.events import Bind, Use
 from gradsight.domain.guards import FALSE, TRUE, Guard, Origin
 from gradsight.domain.tape import any_of
 from gradsight.domain.tensors import Tensor
-from gradsight.domain.values import MISSING, NONE, Const, Dict, Instance, Seq, Slice, Unknown, Value, key_of
+from gradsight.domain.values import (
+    MISSING,
+    NONE,
+    Const,
+    Dict,
+    Instance,
+    Scope,
+    Seq,
+    Slice,
+    Unknown,
+    Value,
+    key_of,
+)
 from gradsight.interp.builtins import containers
 from gradsight.interp.core import (
     attributes,
@@ -95,7 +107,19 @@ def _note_binding(
         if _may_be_loss(option) and (seen := snapshot(option)):
             earlier = [(g, s) for g, part in options(old or MISSING, guard) if (s := snapshot(part))]
             at = run.moment(guard)._replace(site=run.site(target), context=run.pc)
-            run.emit(Bind(at, seen, earlier, holder))
+            bind = run.emit(Bind(at, seen, earlier, holder))
+            if isinstance(target, ast.Name) and holder is not None:
+                run.memo.setdefault((holder, target.id), []).append(bind)
+
+
+def note_use(run: Interpreter, scope: Scope, name: str, value: Value) -> None:
+    """A variable is read. Only the first read of each value that may be a loss is worth an event."""
+    if unread := run.memo.get((scope, name)):
+        held = [tensor_behind(option) for _, option in options(value, run.pc)]
+        for bind in unread:
+            if bind.value.tensor in held:
+                run.emit(Use(run.moment(), bind))
+        unread[:] = [bind for bind in unread[-MAX_OPTIONS:] if bind.value.tensor not in held]
 
 
 def _may_be_loss(value: Value) -> bool:
@@ -130,7 +154,8 @@ def _augmented(run: Interpreter, node: ast.AugAssign) -> None:
         return operators.binary(run, expressions.OPERATORS[type(node.op)], current, operand, in_place=True)
 
     if isinstance(target, ast.Name):
-        assign(run, target, combine(expressions.load_name(run, target.id) or run.unknown_here()))
+        current = expressions.load_name(run, target.id, is_use=False)  # it only flows back into the variable
+        assign(run, target, combine(current or run.unknown_here()))
         return
     owner = expressions.evaluate(run, target.value)
     if isinstance(target, ast.Attribute):
@@ -172,12 +197,18 @@ def _return(run: Interpreter, node: ast.Return) -> None:
 def _raise(run: Interpreter, node: ast.Raise) -> None:
     function = run.frame.function
     is_abstract = function is not None and node in getattr(function.node, "body", ())
-    if is_abstract and "NotImplemented" in ast.dump(node):
+    if is_abstract and _says_not_implemented(node):
         # A subclass that is out of sight supplies the method.
         run.frame.returns.append((run.pc, run.unknown_here()))
         run.pc, run.entry.complete = FALSE, False
     else:
         run.fail()
+
+
+def _says_not_implemented(node: ast.Raise) -> bool:
+    """`raise NotImplemented` is a common slip for the error of that name."""
+    raised = node.exc.func if isinstance(node.exc, ast.Call) else node.exc
+    return isinstance(raised, ast.Name) and raised.id in ("NotImplementedError", "NotImplemented")
 
 
 def _teaches_nothing(run: Interpreter, holds: Guard, first_new_rank: int) -> bool:

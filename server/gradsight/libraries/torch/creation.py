@@ -215,7 +215,7 @@ def detach(run: Interpreter, source: Tensor, how: str = "detach") -> Tensor:
         source.storage if how != "data" else Storage(gradient_of=source.storage.gradient_of, data_of=source)
     )
     made.contiguous, made.domain, made.loss = source.contiguous, source.domain, source.loss
-    made.axis_added, made.scaling = source.axis_added, source.scaling
+    made.axis_added, made.scaling, made.detached_from = source.axis_added, source.scaling, source
     made.cut = cut_of(run, how, [source])
     return made
 

@@ -119,6 +119,7 @@ def _combined(run: Interpreter, name: str, inputs: list[Tensor], call: Call, res
     result.loss = loss
     if name in _ARITHMETIC:
         result.terms = tuple(inputs[:1] if "div" in name else inputs)
+        result.negated = _negated(name, result.terms, call)
     result.scaling = _scaling(name, inputs, call)
     result.axis_added = any(tensor.axis_added for tensor in inputs)
     if name == "sub" and len(inputs) == 2:
@@ -130,7 +131,19 @@ def _combined(run: Interpreter, name: str, inputs: list[Tensor], call: Call, res
     if name in ("add", "sub") and result.node and loss and shapes.is_single(result.shape):
         for value in call.args[:2]:
             if cut := _dead_term(run, name, value):
-                run.emit(DeadTerm(run.moment(), cut, result))
+                run.emit(DeadTerm(run.moment(), cut, result, name == "sub"))
+
+
+def _negated(name: str, terms: tuple[Tensor, ...], call: Call) -> tuple[Tensor, ...]:
+    if name in ("add", "sub"):
+        second = tensor_behind(call.get(1, "other"))
+        subtracts = (name == "sub") != _is_negative(call.get(None, "alpha"))
+        return (second,) if second and subtracts else ()
+    return terms if name == "neg" or any(map(_is_negative, call.values)) else ()
+
+
+def _is_negative(value: Value | None) -> bool:
+    return is_number(value) and bool(constant(value, 0) < 0)
 
 
 def _dead_term(run: Interpreter, name: str, value: Value) -> Cut | None:

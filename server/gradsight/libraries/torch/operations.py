@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import reduce
 
 from gradsight.domain import shapes
-from gradsight.domain.events import Clear, ForbiddenWrite, GradientAccess, Step, Write
+from gradsight.domain.events import Clear, ForbiddenWrite, GradientAccess, Step, Use, Write
 from gradsight.domain.guards import ASSUMED, FALSE, KNOWN, TRUE, UNSURE, Guard
 from gradsight.domain.shapes import ANY, Shape
 from gradsight.domain.tape import any_of, edges_to, refresh, save
@@ -258,7 +258,8 @@ def _in_place(run: Interpreter, name: str, found: Match, call: Call, switch: Sit
 
 def _note_descent(run: Interpreter, leaf: Tensor) -> None:
     """A statement that reads a leaf's gradient and writes to the leaf is a hand-written optimizer step."""
-    last = run.entry.events[-1] if leaf.has_gradient and run.entry.events else None
+    events = reversed(run.entry.events) if leaf.has_gradient else ()
+    last = next((event for event in events if not isinstance(event, Use)), None)
     if (
         isinstance(last, GradientAccess)
         and last.leaf is leaf
