@@ -51,17 +51,17 @@ async def test_a_file_beyond_parsing_gets_one_notice_until_it_is_mended(tmp_path
 async def test_a_fault_in_a_rule_or_in_the_search_for_callers_costs_that_file(tmp_path, swallowed_faults):
     faulty = server_after("""
 from gradsight.engine.analysis import Analysis
-from gradsight.rules import non_scalar_backward as rule
-def check(trace, check=rule.check):
-    for finding in check(trace):
-        if finding.span.path.name == "bad_rule.py":
-            raise ValueError("planted in a rule")
-        yield finding
+from gradsight.engine import outcomes
+def check(trace, check=outcomes.check_all):
+    found = check(trace)
+    if any(finding.span.path.name == "bad_rule.py" for finding in found):
+        raise ValueError("planted in a rule")
+    return found
 def roots(self, path, roots=Analysis.roots):
     if path.name == "bad_search.py":
         raise ValueError("planted in the search")
     return roots(self, path)
-rule.check, Analysis.roots = check, roots
+outcomes.check_all, Analysis.roots = check, roots
 """)
     async with editing(tmp_path, faulty) as editor:
         for name in ("train.py", "bad_rule.py", "bad_search.py"):
@@ -101,14 +101,14 @@ async def test_odd_uris_and_positions_get_empty_answers(tmp_path):
 async def test_stray_output_does_not_reach_the_stream(tmp_path):
     noisy = server_after("""
 import os, sys
-from gradsight.rules import non_scalar_backward as rule
-def check(trace, check=rule.check):
+from gradsight.engine import outcomes
+def check(trace, check=outcomes.check_all):
     noise = "Content-Length: 5\\r\\n\\r\\nnoise"
     print(noise, flush=True)
     print(noise, file=sys.__stdout__, flush=True)
     os.write(1, noise.encode())
     return check(trace)
-rule.check = check
+outcomes.check_all = check
 """)
     async with editing(tmp_path, noisy) as editor:
         editor.open("train.py", PER_SAMPLE)
@@ -119,9 +119,9 @@ async def test_the_analysis_has_stack_for_its_whole_recursion_limit(tmp_path):
     # Some systems give threads this little. Recursing through `map` uses the C stack on every version.
     bottomless = server_after("""
 import threading
-from gradsight.rules import non_scalar_backward as rule
+from gradsight.engine import outcomes
 threading.stack_size(256 * 1024)
-rule.check = lambda trace: list(map(rule.check, [trace]))
+outcomes.check_all = lambda trace: list(map(outcomes.check_all, [trace]))
 """)
     async with editing(tmp_path, bottomless) as editor:
         editor.open("train.py", PER_SAMPLE)

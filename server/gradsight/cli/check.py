@@ -14,6 +14,7 @@ from gradsight.cli.selection import CommandConfiguration, Selection
 from gradsight.cli.status import CLEAN, FOUND, WrongUse
 from gradsight.cli.survey import Survey, survey
 from gradsight.cli.terminal import Terminal, counted, note
+from gradsight.project.cache import Cache, cache_folder
 from gradsight.project.files import MAX_NOTEBOOK_BYTES
 
 STDIN = "-"
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--diff", action="store_true", help="show what --fix would change, and write nothing")
     add("--force-exclude", action="store_true", help="apply `exclude` to the paths named here too")
     add("--stdin-filename", metavar="PATH", help="the file that stdin stands for")
+    add("--no-cache", action="store_true", help="neither read nor write the disk cache")
 
 
 def _names(listed: str) -> list[str]:
@@ -47,7 +49,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise WrongUse("the working directory no longer exists") from None
     configuration = CommandConfiguration(arguments.select, arguments.ignore)
     piped = _read_stdin(arguments.paths, arguments.stdin_filename)
-    selection = Selection(list(piped) or _given(arguments.paths), configuration, arguments.force_exclude)
+    given, cache = (
+        list(piped) or _given(arguments.paths),
+        Cache(None if arguments.no_cache else cache_folder()),
+    )
+    selection = Selection(given, configuration, arguments.force_exclude, cache)
     if not selection.files:
         note("no Python files found")
     found = survey(selection, piped, {})

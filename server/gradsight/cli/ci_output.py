@@ -56,7 +56,7 @@ def as_github(reports: Sequence[ShownFinding], problems: Sequence[Problem]) -> s
             if start.line == end.line:  # GitHub takes columns only within one line
                 where |= {"col": start.column, "endColumn": end.column}
         lines = [f"{place}: {finding.message}"]  # the log shows the message alone
-        lines += [f"{report.place(span)}: {message}" for span, message in finding.related]
+        lines += [f"{report.place(each.span)}: {each.message}" for each in finding.related]
         lines += [f"Fix: {fix.title}" for fix in report.fixes[:1]]
         level = "notice" if report.severity == "hint" else report.severity
         commands.append(_command(level, {"title": f"gradsight ({finding.rule})", **where}, lines))
@@ -114,8 +114,8 @@ def _result(checkout: _Checkout, report: ShownFinding, rules: list[str]) -> dict
         "message": _message(finding.message),
         "locations": [_location(checkout, report.place(finding.span))],
         "relatedLocations": [
-            {"id": number, **_location(checkout, report.place(span)), "message": _message(message)}
-            for number, (span, message) in enumerate(finding.related, 1)
+            {"id": number, **_location(checkout, report.place(each.span)), "message": _message(each.message)}
+            for number, each in enumerate(finding.related, 1)
         ],
         "fixes": [_fix(checkout, fix) for fix in fixes],
     }

@@ -19,7 +19,7 @@ def finding_as_json(report: ShownFinding) -> dict[str, object]:
         "severity": report.severity,
         "message": finding.message,
         **_range(report.place(finding.span)),
-        "related": [{**_start(report.place(span)), "message": message} for span, message in finding.related],
+        "related": [{**_start(report.place(each.span)), "message": each.message} for each in finding.related],
         "fixes": [
             {
                 "title": fix.title,

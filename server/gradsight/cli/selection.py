@@ -10,6 +10,7 @@ from pathlib import Path
 from gradsight.cli.reports import Problem, shown
 from gradsight.cli.status import WrongUse
 from gradsight.engine.settings import Settings, settings_for
+from gradsight.project.cache import Cache
 from gradsight.project.discovery import python_files
 from gradsight.project.files import Project, root_of
 
@@ -52,8 +53,10 @@ class CommandConfiguration:
 
 
 class Selection:
-    def __init__(self, given: list[Path], configuration: CommandConfiguration, force_exclude: bool) -> None:
-        self.given, self.configuration = given, configuration
+    def __init__(
+        self, given: list[Path], configuration: CommandConfiguration, force_exclude: bool, cache: Cache
+    ) -> None:
+        self.given, self.configuration, self.cache = given, configuration, cache
         self.problems: list[Problem] = []
         wanted = [
             path for path in given if not (force_exclude and configuration.excludes(path, path.is_dir()))
@@ -88,7 +91,9 @@ class Selection:
                 around = [*(folder for folder in folders if path.is_relative_to(folder)), root_of(path)]
                 roots[path.parent] = min(around, key=lambda folder: len(folder.parts))
             groups.setdefault((roots[path.parent], self.configuration.of(path).src), []).append(path)
-        return [(Project(root, texts, src=src), files) for (root, src), files in groups.items()]
+        return [
+            (Project(root, texts, src=src, cache=self.cache), files) for (root, src), files in groups.items()
+        ]
 
 
 def _once_each(paths: Iterable[Path]) -> list[Path]:

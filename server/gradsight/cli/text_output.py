@@ -23,9 +23,9 @@ def print_full(terminal: Terminal, report: ShownFinding) -> None:
     _print_heading(terminal, report)
     terminal.paragraph("  ", report.finding.message)
     _print_excerpt(terminal, report, report.finding.span, "^", report.severity)
-    for span, message in report.finding.related:
-        terminal.print("  ", (f"{report.place(span)}:", "margin"), f" {message}")
-        _print_excerpt(terminal, report, span, "-", "margin")
+    for related in report.finding.related:
+        terminal.print("  ", (f"{report.place(related.span)}:", "margin"), f" {related.message}")
+        _print_excerpt(terminal, report, related.span, "-", "margin")
     for index, fix in enumerate(report.fixes):
         lead = f"  {' or' if index else 'fix'} ({'safe' if fix.safe else 'unsafe'}): "
         terminal.paragraph((lead, "good"), fix.title)

@@ -8,14 +8,19 @@ from pathlib import Path
 
 from gradsight.diagnostics.findings import Finding, distinct
 from gradsight.domain.trace import Trace
+from gradsight.engine import reuse
 from gradsight.engine.outcomes import Outcome, analyse_file
+from gradsight.project import tally
 from gradsight.project.callers import callers
 from gradsight.project.files import Project
 from gradsight.project.observations import Recorded
+from gradsight.project.tally import Work
 
 CALLER_LEVELS = 2
 MAX_ROOTS = 6
-MAX_KEPT = 16  # analyses of files that are not open, from one state to the next
+# What is kept from one state to the next, of files that are not open.
+MAX_KEPT_TRACES = 16
+MAX_KEPT_OBSERVATIONS = 200_000  # they are most of an outcome without its trace
 
 
 def roots_of(path: Path, callers_of: Callable[[Path], list[Path]]) -> list[Path]:
@@ -36,18 +41,23 @@ class Analysis:
     ) -> None:
         self.project = project
         self.watched = project.watched = frozenset(watched)  # the files that hover may be asked about
-        self._outcomes: dict[Path, Recorded[Outcome]] = {}
-        self._earlier: dict[Path, Recorded[Outcome]] = {}
-        self._judged: set[Path] = set()
+        self._outcomes: dict[Path, Recorded[Outcome]] = {}  # judged
+        self._traced: dict[Path, Recorded[Outcome]] = {}  # with their traces, and perhaps not judged yet
+        self._near: set[Path] = set(self.watched)  # whose traces hover may read
         self._scripts: dict[Finding, Path] = {}
         self._focused: tuple[ast.stmt, Trace | None] | None = None
+        self._earlier_outcomes: dict[Path, Recorded[Outcome]] = {}
+        self._earlier_traced: dict[Path, Recorded[Outcome]] = {}
         if earlier is not None:
-            kept = {path: known for path, known in earlier._earlier.items() if path not in earlier._outcomes}
-            kept.update(earlier._outcomes)
-            others = [path for path in kept if path not in self.watched]
-            self._earlier = {
-                path: kept[path] for path in (*others[-MAX_KEPT:], *(kept.keys() & self.watched))
-            }
+            traced = {**earlier._earlier_traced, **earlier._traced}
+            others = [path for path in traced if path not in self.watched]
+            kept = (*others[-MAX_KEPT_TRACES:], *(traced.keys() & self.watched))
+            self._earlier_traced = {path: traced[path] for path in kept}
+            room = MAX_KEPT_OBSERVATIONS
+            for path in dict.fromkeys([*earlier._outcomes, *earlier._earlier_outcomes]):
+                known = earlier._outcomes.get(path) or earlier._earlier_outcomes[path]
+                if known.value.trace is None and (room := room - len(known.observations)) >= 0:
+                    self._earlier_outcomes[path] = known
 
     @property
     def checkpoint(self) -> Callable[[], None]:
@@ -59,26 +69,47 @@ class Analysis:
         self.project.checkpoint = checkpoint
 
     def outcome(self, path: Path) -> Outcome:
-        outcome = self._recorded(path).value.judged()
-        if path not in self._judged:
-            self._judged.add(path)
-            self._scripts.update(dict.fromkeys(outcome.findings, path))
-        return outcome
+        return self._recorded(path).value
 
     def trace(self, path: Path) -> Trace | None:
-        return self._recorded(path).value.trace
+        return self._traced_outcome(path).value.trace
 
     def _recorded(self, path: Path) -> Recorded[Outcome]:
         if path not in self._outcomes:
-            known = self._earlier.get(path)
-            if known is None or not self.project.agrees_with(known.observations):
-                self._earlier.pop(path, None)
-                known = self.project.record(
-                    lambda: analyse_file(self.project, path, self.watched, screening=True)
-                )
+            known = self._still_traced(path)
+            known = known or self._renewed(self._earlier_outcomes, path) or reuse.recalled(self.project, path)
+            known = known or (self._traced_outcome(path) if path in self._near else self._analysed(path))
+            if not known.value.is_judged:
+                known.observations.update(self.project.record(known.value.judged).observations)
+                reuse.keep(self.project, path, known)
             # Work that interrupted this may have analysed the file too, and given out its findings.
-            self._outcomes.setdefault(path, known)
+            self._scripts.update(dict.fromkeys(self._outcomes.setdefault(path, known).value.findings, path))
         return self._outcomes[path]
+
+    def _traced_outcome(self, path: Path) -> Recorded[Outcome]:
+        return self._still_traced(path) or self._traced.setdefault(path, self._analysed(path, self.watched))
+
+    def _still_traced(self, path: Path) -> Recorded[Outcome] | None:
+        if path not in self._traced and (known := self._renewed(self._earlier_traced, path)):
+            self._traced.setdefault(path, known)
+        return self._traced.get(path)
+
+    def _renewed(self, earlier: dict[Path, Recorded[Outcome]], path: Path) -> Recorded[Outcome] | None:
+        """With this state's equal answers in place of the old ones, so that each text is held once."""
+        known = earlier.get(path)
+        if known is None or not self.project.agrees_with(known.observations):
+            earlier.pop(path, None)
+            return None
+        return Recorded(
+            known.value, {asked: self.project.observe_unrecorded(asked) for asked in known.observations}
+        )
+
+    def _analysed(self, path: Path, watched: frozenset[Path] = frozenset()) -> Recorded[Outcome]:
+        known = self.project.record(lambda: analyse_file(self.project, path, watched, screening=True))
+        tally.current().done.update({Work.ANALYSIS: 1, Work.STEP: known.value.coverage.steps})
+        if known.value.is_judged:
+            reuse.keep(self.project, path, known)
+        return known
 
     def focused(self, path: Path, line: int) -> Trace | None:
         """For hover on a line that screening may have left out: an analysis of the definition around it."""
@@ -96,10 +127,13 @@ class Analysis:
         return self._scripts[finding]
 
     def roots(self, path: Path) -> list[Path]:
-        return roots_of(path, self.callers)
+        found = roots_of(path, self.callers)
+        self._near.update(found if path in self.watched else ())
+        return found
 
     def callers(self, path: Path) -> list[Path]:
-        return callers(self.project, path, self._recorded(path).value.needs_callers)
+        known = self._outcomes.get(path) or (self._traced_outcome if self.watched else self._recorded)(path)
+        return callers(self.project, path, known.value.needs_callers)
 
     def read(self, path: Path) -> set[Path]:
         """The files whose text the answers about `path` rest on."""

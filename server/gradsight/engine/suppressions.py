@@ -104,7 +104,7 @@ def _is_silenced(finding: Finding, project: Project) -> bool:
 
 def _comments_in(project: Project, path: Path) -> list[_Comment]:
     try:
-        return _comments(project.file(path)) if project.mentions(path, "gradsight") else []
+        return _comments(project.file(path)) if "gradsight" in project.text(path) else []
     except UnreadableSource:
         return []
 

@@ -72,7 +72,7 @@ def _works(analysis: Analysis, finding: Finding, fix: Fix, script: Path) -> bool
         return False
     if finding.rule in after.unjudged:
         return False
-    if after.trained < before.trained and finding.rule == "backward-twice":
+    if after.trained < before.trained and fix.cuts_graph:
         return False  # the cut stopped something from training
     suspects = {(span.path, line_after(fix.edits, span.path, span.start)) for span in before.suspects}
     if any((span.path, span.start.line) not in suspects for span in after.suspects):

@@ -17,6 +17,7 @@ from gradsight.lsp.client import Dialect
 from gradsight.lsp.configuration import Configuration
 from gradsight.lsp.conversion import Converter
 from gradsight.lsp.documents import Document
+from gradsight.project.cache import Cache, cache_folder
 from gradsight.project.files import Project
 from gradsight.syntax.faults import internal_error
 from gradsight.syntax.text import Span
@@ -63,6 +64,7 @@ class History:
     """The last analysis of each open file's project, which the next one builds on. The worker's alone."""
 
     checkpoint: Callable[[], None]
+    cache: Cache = field(default_factory=lambda: Cache(cache_folder()))
     keys: dict[Path, _ProjectKey] = field(default_factory=dict)
     analyses: dict[_ProjectKey, Analysis] = field(default_factory=dict)
 
@@ -112,7 +114,12 @@ class WorkspaceSnapshot:
             earlier = history.analyses.get(key)
             unsaved = {other.path: other.text for other in self.documents.values()}
             project = Project(
-                key.root, unsaved, earlier.project if earlier else None, key.src, key.interpreter
+                key.root,
+                unsaved,
+                earlier.project if earlier else None,
+                key.src,
+                key.interpreter,
+                history.cache,
             )
             analysis = history.analyses[key] = Analysis(project, self.documents, earlier)
             analysis.checkpoint = history.checkpoint

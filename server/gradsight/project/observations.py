@@ -10,8 +10,32 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
-Observations = dict[tuple[Any, ...], object]  # by the function that answers, and its arguments
+Ask = TypeVar("Ask", bound=Callable[..., object])
+Question = tuple[Any, ...]  # the function that answers, and its arguments
+Observations = dict[Question, object]
 _UNASKED = object()
+
+QUESTIONS: dict[str, Callable[..., object]] = {}  # all that an entry of the disk cache may ask
+ABOUT_TRACES: set[Callable[..., object]] = set()
+
+
+def name_of(ask: Callable[..., object]) -> str:
+    return f"{ask.__module__.rpartition('.')[2]}.{ask.__qualname__}"
+
+
+def question(ask: Ask) -> Ask:
+    """Marks a function for `observe`, whose annotated arguments and whose answer are plain data.
+
+    A result that asked an unmarked one is not kept on disk.
+    """
+    QUESTIONS[name_of(ask)] = ask
+    return ask
+
+
+def question_about_traces(ask: Ask) -> Ask:
+    """Marks one whose answer decides whether a trace can be used again, and never decides a finding."""
+    ABOUT_TRACES.add(ask)
+    return ask
 
 
 @dataclass(frozen=True)
@@ -24,20 +48,27 @@ class Observer:
     def __init__(self) -> None:
         self._answers: Observations = {}
         self._recording: Observations | None = None
+        self.digests: dict[Question, str] = {}  # of the answers, for the disk cache
 
     def observe(self, ask: Callable[..., T], *arguments: Hashable) -> T:
         """`ask(self, *arguments)`, asked once per state. Its answer is recorded, not how it got there."""
         question = (ask, *arguments)
         answer = self._answers.get(question, _UNASKED)
         if answer is _UNASKED:
-            recording, self._recording = self._recording, None
-            try:
-                answer = self._answers[question] = ask(self, *arguments)
-            finally:
-                self._recording = recording
+            answer = self.observe_unrecorded(question)
         if self._recording is not None:
             self._recording[question] = answer
         return cast(T, answer)
+
+    def observe_unrecorded(self, question: Question) -> object:
+        answer = self._answers.get(question, _UNASKED)
+        if answer is _UNASKED:
+            recording, self._recording = self._recording, None
+            try:
+                answer = self._answers[question] = question[0](self, *question[1:])
+            finally:
+                self._recording = recording
+        return answer
 
     def record(self, compute: Callable[[], T]) -> Recorded[T]:
         outer, observations = self._recording, Observations()
@@ -49,4 +80,4 @@ class Observer:
 
     def agrees_with(self, observations: Observations) -> bool:
         """They are asked in their first order, so none is asked that a changed answer has made pointless."""
-        return all(self.observe(*question) == answer for question, answer in observations.items())
+        return all(self.observe_unrecorded(asked) == answer for asked, answer in observations.items())

@@ -1,0 +1,55 @@
+"""Counts of the work that was done and saved, for `--statistics`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Work(Enum):
+    ANALYSIS = auto()  # of one file
+    STEP = auto()  # of the interpreter, in those analyses
+    TRIAL = auto()  # an analysis of edited text, to verify fixes
+    INFERENCE = auto()  # a question to jedi
+
+
+class Inferred(NamedTuple):
+    """A question to jedi: a dotted name, or a parameter by its place."""
+
+    subject: str | Path
+    line: int = 0
+    column: int = 0
+
+
+@dataclass
+class Tally:
+    done: Counter[Work] = field(default_factory=Counter)
+    saved: Counter[Work] = field(default_factory=Counter)  # by the disk cache
+    inferred: dict[Inferred, tuple[Path, str] | None] = field(default_factory=dict)
+
+    def add(self, other: Tally) -> None:
+        self.done.update(other.done)
+        self.saved.update(other.saved)
+        self.inferred.update(other.inferred)
+
+
+_open: list[Tally] = []
+
+
+@contextmanager
+def tallied() -> Iterator[Tally]:
+    """What this process does meanwhile. Otherwise nothing is counted."""
+    _open.append(Tally())
+    try:
+        yield _open[-1]
+    finally:
+        _open.pop()
+
+
+def current() -> Tally:
+    return _open[-1] if _open else Tally()
