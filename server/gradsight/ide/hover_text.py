@@ -16,6 +16,8 @@ _MARKUP = re.compile(r"[\\`*\[\]<&~|]|(?<![^\W_])_|_(?![^\W_])")
 class Hover:
     span: Span
     lines: tuple[str, ...]  # plain text with code in backticks; the first starts with "subject: "
+    is_unknown: bool = False  # it is about a loss of which the analysis cannot tell whether it is a scalar
+    is_backward: bool = False  # it is about a backward call
 
     @property
     def markdown(self) -> str:
