@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
+from gradsight.domain.blind_spots import BlindSpot, Obstacle
 from gradsight.domain.guards import FALSE, TRUE, UNSURE, Guard
 from gradsight.domain.shapes import ANY
 from gradsight.domain.symbols import Symbol
@@ -98,6 +99,9 @@ def widen(parts: Options) -> Unknown:
         edges = [edge for guard, tensor in tensors for edge in edges_to(tensor, guard)]
         site = tensors[0][1].site
         unknown.tensor = Tensor(ANY, site, any_of(guard for guard, _ in edges) | UNSURE, Node(site, edges))
+        unknown.blind_spot = BlindSpot(site, Obstacle.WIDENING)
+    spots = (value.blind_spot for _, value in parts if isinstance(value, Unknown | Tensor))
+    unknown.blind_spot = next(filter(None, spots), unknown.blind_spot)
     return unknown
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
+from gradsight.domain.blind_spots import BlindSpot
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.shapes import Shape
 from gradsight.domain.symbols import Symbol
@@ -112,6 +113,7 @@ class Tensor(Value):
     detached_from: Tensor | None = None
     is_differentiated: bool = False  # it is the loss of a backward, or a term of one
     symbol: Symbol | None = None  # stands for its value in conditions
+    blind_spot: BlindSpot | None = None  # why its shape is not fully known
     born: Guard = TRUE  # the runs on which it exists, or more
     serial: int = field(default_factory=next_serial)
 

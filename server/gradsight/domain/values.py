@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from gradsight.domain.blind_spots import BlindSpot
 from gradsight.domain.guards import TRUE, Guard
 from gradsight.domain.shapes import ANY, Shape
 from gradsight.domain.symbols import Symbol
@@ -45,6 +46,7 @@ class Unknown(Value):
     owner: Value | None = None  # what it is an attribute of
     name: str = ""  # ... and under which name
     made_at: Site | None = None  # the call that returned it
+    blind_spot: BlindSpot | None = None  # why it is unknown
     from_caller: bool = False  # it comes from an argument that no caller in sight has passed
     lookup: Callable[[Call], Value | None] | None = None  # a costly way to learn what is being called
     found: Value | None = None  # ... and its answer

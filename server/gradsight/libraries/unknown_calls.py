@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass, field
 
 from gradsight.domain import shapes
+from gradsight.domain.blind_spots import BlindSpot, Obstacle
 from gradsight.domain.choices import options, tensor_behind
 from gradsight.domain.events import Escape
 from gradsight.domain.guards import ASSUMED, TRUE, UNSURE, Guard
@@ -119,7 +120,7 @@ def call_unknown(run: Interpreter, callee: Value, call: Call) -> Value:
     key = (key_of(callee), *map(key_of, call.values))
     is_repeatable = all(isinstance(value, Const | Unknown) for value in call.values)
     result = Unknown(run.symbols.child(key)) if is_repeatable else run.unknown_here()
-    result.made_at = run.here
+    result.made_at, result.blind_spot = run.here, _blind_spot(run, callee)
     result.from_caller = getattr(callee, "from_caller", False)
     if isinstance(callee, Unknown) and callee.kind == "broken":
         result.kind = "broken"  # nothing is assumed of code that is being typed
@@ -129,6 +130,14 @@ def call_unknown(run: Interpreter, callee: Value, call: Call) -> Value:
         edges = [e for guard, t in reachable.tensors for e in edges_to(t, guard & UNSURE & run.modes.grad)]
         result.tensor = Tensor(ANY, run.here, UNSURE, Node(run.here, edges), contiguous=False)
     return result
+
+
+def _blind_spot(run: Interpreter, callee: Value) -> BlindSpot | None:
+    if isinstance(callee, External) and callee.dotted.startswith("operator."):
+        return None  # arithmetic passes on that of its operands
+    source = callee.blind_spot if isinstance(callee, Unknown) else None
+    obstacle = Obstacle.UNFOLLOWED if isinstance(callee, Function) else Obstacle.CALL
+    return BlindSpot(run.here, obstacle, source and (source.callee or source))
 
 
 def _forget(run: Interpreter, callee: Value, call: Call, reachable: Reachable) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Hashable
 
 from gradsight.domain.choices import is_bound, narrow
@@ -230,6 +231,9 @@ def set_attribute(run: Interpreter, target: Value, name: str, new: Value) -> Non
 
 def part_of(run: Interpreter, whole: Unknown, key: Hashable) -> Unknown:
     part = Unknown(whole.symbol.child(key), from_caller=whole.from_caller)
+    if spot := whole.blind_spot:
+        is_read = isinstance(run.here.node, ast.Attribute | ast.Subscript)
+        part.blind_spot = spot._replace(part=run.here) if is_read else spot
     run.library.inherit(run, whole, part)
     return part
 

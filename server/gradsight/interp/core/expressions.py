@@ -35,6 +35,7 @@ from gradsight.interp.core import (
     iteration,
     loops,
     operators,
+    sight,
     statements,
 )
 from gradsight.interp.state import Interpreter
@@ -136,7 +137,7 @@ def _name(run: Interpreter, node: ast.Name) -> Value:
             run.memo[key] = Unknown(run.symbols.child(key), kind, shape=ANY_BATCH)
         value = run.memo[key]
     if run.watched:
-        run.observe(node, value)
+        run.observe(node, sight.note(run, value, node=node))
     return value
 
 
@@ -152,14 +153,17 @@ def _attribute(run: Interpreter, node: ast.Attribute) -> Value:
     run.at(node)
     value = attributes.get_attribute(run, owner, node.attr)
     if run.watched:
-        run.observe(node, value)
+        run.observe(node, sight.note(run, value, [owner]))
     return value
 
 
 def _subscript(run: Interpreter, node: ast.Subscript) -> Value:
     owner, index = evaluate(run, node.value), evaluate(run, node.slice)
     run.at(node)
-    return attributes.subscript(run, owner, index)
+    value = attributes.subscript(run, owner, index)
+    if run.watched:
+        run.observe(node, sight.note(run, value, [owner, index]))
+    return value
 
 
 def _slice(run: Interpreter, node: ast.Slice) -> Value:
@@ -237,6 +241,7 @@ def _call(run: Interpreter, node: ast.Call) -> Value:
     run.at(node)
     result = calls.call_value(run, callee, call)
     if run.watched:
+        sight.note_call(run, result, callee, call)
         run.observe(node, result)
     return result
 

@@ -29,7 +29,7 @@ from gradsight.domain.values import (
     key_of,
 )
 from gradsight.interp.builtins import container_methods, containers
-from gradsight.interp.core import attributes, calls, iteration
+from gradsight.interp.core import attributes, calls, iteration, sight
 from gradsight.interp.state import Interpreter
 
 MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
@@ -73,13 +73,15 @@ def unary(run: Interpreter, name: str, operand: Value) -> Value:
             return Unknown(value.symbol.child((name, value.offset)), value.kind, cut=value.cut)
         return _fold(run, name, value) or run.unknown_here()
 
-    return run.each(operand, apply)
+    return sight.note(run, run.each(operand, apply), [operand])
 
 
 def binary(run: Interpreter, name: str, left: Value, right: Value, in_place: bool = False) -> Value:
     if type(left) is not Choice and type(right) is not Choice:
-        return _binary(run, name, left, right, in_place)
-    return run.spread([left, right], lambda pair: _binary(run, name, pair[0], pair[1], in_place))
+        result = _binary(run, name, left, right, in_place)
+    else:
+        result = run.spread([left, right], lambda pair: _binary(run, name, pair[0], pair[1], in_place))
+    return sight.note(run, result, (left, right))
 
 
 def _pass_of(value: Value) -> int:

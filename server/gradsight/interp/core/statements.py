@@ -34,6 +34,7 @@ from gradsight.interp.core import (
     iteration,
     loops,
     operators,
+    sight,
 )
 from gradsight.interp.state import Interpreter, snapshot
 
@@ -102,7 +103,7 @@ def _note_binding(
     run: Interpreter, target: ast.expr, value: Value, old: Value | None, holder: object
 ) -> None:
     if run.watched:
-        run.observe(target, value)
+        run.observe(target, sight.note(run, value, node=target))
     for guard, option in options(value, run.pc) if type(value) is not Const else ():
         if _may_be_loss(option) and (seen := snapshot(option)):
             earlier = [(g, s) for g, part in options(old or MISSING, guard) if (s := snapshot(part))]
