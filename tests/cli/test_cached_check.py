@@ -62,9 +62,7 @@ def test_a_warm_check_of_the_cases_interprets_nothing(command, tmp_path, interpr
     assert len(json.loads(cold[1])) > 5
     interpreted.clear()
     assert command("check", *JSON) == cold
-    assert all("_bad" in name for name in interpreted), (
-        "a function that is passed to `observe` may lack `@question`"
-    )
+    assert interpreted == [], "a function that is passed to `observe` may lack `@question`"
 
 
 def test_only_what_read_an_edited_file_is_analysed_again(check, interpreted):

@@ -127,11 +127,24 @@ def test_a_file_that_cannot_be_saved_soundly_is_left(content, cause, check, tmp_
     assert status == 1 and cause in err and (tmp_path / "a.py").read_bytes() == content
 
 
-def test_a_fix_that_would_not_compile_is_left_out(check, tmp_path, monkeypatch):
-    def faulty(analysis, finding):
-        return [Fix("Repeat a keyword", (Edit(finding.span, "dict(a=1, a=2)"),), safe=True)]
+def offer_instead(monkeypatch, altered):
+    """Past verification, each finding gets `altered(finding, its first fix)`."""
 
-    monkeypatch.setattr(fixing, "verified_fixes", faulty)
+    class Faulty(fixing.Verifier):
+        def fixes(self, findings):
+            return {f: [altered(f, fixes[0])] for f, fixes in super().fixes(findings).items()}
+
+        def apart(self, chosen):
+            return list(chosen.items())
+
+    monkeypatch.setattr(fixing, "Verifier", Faulty)
+
+
+def test_a_fix_that_would_not_compile_is_left_out(check, tmp_path, monkeypatch):
+    def faulty(finding, fix):
+        return Fix("Repeat a keyword", (Edit(finding.span, "dict(a=1, a=2)"),), safe=True)
+
+    offer_instead(monkeypatch, faulty)
     assert "it would not compile" in check({"a.py": IN_PLACE}, "--fix")[2]
     assert (tmp_path / "a.py").read_text() == IN_PLACE
 
@@ -151,17 +164,17 @@ def test_a_file_that_changed_meanwhile_is_left(moment, check, tmp_path, monkeypa
 
 
 def test_a_fix_that_spans_files_goes_in_whole_or_not_at_all(check, tmp_path, monkeypatch):
-    verified, save, other = fixing.verified_fixes, fixing.Fixer.save, tmp_path / "b.py"
+    save, other = fixing.Fixer.save, tmp_path / "b.py"
 
-    def spanning(analysis, finding):
-        fix, top = verified(analysis, finding)[0], Position(1, 1)
-        return [Fix(fix.title, (*fix.edits, Edit(Span(other, top, top), "pass\n")), safe=True)]
+    def spanning(finding, fix):
+        top = Position(1, 1)
+        return Fix(fix.title, (*fix.edits, Edit(Span(other, top, top), "pass\n")), safe=True)
 
     def after_an_edit(fixer):
         other.write_text("# edited\n")
         return save(fixer)
 
-    monkeypatch.setattr(fixing, "verified_fixes", spanning)
+    offer_instead(monkeypatch, spanning)
     monkeypatch.setattr(fixing.Fixer, "save", after_an_edit)
     status, out, _ = check({"a.py": IN_PLACE, "b.py": "\n"}, "--fix")
     assert status == 1 and "Applied" not in out and (tmp_path / "a.py").read_text() == IN_PLACE

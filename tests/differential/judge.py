@@ -31,7 +31,8 @@ from gradsight.engine.analysis import Analysis
 from gradsight.engine.verification import verified_fixes
 from gradsight.ide.hover import hover
 from gradsight.project.files import Project
-from gradsight.syntax.text import Position, apply_edits, line_after
+from gradsight.syntax.line_maps import LineMap
+from gradsight.syntax.text import Position, apply_edits
 
 FILENAME = "<program>"
 MIN_RECALL = 0.95
@@ -135,7 +136,7 @@ class Checked:
         if line is None:
             return None
         source = self.text.splitlines()[line - 1]
-        return line_after(fix.edits, self.path, Position(line, len(source) - len(source.lstrip()) + 1))
+        return LineMap(fix.edits).after(self.path, Position(line, len(source) - len(source.lstrip()) + 1))
 
 
 def judge(root: Path, text: str) -> Verdict:

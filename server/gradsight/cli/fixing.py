@@ -1,6 +1,7 @@
 """Applying fixes to texts in memory, and then saving them.
 
-Fixes go in one at a time, each verified on the very text that it edits. So none can overlap or undo another.
+Only fixes that have nothing to do with each other go in together, and they are verified on the very text that
+they make. So none can overlap or undo another.
 """
 
 from __future__ import annotations
@@ -19,14 +20,18 @@ from gradsight.cli.survey import Survey, survey
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.engine.analysis import Analysis
 from gradsight.engine.suppressions import reported
-from gradsight.engine.verification import verified_fixes
+from gradsight.engine.trials import Change, joined_edits
+from gradsight.engine.verification import Proposal, Verifier
 from gradsight.project.files import Project, read_bytes, text_of
 from gradsight.syntax.files import SourceFile
+from gradsight.syntax.line_maps import LineMap
 from gradsight.syntax.notebooks import is_notebook
-from gradsight.syntax.text import Edit, UnreadableSource, apply_edits, split_lines
+from gradsight.syntax.text import Edit, Position, UnreadableSource, apply_edits, split_lines
 
 MAX_ROUNDS = 10
-MAX_FIXES_IN_ROUND = 2_000
+MAX_STEPS_IN_ROUND = 2_000
+
+_Identity = tuple[str, Path, Position]  # a finding's rule and place
 
 
 class Fixer:
@@ -61,38 +66,54 @@ class Fixer:
         return next((fix for fix in fixes if fix.safe or self.unsafe), None)
 
     def _fix_script(self, project: Project, script: Path) -> None:
-        passed_over: set[tuple[str, Path, str]] = set()
-        for _ in range(MAX_FIXES_IN_ROUND):
+        passed_over: set[_Identity] = set()
+        for _ in range(MAX_STEPS_IN_ROUND):
             analysis = Analysis(project)
             own = [f for f in analysis.outcome(script).findings if f.span.path in self._selected]
-            for finding, _severity in reported(own, project, self.selection.configuration.of):
-                if (key := _identity(finding, project)) in passed_over:
-                    continue
-                fix = self._preferred(verified_fixes(analysis, finding))
-                if fix and (texts := self._edited(project, fix)):
-                    project = project.with_texts(texts)
-                    self.texts.update(texts)
-                    self.applied.append(set(texts))
-                    break
-                passed_over.add(key)
-            else:
+            wanted = (each.finding for each in reported(own, project, self.selection.configuration.of))
+            findings = [finding for finding in wanted if _identity(finding) not in passed_over]
+            verifier, chosen = Verifier(analysis, script), {}
+            for finding, fixes in verifier.fixes(findings).items():
+                if (fix := self._preferred(fixes)) and self._may_edit(project, fix):
+                    chosen[finding] = fix
+                else:
+                    passed_over.add(_identity(finding))
+            if not chosen:
                 return
+            together = verifier.apart(chosen)
+            while len(together) > 1 and not (
+                verifier.work_together(together) and self._edited(project, together, {})
+            ):
+                together = together[: len(together) // 2]
+            if texts := self._edited(project, together, self.refused):
+                project = project.with_texts(texts)
+                self.texts.update(texts)
+                self.applied += [{edit.span.path for edit in fix.edits} for _, fix in together]
+                passed_over = _moved(passed_over, LineMap(_edits_of(together)))
+            else:
+                passed_over.add(_identity(together[0][0]))
 
-    def _edited(self, project: Project, fix: Fix) -> dict[Path, str]:
-        """The new texts, or none if any of them could not be saved."""
-        texts = {}
+    def _may_edit(self, project: Project, fix: Fix) -> bool:
         for path in {edit.span.path for edit in fix.edits}:
             try:
                 self._admit(project.file(path))
-                edits = [edit for edit in fix.edits if edit.span.path == path]
-                texts[path] = apply_edits(
-                    project.text(path), _with_local_line_ends(project.file(path), edits)
-                )
+            except (Unwritable, UnreadableSource) as error:
+                self.refused[path] = str(error)
+                return False
+        return True
+
+    def _edited(self, project: Project, fixes: list[Proposal], refused: dict[Path, str]) -> dict[Path, str]:
+        """The new texts, or none if any of them could not be saved."""
+        texts, edits = {}, _edits_of(fixes)
+        for path in {edit.span.path for edit in edits}:
+            try:
+                own = _with_local_line_ends(project.file(path), [e for e in edits if e.span.path == path])
+                texts[path] = apply_edits(project.text(path), own)
                 encoded_like(path, self.contents[path], texts[path])
                 if not _compiles(SourceFile(path, texts[path])):
                     raise Unwritable("it would not compile after the fix")
             except (Unwritable, UnreadableSource) as error:
-                self.refused[path] = str(error)
+                refused[path] = str(error)
                 return {}
         return texts
 
@@ -140,10 +161,16 @@ class Fixer:
                     self.applied = [paths for paths in self.applied if paths not in tied]
 
 
-def _identity(finding: Finding, project: Project) -> tuple[str, Path, str]:
-    """What stays the same about a finding while other fixes move it."""
-    path, start, _ = finding.span
-    return finding.rule, path, project.file(path).lines[start.line - 1]
+def _edits_of(fixes: list[Proposal]) -> list[Edit]:
+    return joined_edits(Change.of(fix) for _, fix in fixes)
+
+
+def _identity(finding: Finding) -> _Identity:
+    return finding.rule, finding.span.path, finding.span.start
+
+
+def _moved(identities: set[_Identity], lines: LineMap) -> set[_Identity]:
+    return {(rule, path, Position(lines.after(path, at), at.column)) for rule, path, at in identities}
 
 
 def _with_local_line_ends(file: SourceFile, edits: list[Edit]) -> list[Edit]:

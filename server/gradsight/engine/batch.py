@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -13,14 +12,13 @@ from typing import NamedTuple
 from gradsight.diagnostics.findings import Finding, Fix, distinct
 from gradsight.engine.analysis import CALLER_LEVELS, Analysis, roots_of
 from gradsight.engine.outcomes import NOT_CHECKED
-from gradsight.engine.verification import verified_fixes
+from gradsight.engine.verification import Verifier
 from gradsight.engine.workers import Workers, cores
 from gradsight.project.files import Project
 from gradsight.syntax.text import Span, UnreadableSource
 
 FILES_PER_WORKER = 8  # for fewer, starting one does not pay
 MAX_WORKERS = 32
-ALL_FIXED = 100  # findings in one script
 
 Progress = Callable[[int, int], None]  # the files done, and their total
 
@@ -39,10 +37,9 @@ class _FileResult(NamedTuple):
     callers: list[Path]
 
 
-class _Trial(NamedTuple):
+class _Fixable(NamedTuple):
     script: Path
-    span: Span
-    rule: str
+    findings: tuple[tuple[Span, str], ...]  # each by its place and rule
 
 
 def check_files(
@@ -60,24 +57,16 @@ def check_files(
         roots = {root for path in wanted for root in roots_of(path, lambda root: outcomes[root].callers)}
         scripts = {finding: root for root in sorted(roots) for finding in outcomes[root].findings}
         findings = distinct(finding for finding in scripts if finding.span.path in wanted)
-        trials = _affordable(
-            {_Trial(scripts[f], f.span, f.rule): f for f in findings if f.proposals and wants_fixes(f)}
-        )
         fixes: dict[Finding, list[Fix]] = {finding: [] for finding in findings}
-        fixes.update((trials[trial], found) for trial, found in pool.each(_verify, list(trials), list[Fix]()))
+        by_script: dict[Path, list[Finding]] = {}
+        for finding in findings:
+            if finding.proposals and wants_fixes(finding):
+                by_script.setdefault(scripts[finding], []).append(finding)
+        tasks = [_Fixable(script, tuple((f.span, f.rule) for f in own)) for script, own in by_script.items()]
+        for task, found in pool.each(_verify, tasks, dict[tuple[Span, str], list[Fix]]()):
+            fixes.update((f, found.get((f.span, f.rule), [])) for f in by_script[task.script])
     problems = {path: outcomes[path].problem for path in wanted if outcomes[path].problem}
     return Checked(findings, fixes, problems, scripts)
-
-
-def _affordable(trials: dict[_Trial, Finding]) -> dict[_Trial, Finding]:
-    """Each trial finds all of its script's findings again, so of very many only the first are tried."""
-    totals, taken = Counter(trial.script for trial in trials), Counter[Path]()
-    kept = {}
-    for trial, finding in trials.items():
-        if taken[trial.script] * totals[trial.script] < ALL_FIXED**2:
-            taken[trial.script] += 1
-            kept[trial] = finding
-    return kept
 
 
 def _analyse_all(pool: Workers, paths: list[Path], on_progress: Progress) -> dict[Path, _FileResult]:
@@ -100,9 +89,8 @@ def _analyse(analysis: Analysis, path: Path) -> _FileResult:
     return _FileResult(outcome.findings, outcome.problem, analysis.callers(path))
 
 
-def _verify(analysis: Analysis, trial: _Trial) -> list[Fix]:
-    same = (
-        f for f in analysis.outcome(trial.script).findings if (f.span, f.rule) == (trial.span, trial.rule)
-    )
-    finding = next(same, None)  # gone if the file has changed since another worker read it
-    return verified_fixes(analysis, finding) if finding else []
+def _verify(analysis: Analysis, task: _Fixable) -> dict[tuple[Span, str], list[Fix]]:
+    # Some are gone if the file has changed since another worker read it.
+    wanted = set(task.findings)
+    findings = [f for f in analysis.outcome(task.script).findings if (f.span, f.rule) in wanted]
+    return {(f.span, f.rule): fixes for f, fixes in Verifier(analysis, task.script).fixes(findings).items()}

@@ -18,29 +18,33 @@ from gradsight.project.tally import Work
 _PASSING = (Cause.REFUSED, Cause.INTERNAL_ERROR)
 
 
-def recalled(project: Project, path: Path) -> Recorded[Outcome] | None:
+def recalled_by_key(project: Project, key: str) -> Recorded[Outcome] | None:
     """The outcome of an earlier run, if all that it read is as it was. It has no trace."""
     if project.cache.folder is None:
         return None
-    leave_out_traces()
-    known = records.recall(project, Outcome, str(path))
-    if known is not None:
+    _leave_out_traces()
+    return records.recall(project, Outcome, key)
+
+
+def keep_by_key(project: Project, key: str, known: Recorded[Outcome]) -> None:
+    if project.cache.folder and not any(each.cause in _PASSING for each in known.value.shortfalls):
+        _leave_out_traces()
+        records.keep(project, key, known)
+
+
+def recalled(project: Project, path: Path) -> Recorded[Outcome] | None:
+    if known := recalled_by_key(project, str(path)):
         tally.current().saved.update({Work.ANALYSIS: 1, Work.STEP: known.value.coverage.steps})
     return known
 
 
 def keep(project: Project, path: Path, known: Recorded[Outcome]) -> None:
-    if project.cache.folder and is_repeatable(known.value) and records.is_saved(project, known.observations):
-        leave_out_traces()
-        records.keep(project, str(path), known)
-
-
-def is_repeatable(outcome: Outcome) -> bool:
-    return not any(shortfall.cause in _PASSING for shortfall in outcome.shortfalls)
+    if project.cache.folder and records.is_saved(project, known.observations):
+        keep_by_key(project, str(path), known)
 
 
 @cache
-def leave_out_traces() -> None:
+def _leave_out_traces() -> None:
     from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
     made, omit = converter(), override(omit=True)

@@ -2,88 +2,123 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from functools import lru_cache
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.engine.analysis import Analysis
-from gradsight.engine.outcomes import NOT_CHECKED, analyse_file
-from gradsight.syntax.excerpts import Excerpts
-from gradsight.syntax.text import Edit, UnreadableSource, apply_edits, line_after
+from gradsight.engine.pooling import Differences, Pool, differences_of_each
+from gradsight.engine.trials import Change, Difference, Shift, differences
 
-MAX_TRIALS = 16
-FEW_FINDINGS = 6
+MAX_PROPOSALS = 16  # of one finding
+MAX_OTHER_ROOTS = 16  # with more, no fix is shown to be safe
+_HARMS = {Shift.NEW_FINDING, Shift.NEW_SUSPECT, Shift.LOST_WRITE, Shift.TYPE_MIXUP, Shift.UNCHECKED}
 
-_excerpts = lru_cache(maxsize=1)(Excerpts)
+Proposal = tuple[Finding, Fix]
 
 
 def verified_fixes(analysis: Analysis, finding: Finding, script: Path | None = None) -> list[Fix]:
     """The fixes that work, the preferred one first. `script` is for a finding that only the probe made."""
-    script = script or analysis.script_of(finding)
-    analysis, finding = _narrowed(analysis, finding, script)
-    offered: list[Fix] = []
-    for fix in finding.proposals[:MAX_TRIALS]:
-        is_covered = fix.group and any(other.group == fix.group for other in offered)
-        if not is_covered and _works(analysis, finding, fix, script):
-            offered.append(fix)
-    return offered
+    return Verifier(analysis, script or analysis.script_of(finding)).fixes([finding])[finding]
 
 
-def _narrowed(analysis: Analysis, finding: Finding, script: Path) -> tuple[Analysis, Finding]:
-    """The same finding in an excerpt. Trials of the whole file would take the square of its length."""
-    edited = [edit.span for fix in finding.proposals for edit in fix.edits]
-    if len(analysis.outcome(script).findings) <= FEW_FINDINGS or any(span.path != script for span in edited):
-        return analysis, finding
-    file = analysis.project.file(script)
-    if file.notebook or file.broken_lines:
-        return analysis, finding
-    excerpt = _excerpts(file).around(span.start.line for span in (finding.span, *edited))
-    narrow = Analysis(analysis.project.with_texts({script: excerpt}))
-    same = (
-        f
-        for f in narrow.outcome(script).findings
-        if (f.span, f.proposals) == (finding.span, finding.proposals)
-    )
-    return next(((narrow, other) for other in same if other.rule == finding.rule), (analysis, finding))
+class Verifier:
+    """For the findings that one script shows."""
+
+    def __init__(self, analysis: Analysis, script: Path) -> None:
+        self._analysis, self._script = analysis, script
+        self._shown = set(analysis.outcome(script).findings)
+        self._known: dict[Path, Differences] = {}
+
+    def fixes(self, findings: Iterable[Finding]) -> dict[Finding, list[Fix]]:
+        offered: dict[Finding, list[Fix]] = {finding: [] for finding in findings}
+        for rank in range(MAX_PROPOSALS):
+            proposals = [
+                (finding, fix)
+                for finding, taken in offered.items()
+                for fix in finding.proposals[rank : rank + 1]
+                if not (fix.group and any(other.group == fix.group for other in taken))
+                if not any(self._is_foreign(edit.span.path) for edit in fix.edits)
+            ]
+            found = self._differences(self._script, proposals)
+            for finding, fix in proposals:
+                if self._works(finding, fix, found[Change.of(fix)]):
+                    offered[finding].append(fix)
+        doubts = self._doubts([(f, fix) for f, fixes in offered.items() for fix in fixes if fix.safe])
+        return {
+            finding: [_doubted(fix, doubts[fix]) if fix in doubts else fix for fix in fixes]
+            for finding, fixes in offered.items()
+        }
+
+    def apart(self, chosen: Mapping[Finding, Fix]) -> list[Proposal]:
+        """Of verified fixes, the first and those that neither touch nor cure what an earlier one does."""
+        pool, kept, cured = Pool(), [], set[Difference]()
+        for finding, fix in chosen.items():
+            change = Change.of(fix)
+            cures = {each for each in self._known[self._script][change] if each.shift is Shift.CURED}
+            if cured.isdisjoint(cures) and pool.add(change, [finding]):
+                kept.append((finding, fix))
+                cured |= cures
+        return kept
+
+    def work_together(self, proposals: list[Proposal]) -> bool:
+        """Verifies fixes that are apart on the very text that they make."""
+        found = differences(self._analysis, self._script, [Change.of(fix) for _, fix in proposals])
+        return all(self._works(finding, fix, found) for finding, fix in proposals)
+
+    def _is_foreign(self, path: Path) -> bool:
+        return path != self._script and self._analysis.project.is_installed(path)
+
+    def _differences(self, root: Path, proposals: list[Proposal]) -> Differences:
+        known = self._known.setdefault(root, {})
+        proposers: dict[Change, list[Finding]] = {}
+        for finding, fix in proposals:
+            if (change := Change.of(fix)) not in known:
+                proposers.setdefault(change, []).append(finding)
+        known.update(differences_of_each(proposers, partial(differences, self._analysis, root)))
+        return known
+
+    def _works(self, finding: Finding, fix: Fix, found: set[Difference]) -> bool:
+        if finding in self._shown and Difference.cure_of(finding) not in found:
+            return False
+        return not any(
+            each.shift in _HARMS
+            # A hint of another rule that the fix brings to light is no reason to withhold it.
+            or (each.shift in (Shift.NEW_HINT, Shift.UNJUDGED) and each.rule == finding.rule)
+            or (each.shift is Shift.LESS_TRAINED and fix.cuts_graph)
+            for each in found
+        )
+
+    def _doubts(self, proposals: list[Proposal]) -> dict[Fix, str]:
+        """What to check of each safe fix that is not shown to be so for every script that runs its edits."""
+        analysis, doubts = self._analysis, dict[Fix, str]()
+        by_root: dict[Path, list[Proposal]] = {}
+        for finding, fix in proposals:
+            edited = dict.fromkeys(edit.span.path for edit in fix.edits)
+            roots = dict.fromkeys([self._script, *(root for path in edited for root in analysis.roots(path))])
+            if len(roots) - 1 > MAX_OTHER_ROOTS:
+                doubts[fix] = f"check the {len(roots) - 1} other files that may run this code"
+                continue
+            for root in roots:
+                by_root.setdefault(root, []).append((finding, fix))
+        for root, sharing in by_root.items():
+            name = Path(os.path.relpath(root, analysis.project.root)).as_posix()
+            left = [(finding, fix) for finding, fix in sharing if fix not in doubts]
+            if any(shortfall.leaves_code_unchecked for shortfall in analysis.outcome(root).shortfalls):
+                doubts.update({fix: f"check `{name}`, which was not analysed in full" for _, fix in left})
+                continue
+            found = self._differences(root, left)
+            for _, fix in left:
+                shifts = {each.shift for each in found[Change.of(fix)]}
+                if Shift.LOST_WRITE in shifts:
+                    doubts[fix] = f"check `{name}`, which relies on the write"
+                elif shifts & _HARMS:
+                    doubts[fix] = f"check `{name}`, which also runs this code"
+        return doubts
 
 
-def _works(analysis: Analysis, finding: Finding, fix: Fix, script: Path) -> bool:
-    project = analysis.project
-    paths = {edit.span.path for edit in fix.edits}
-    if any(project.is_installed(path) and path != script for path in paths):
-        return False
-    texts = {
-        path: apply_edits(project.text(path), [e for e in fix.edits if e.span.path == path]) for path in paths
-    }
-    trial = project.with_texts(texts)
-    try:
-        # A broken line may hide what the fix would break, and must not be one that it edits.
-        for path in paths:
-            broken = project.file(path).broken_lines
-            if len(trial.file(path).broken_lines) != len(broken) or any(
-                e.span.start.line in broken for e in fix.edits
-            ):
-                return False
-    except UnreadableSource:
-        return False
-    before, after = analysis.outcome(script), analyse_file(trial, script, replaced=fix.replaced).judged()
-    if after.lost_write or after.type_mixups > before.type_mixups or after.problem.startswith(NOT_CHECKED):
-        return False
-    if finding.rule in after.unjudged:
-        return False
-    if after.trained < before.trained and fix.cuts_graph:
-        return False  # the cut stopped something from training
-    suspects = {(span.path, line_after(fix.edits, span.path, span.start)) for span in before.suspects}
-    if any((span.path, span.start.line) not in suspects for span in after.suspects):
-        return False
-    allowed = Counter(_place(other, fix.edits) for other in before.findings if other is not finding)
-    # A hint that the fix brings to light is no reason to withhold it.
-    left = Counter(
-        _place(other) for other in after.findings if other.severity != "hint" or other.rule == finding.rule
-    )
-    return not left - allowed
-
-
-def _place(finding: Finding, edits: tuple[Edit, ...] = ()) -> tuple[str, Path, int]:
-    return finding.rule, finding.span.path, line_after(edits, finding.span.path, finding.span.start)
+def _doubted(fix: Fix, doubt: str) -> Fix:
+    return replace(fix, title=f"{fix.title} ({doubt})", safe=False)

@@ -90,13 +90,3 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
         start, end = (starts[at.line - 1] + at.column - 1 for at in (edit.span.start, edit.span.end))
         text = text[:start] + edit.text + text[end:]
     return text
-
-
-def line_after(edits: Iterable[Edit], path: Path, position: Position) -> int:
-    """The line on which the text at `position` stands once the edits are applied."""
-    line = position.line
-    for edit in edits:
-        if edit.span.path == path and edit.span.end <= position:
-            added = len(split_lines(edit.text + "."))
-            line += added - 1 - (edit.span.end.line - edit.span.start.line)
-    return line

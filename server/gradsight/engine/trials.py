@@ -1,0 +1,149 @@
+"""A trial: the analysis of a script with some edits made, and what it shows to be different."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+from pathlib import Path
+from typing import NamedTuple
+
+from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.engine import reuse
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.coverage import Cause, not_checked
+from gradsight.engine.outcomes import Outcome, analyse_file
+from gradsight.interp.state import Replaced
+from gradsight.project import records, tally
+from gradsight.project.cache import digest
+from gradsight.project.files import Project
+from gradsight.project.tally import Work
+from gradsight.syntax.line_maps import LineMap
+from gradsight.syntax.text import Edit, Position, Span, UnreadableSource, apply_edits
+
+Line = tuple[Path, int]  # of the text as it was before any edit
+
+
+class Change(NamedTuple):
+    """All that a trial needs of a fix. Many findings may propose the same one."""
+
+    edits: tuple[Edit, ...]
+    replaced: frozenset[Replaced]
+
+    @classmethod
+    def of(cls, fix: Fix) -> Change:
+        return cls(fix.edits, fix.replaced)
+
+
+class Shift(Enum):
+    CURED = auto()
+    NEW_FINDING = auto()
+    NEW_HINT = auto()
+    NEW_SUSPECT = auto()  # a write that does harm on some runs
+    LOST_WRITE = auto()
+    TYPE_MIXUP = auto()
+    LESS_TRAINED = auto()
+    UNJUDGED = auto()  # a rule hit its bound
+    UNCHECKED = auto()  # the edits break the syntax, or the analysis gave up where it had not
+
+
+class Difference(NamedTuple):
+    shift: Shift
+    rule: str = ""
+    line: Line | None = None
+
+    @classmethod
+    def cure_of(cls, finding: Finding) -> Difference:
+        return cls(Shift.CURED, finding.rule, (finding.span.path, finding.span.start.line))
+
+
+def joined_edits(changes: Iterable[Change]) -> list[Edit]:
+    """An edit that several need, such as an import, is made once."""
+    edits: list[Edit] = []
+    seen: set[Edit] = set()
+    for change in changes:
+        edits += [edit for edit in change.edits if edit not in seen]
+        seen.update(change.edits)
+    return edits
+
+
+def differences(analysis: Analysis, script: Path, changes: Sequence[Change]) -> set[Difference]:
+    """One trial, of changes that edit different lines."""
+    edits = joined_edits(changes)
+    lines = LineMap(edits)
+    replaced = frozenset(write for change in changes for write in _moved(change, lines))
+    return _compared(analysis.outcome(script), _tried(analysis.project, script, edits, replaced), lines)
+
+
+def _moved(change: Change, joint: LineMap) -> Iterable[Replaced]:
+    """Their places are in the text with this change alone, and the others move whole lines."""
+    alone = LineMap(change.edits)
+    for write in change.replaced:
+        origin = Position(alone.before(write.path, write.start.line), 1)
+        line = write.start.line + joint.after(write.path, origin) - alone.after(write.path, origin)
+        yield write._replace(start=Position(line, write.start.column))
+
+
+def _tried(project: Project, script: Path, edits: list[Edit], replaced: frozenset[Replaced]) -> Outcome:
+    by_path: dict[Path, list[Edit]] = {}
+    for edit in edits:
+        by_path.setdefault(edit.span.path, []).append(edit)
+    texts = {path: apply_edits(project.text(path), own) for path, own in by_path.items()}
+    trial = project.with_texts(texts)
+    key = repr((script, edits, sorted(replaced), [digest(project.text(path)) for path in texts]))
+    if known := reuse.recalled_by_key(trial, key):
+        tally.current().saved[Work.TRIAL] += 1
+        return known.value
+
+    def analyse() -> Outcome:
+        try:
+            # A broken line may hide what the fix would break, and must not be one that it edits.
+            for path, own in by_path.items():
+                broken = project.file(path).broken_lines
+                edits_broken = any(edit.span.start.line in broken for edit in own)
+                if edits_broken or len(trial.file(path).broken_lines) != len(broken):
+                    raise UnreadableSource("the edited text has a syntax error")
+        except UnreadableSource as error:
+            return Outcome(shortfalls=[not_checked(Cause.REFUSED, error)])
+        return analyse_file(trial, script, replaced=replaced).judged()
+
+    known = trial.record(analyse)
+    tally.current().done[Work.TRIAL] += 1
+    if records.is_saved(project, known.observations):
+        reuse.keep_by_key(trial, key, known)
+    return known.value
+
+
+def _compared(before: Outcome, after: Outcome, lines: LineMap) -> set[Difference]:
+    def moved(span: Span) -> Line:
+        return span.path, lines.after(span.path, span.start)
+
+    def back(path: Path, line: int) -> Line:
+        return path, lines.before(path, line)
+
+    cutoffs = {moved(each.span) for each in before.shortfalls if each.cause is Cause.CUTOFF and each.span}
+    for each in after.shortfalls:
+        if each.leaves_code_unchecked and not (each.span and _line(each.span) in cutoffs):
+            return {Difference(Shift.UNCHECKED)}
+    was = Counter((finding.rule, moved(finding.span)) for finding in before.findings)
+    now = Counter((finding.rule, _line(finding.span)) for finding in after.findings)
+    grave = Counter((f.rule, _line(f.span)) for f in after.findings if f.severity != "hint") - was
+    gone = was - now
+    found = {Difference.cure_of(f) for f in before.findings if (f.rule, moved(f.span)) in gone}
+    for rule, line in now - was:
+        found.add(
+            Difference(Shift.NEW_FINDING if (rule, line) in grave else Shift.NEW_HINT, rule, back(*line))
+        )
+    suspects = set(map(_line, after.suspects)) - set(map(moved, before.suspects))
+    found.update(Difference(Shift.NEW_SUSPECT, line=back(*line)) for line in suspects)
+    found.update(Difference(Shift.UNJUDGED, rule) for rule in after.unjudged)
+    overall = {
+        Shift.LOST_WRITE: after.lost_write,
+        Shift.TYPE_MIXUP: after.type_mixups > before.type_mixups,
+        Shift.LESS_TRAINED: after.trained < before.trained,
+    }
+    return found | {Difference(shift) for shift, holds in overall.items() if holds}
+
+
+def _line(span: Span) -> Line:
+    return span.path, span.start.line
