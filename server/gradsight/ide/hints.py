@@ -11,7 +11,15 @@ from gradsight.domain.events import Bind
 from gradsight.domain.tensors import Snapshot
 from gradsight.engine.analysis import Analysis
 from gradsight.fixes import losses
-from gradsight.ide.hover_facts import is_loss, most_telling, reductions_of, shapes_of, traces_of, verdict_on
+from gradsight.ide.hover_facts import (
+    is_loss,
+    most_telling,
+    observed_at,
+    reductions_of,
+    shapes_of,
+    traces_of,
+    verdict_on,
+)
 from gradsight.syntax.files import Site
 from gradsight.syntax.text import Span
 
@@ -22,7 +30,7 @@ class Hint(NamedTuple):
 
 
 def hints(analysis: Analysis, path: Path) -> list[Hint]:
-    traces = traces_of(analysis, path)
+    traces = list(traces_of(analysis, path))
     targets = {
         event.at.site
         for trace in traces
@@ -31,7 +39,7 @@ def hints(analysis: Analysis, path: Path) -> list[Hint]:
     }
     found = []
     for site in targets:
-        values = most_telling([seen for trace in traces for seen in trace.observed.get(site.node, [])])
+        values = most_telling(observed_at(traces, site.node))
         if is_loss(*values) and _is_assigned(site) and (label := _label(values)):
             found.append(Hint(site.span, label))
     return sorted(found)

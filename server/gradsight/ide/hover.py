@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from gradsight.domain import shapes
 from gradsight.domain.choices import options
 from gradsight.domain.events import Backward, LossCall, Reduction
-from gradsight.domain.guards import KNOWN, UNSURE
-from gradsight.domain.tensors import Snapshot
-from gradsight.domain.trace import ObservedValue, Trace
-from gradsight.domain.values import Function, Instance, constant
+from gradsight.domain.guards import UNSURE
+from gradsight.domain.trace import Event, ObservedValue, Trace
+from gradsight.domain.values import Function, Instance, Unknown, constant
 from gradsight.engine.analysis import Analysis
 from gradsight.fixes import losses, rewrites
-from gradsight.ide import hover_backward
+from gradsight.ide import hover_backward, hover_loss
 from gradsight.ide.hover_facts import (
     is_loss,
-    most_telling,
-    reductions_of,
-    shapes_of,
-    tells_shape,
+    is_reached,
+    observed_at,
     traces_of,
     verdict_on,
 )
+from gradsight.ide.hover_phrases import cited, either, facts, shape_list, title_of
 from gradsight.ide.hover_text import Hover
 from gradsight.libraries.torch.losses import SPECS, Spec, spec_of
 from gradsight.syntax.files import Site, SourceFile
@@ -33,27 +33,51 @@ from gradsight.syntax.text import Position, Span, UnreadableSource
 
 def hover(analysis: Analysis, path: Path, position: Position) -> Hover | None:
     try:
-        found = _name_at(analysis.project.file(path), position)
+        name = _name_at(analysis.project.file(path), position)
     except (UnreadableSource, RecursionError):
         return None
-    if found is None:
+    if name is None:
         return None
-    site, span, call = found
-    traces = traces_of(analysis, path)
-    lines = _lines(analysis, traces, site, call)
-    if not lines and (focused := analysis.focused(path, position.line)):
-        lines = _lines(analysis, [focused], site, call)
-    return Hover(span, tuple(lines)) if lines else None
+    found, traces = None, []
+    for trace in traces_of(analysis, path):
+        traces.append(trace)
+        found = _on_name(analysis, traces, name)
+        if _is_settled(found, name, traces):
+            return found
+    if not is_reached(traces, name.site.node) and (focused := analysis.focused(path, position.line)):
+        return _on_name(analysis, [focused], name)
+    return found if traces else _on_name(analysis, [], name)
 
 
-def _lines(analysis: Analysis, traces: list[Trace], site: Site, call: Site | None) -> list[str]:
-    seen = [observed for trace in traces for observed in trace.observed.get(site.node, [])]
-    lines = (
-        (call and _on_call(analysis, traces, call))
-        or _on_criterion(site, seen)
-        or _on_loss(site, seen, traces)
-    )
-    return [*(lines or []), *_on_saved(site, seen, has_title=bool(lines))]
+class _Name(NamedTuple):
+    site: Site
+    span: Span  # of its last part
+    call: Site | None  # if it is what is called
+
+
+def _is_settled(found: Hover | None, name: _Name, traces: list[Trace]) -> bool:
+    """Whether to spare the analysis of further callers."""
+    if found is not None:
+        return not found.is_unknown and not found.is_backward
+    values = [observed.value for observed in observed_at(traces, name.site.node)]
+    return is_reached(traces, name.site.node) and not any(isinstance(value, Unknown) for value in values)
+
+
+def _on_name(analysis: Analysis, traces: list[Trace], name: _Name) -> Hover | None:
+    site, span, call = name
+    events = [e for trace in traces for e in trace.all(Event) if e.at.site == call] if call else []
+    backwards = [event for event in events if isinstance(event, Backward)]
+    if call and (lines := hover_backward.describe(analysis, call, backwards)):
+        return Hover(span, tuple(lines), is_backward=True)
+    seen = observed_at(traces, site.node)
+    lines = (call and _on_call(traces, call, events)) or _on_criterion(site, seen)
+    found = Hover(span, tuple(lines)) if lines else hover_loss.describe(site, span, traces)
+    if found is None and isinstance(item := site.file.parents[site.node], ast.Subscript):
+        found = hover_loss.describe(site.at(item), span, traces)  # the `losses` of `losses["total"]`
+    saved = _on_saved(site, seen, has_title=found is not None)
+    if found is None:
+        return Hover(span, tuple(saved)) if saved else None
+    return replace(found, lines=(*found.lines, *saved))
 
 
 def _nodes_on_line(tree: ast.AST, line: int) -> Iterator[tuple[ast.AST, ast.AST]]:
@@ -66,8 +90,7 @@ def _nodes_on_line(tree: ast.AST, line: int) -> Iterator[tuple[ast.AST, ast.AST]
             yield from _nodes_on_line(child, line)
 
 
-def _name_at(file: SourceFile, position: Position) -> tuple[Site, Span, Site | None] | None:
-    """The name, its last part, and the call if it is the one called."""
+def _name_at(file: SourceFile, position: Position) -> _Name | None:
     for node, parent in _nodes_on_line(file.tree, position.line):
         if isinstance(node, ast.Name | ast.Attribute | ast.arg):
             site = Site(file, node)
@@ -75,45 +98,18 @@ def _name_at(file: SourceFile, position: Position) -> tuple[Site, Span, Site | N
             if isinstance(node, ast.arg):
                 span = span._replace(end=Position(span.start.line, span.start.column + len(node.arg)))
             if span.start <= position < span.end:
-                return (
-                    site,
-                    span,
-                    site.at(parent) if isinstance(parent, ast.Call) and parent.func is node else None,
+                is_called = isinstance(parent, ast.Call) and parent.func is node
+                return _Name(
+                    site, span, site.at(parent) if isinstance(parent, ast.Call) and is_called else None
                 )
+        elif isinstance(node, ast.Constant) and isinstance(parent, ast.Subscript) and parent.slice is node:
+            span = file.span(node)  # the key of `losses["total"]`
+            if span.start <= position < span.end:
+                return _Name(Site(file, parent), span, None)
     return None
 
 
-def _title(site: Site) -> str:
-    node = site.node
-    return (
-        node.arg if isinstance(node, ast.arg) else node.attr if isinstance(node, ast.Attribute) else site.text
-    )
-
-
-def _either(names: Iterable[str]) -> str:
-    return " or ".join(f"`{name}`" for name in names)
-
-
-def _shapes(values: list[Snapshot]) -> str:
-    return _either(shapes_of(values))
-
-
-def _cited(site: Site) -> str:
-    return f"{site.quoted()}, {site.place()}"
-
-
-def _on_call(analysis: Analysis, traces: list[Trace], call: Site) -> list[str] | None:
-    events = [
-        event
-        for trace in traces
-        for entry in trace.entries
-        for event in entry.events
-        if event.at.site == call
-    ]
-    if lines := hover_backward.describe(
-        analysis, call, [event for event in events if isinstance(event, Backward)]
-    ):
-        return lines
+def _on_call(traces: list[Trace], call: Site, events: list[Event]) -> list[str] | None:
     if reductions := [
         event for event in events if isinstance(event, Reduction) and is_loss(event.before, event.after)
     ]:
@@ -123,7 +119,7 @@ def _on_call(analysis: Analysis, traces: list[Trace], call: Site) -> list[str] |
     if computed:
         spec = next(spec for spec in SPECS if spec.function == computed[0].function)
         return _criterion_lines(callee, spec, {event.reduction for event in computed}, None)
-    built = [seen for trace in traces for seen in trace.observed.get(call.node, [])]
+    built = observed_at(traces, call.node)
     return _on_criterion(callee, [seen for seen in built if getattr(seen.value, "site", None) == call])
 
 
@@ -135,72 +131,16 @@ def _on_reduction(call: Site, events: list[Reduction]) -> list[str]:
     )
     title = f".{how}()"
     if verdict == "scalar":
-        return [f"{title}: changes nothing, because {name} is already a scalar", *_facts(before)]
+        return [f"{title}: changes nothing, because {name} is already a scalar", *facts(before)]
     if verdict == "unknown":
         return [f"{title}: {'averages' if how == 'mean' else 'adds up'} {name}, whose shape is unknown"]
     many = next(value for value in before if shapes.has_many(value.shape))
     action = f"{'averages' if how == 'mean' else 'adds up'} {losses.what_it_holds(many)}"
-    lines = [
-        f"{title}: {action}, from shape {_shapes([many])} to {_shapes([event.after for event in events])}"
-    ]
+    after = shape_list([event.after for event in events])
+    lines = [f"{title}: {action}, from shape {shape_list([many])} to {after}"]
     if verdict == "depends":
         lines.append(f"It changes nothing {'on one GPU' if losses.is_gathered(many) else 'for a scalar'}.")
     return lines
-
-
-def _on_loss(site: Site, seen: list[ObservedValue], traces: list[Trace]) -> list[str] | None:
-    values = most_telling(seen)
-    if not is_loss(*values):
-        return None
-    verdict = verdict_on(values)
-    many = next((value for value in values if shapes.has_many(value.shape)), None)
-    leading = many or values[0]
-    if many is not None and many.loss is not None and many.loss.gathered_at is not None:
-        verdict, headline = "depends", "scalar on one GPU, one value per GPU on several"
-        advice = [
-            f"Gathered by {_cited(many.loss.gathered_at)}",
-            _advice(many, traces),
-            "The `.sum()` of these sums is exact."
-            if many.loss.reduction == "sum"
-            else "A mean of means is exact only if each GPU gets an equal share of the batch.",
-            "PyTorch's warning about gathering scalars is harmless here.",
-        ]
-    elif many is not None and [dim for dim in many.shape if dim != 1] == [shapes.Batch.MASKED_SAMPLES]:
-        verdict, headline = "depends", "one value for each sample that the mask selects"
-        advice = [_advice(many, traces)]
-    elif many is not None:
-        headline = losses.what_it_holds(many) + (
-            " on some paths, scalar on others" if verdict == "depends" else ""
-        )
-        advice = [_advice(many, traces)]
-    elif verdict == "scalar":
-        headline, advice = "", ["A `.mean()` or `.sum()` on it changes nothing."]
-    else:
-        headline, advice = "its shape comes from code that is out of sight", []
-    origin = [f"From {_cited(leading.loss.chosen_at)}"] if leading.loss else []
-    return [
-        f"{_title(site)}: {verdict}{', ' if headline else ''}{headline}",
-        *_facts(values),
-        *origin,
-        *advice,
-    ]
-
-
-def _advice(value: Snapshot, traces: list[Trace]) -> str:
-    roots = (root for trace in traces for event in trace.all(Backward) for root in event.roots)
-    if any(root.value.tensor is value.tensor and root.gradient is not None for root in roots):
-        return "`backward()` accepts it, because it is given a gradient."
-    return "`backward()` needs one number: use `.mean()` or `.sum()`."
-
-
-def _facts(values: list[Snapshot]) -> list[str]:
-    parts = [f"shape {_shapes(values)}"] if tells_shape(values) else []
-    parts.append(f"reduction: {_either(reductions_of(values))}")
-    if all(value.grad & KNOWN for value in values):
-        parts.append("requires grad")
-    elif not any(value.grad for value in values):
-        parts.append("does not require grad")
-    return [" · ".join(parts)]
 
 
 def _on_criterion(site: Site, seen: list[ObservedValue]) -> list[str] | None:
@@ -216,8 +156,8 @@ def _on_criterion(site: Site, seen: list[ObservedValue]) -> list[str] | None:
             return _criterion_lines(site, spec, reductions, criterion.state)
         if criterion.returned and is_loss(*criterion.returned):
             return [
-                f"{_title(site)}: returns a loss: {verdict_on(criterion.returned)}",
-                *_facts(criterion.returned),
+                f"{title_of(site)}: returns a loss: {verdict_on(criterion.returned)}",
+                *facts(criterion.returned),
             ]
     return None
 
@@ -229,11 +169,11 @@ def _criterion_lines(site: Site, spec: Spec, reductions: set[str], chosen_at: Si
         for name in reductions
     }
     lines = [
-        f"{_title(site)}: returns {' or '.join(sorted(results))}",
-        f"reduction: {_either(sorted(reductions))}",
+        f"{title_of(site)}: returns {' or '.join(sorted(results))}",
+        f"reduction: {either(sorted(reductions))}",
     ]
     if chosen_at is not None:
-        lines.append(f"From {_cited(chosen_at)}")
+        lines.append(f"From {cited(chosen_at)}")
     return [*lines, f"Its input must be {spec.expects}."] if spec.expects else lines
 
 
@@ -250,7 +190,7 @@ def _on_saved(site: Site, seen: list[ObservedValue], has_title: bool) -> list[st
         is_written = value.version > 0 and _is_target(site, storage.writes[value.version - 1].at.site)
         for saved in storage.saves:
             if saved.version == value.version - is_written and saved.guard & observed.guard & ~UNSURE:
-                what = f"{_cited(saved.site)}, saves it for backward"
+                what = f"{cited(saved.site)}, saves it for backward"
                 advice = "Writing to it in place between there and the backward is not safe."
-                return [f"{what}." if has_title else f"{_title(site)}: {what}", advice]
+                return [f"{what}." if has_title else f"{title_of(site)}: {what}", advice]
     return []

@@ -2,17 +2,37 @@
 
 from __future__ import annotations
 
+import ast
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from gradsight.domain import shapes
 from gradsight.domain.choices import tensor_behind
-from gradsight.domain.tensors import Snapshot
+from gradsight.domain.guards import UNSURE
+from gradsight.domain.tensors import Snapshot, Tensor
 from gradsight.domain.trace import ObservedValue, Trace
+from gradsight.domain.values import Unknown
 from gradsight.engine.analysis import Analysis
+from gradsight.libraries.torch.operands import may_be_tensor
+
+MAX_CALLERS = 4  # files whose analysis an answer may wait for, beside that of the open file
 
 
-def traces_of(analysis: Analysis, path: Path) -> list[Trace]:
-    return [trace for root in analysis.roots(path) if (trace := analysis.trace(root))]
+def traces_of(analysis: Analysis, path: Path) -> Iterator[Trace]:
+    """The file's own, then those of the nearest files that run its code. Each is made when it is needed."""
+    if own := analysis.trace(path):
+        yield own
+    callers = islice((root for root in analysis.roots(path) if root != path), MAX_CALLERS)
+    yield from filter(None, map(analysis.trace, callers))
+
+
+def observed_at(traces: list[Trace], node: ast.AST) -> list[ObservedValue]:
+    return [observed for trace in traces for observed in trace.observed.get(node, ())]
+
+
+def is_reached(traces: list[Trace], node: ast.AST) -> bool:
+    return any(node in trace.observed for trace in traces)
 
 
 def is_loss(*values: Snapshot) -> bool:
@@ -46,10 +66,24 @@ def reductions_of(values: list[Snapshot]) -> list[str]:
     )
 
 
+def snapshot_of(observed: ObservedValue) -> Snapshot | None:
+    """None for what is surely no tensor. An unknown value may have turned out to be one only later."""
+    value = observed.value
+    if observed.snapshot is not None:
+        return observed.snapshot
+    if tensor := tensor_behind(value):
+        return Snapshot.of(tensor)
+    if isinstance(value, Unknown) and may_be_tensor(value) and value.blind_spot:
+        return Snapshot.of(Tensor(value.shape, value.blind_spot.site, UNSURE))
+    return None
+
+
+def snapshots(seen: list[ObservedValue]) -> list[Snapshot]:
+    return [value for observed in seen if (value := snapshot_of(observed))]
+
+
 def most_telling(seen: list[ObservedValue]) -> list[Snapshot]:
-    """What a real caller passes says more than an argument that was made up."""
-    values = [observed.snapshot for observed in seen if observed.snapshot]
-    values += [Snapshot.of(t) for s in seen if not s.snapshot and (t := tensor_behind(s.value))]
-    known = [value for value in values if verdict_on([value]) != "unknown"]
-    are_stand_ins = all(s.entry.function is not None for s in seen if s.snapshot and s.snapshot not in known)
-    return known if known and are_stand_ins else values
+    """What a real caller passes says more than a stand-in argument."""
+    values = [(observed.entry, value) for observed in seen if (value := snapshot_of(observed))]
+    informed = {entry for entry, value in values if verdict_on([value]) != "unknown"}
+    return [value for entry, value in values if not informed or entry in informed or entry.function is None]

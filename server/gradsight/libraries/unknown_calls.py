@@ -60,6 +60,7 @@ _TENSOR_ONLY = frozenset(
 _ARRAY_LIKE = frozenset(
     ("mean sum pow abs sqrt exp square reshape squeeze flatten transpose item argmax norm log numpy").split()
 )
+_ITEM_METHODS = ("get", "pop", "values", "items")
 _PARAMETER_LISTS = ("parameters", "named_parameters")
 
 
@@ -135,6 +136,8 @@ def call_unknown(run: Interpreter, callee: Value, call: Call) -> Value:
 def _blind_spot(run: Interpreter, callee: Value) -> BlindSpot | None:
     if isinstance(callee, External) and callee.dotted.startswith("operator."):
         return None  # arithmetic passes on that of its operands
+    if isinstance(callee, Unknown) and callee.name in _ITEM_METHODS:
+        return None  # ... and a dict's method that of the dict
     source = callee.blind_spot if isinstance(callee, Unknown) else None
     obstacle = Obstacle.UNFOLLOWED if isinstance(callee, Function) else Obstacle.CALL
     return BlindSpot(run.here, obstacle, source and (source.callee or source))
@@ -296,7 +299,7 @@ def _of_module_or_tensor(run: Interpreter, owner: Unknown, name: str, call: Call
 
 
 def _backward(run: Interpreter, owner: Value, name: str, call: Call) -> Value | None:
-    first = call.get(0)
+    first = call.get(0, "loss")
     is_receiver = (
         isinstance(owner, Unknown) and name == "backward" and (first is None or owner.tensor is not None)
     )

@@ -1,0 +1,160 @@
+"""Hover on a loss is never empty, and an unknown answer names where sight was lost."""
+
+import pytest
+
+from gradsight.engine.analysis import Analysis
+from gradsight.ide.hover_facts import MAX_CALLERS
+
+HIDDEN = "import vendor\ncriterion = vendor.build()\n"
+AT_THE_CALL = "unknown, sight was lost at `criterion(model(x), y)`, train.py:9"
+
+
+def lines(opened, place):
+    return opened.hover(place).split("  \n")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "$value.backward()",
+        "($value / 4).backward()",
+        "(0.5 * $value + 1).backward()",
+        "(-$value).backward(retain_graph=True)",
+        "$value.mean().backward()",
+        "torch.mean($value).backward()",
+        "vendor.scaler.scale($value).backward()",
+        "vendor.Accelerator().backward($value)",
+        "vendor.Accelerator().backward(loss=$value / 2)",
+        "torch.autograd.backward([$value])",
+        "from torch.autograd import backward as go\ngo($value)",
+    ],
+)
+def test_whatever_goes_into_a_backward_is_answered(use, workspace):
+    opened = workspace.open(HIDDEN + "value = criterion(model(x), y)\n" + use.replace("$", ""))
+    for place in (use, "$value = "):
+        first, facts, source = lines(opened, place)[:3]
+        assert first == f"**value**: {AT_THE_CALL}"
+        assert facts.startswith("reduction: `unknown`")
+        assert source == "What is called there comes from `vendor.build()`, train.py:8."
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "value = out.loss",
+        "value = out['total'][0]",
+        "value, extra = out",
+        "value = F.cross_entropy(model(x), y) + 0.1 * out",
+        "value = 0\nvalue += out",
+        "value = vendor.weight * out",
+        "value = torch.exp(-out.float()).clamp(max=1)",
+        "value = sum([out, out])",
+        "def same(a):\n    return a\nvalue = same(out)",
+        "value = out\n"
+        + "".join(f"if vendor.flag_{n}:\n    value = model(x)[:{n + 2}]\n" for n in range(14)),
+    ],
+)
+def test_the_origin_is_tracked(steps, workspace):
+    opened = workspace.open(HIDDEN + f"out = criterion(model(x), y)\n{steps}\nvalue.backward()")
+    assert lines(opened, "$value.backward")[0] == f"**value**: {AT_THE_CALL}"
+
+
+def test_a_call_whose_result_was_reduced_is_not_blamed(workspace):
+    code = "value = criterion(model(x), y).mean() + vendor.penalty(model)\nvalue.backward()"
+    assert "`vendor.penalty(model)`" in lines(workspace.open(HIDDEN + code), "$value.backward")[0]
+
+
+def test_a_parameter_is_named_at_its_declaration(workspace):
+    opened = workspace.open("def update(\n    terms,\n):\n    total = terms.main / 2\n    total.backward()")
+    first, _, *rest = lines(opened, "$total.backward")
+    assert first == "**total**: unknown, sight was lost at the parameter `terms`, train.py:8"
+    assert "It enters the loss as `terms.main`, train.py:10." in rest
+
+
+def test_a_known_path_does_not_speak_for_an_unknown_one(workspace):
+    code = """
+    def step(custom):
+        value = custom(model(x), y) if custom else F.cross_entropy(model(x), y)
+        value.backward()
+    """
+    assert "unknown, sight was lost at `custom(model(x), y)`" in workspace.open(code).hover("$value.backward")
+
+
+def test_attributes_and_items_are_answered(workspace):
+    code = "terms = {'total': criterion(model(x), y)}\nterms['total'].backward()\n"
+    opened = workspace.open(HIDDEN + code + "model.kept = model(x).sum()\nmodel.kept.backward()")
+    for place in ("$terms['total'].b", "terms['$total'].b"):
+        assert lines(opened, place)[0] == rf"**terms\['total'\]**: {AT_THE_CALL}"
+    assert lines(opened, "model.$kept.backward")[0] == "**kept**: scalar"
+
+
+@pytest.mark.parametrize("returned", ["$value", "{'loss': $value, 'extra': other}"])
+def test_what_a_training_step_returns_is_answered(returned, workspace):
+    code = f"""
+    import lightning
+    class Task(lightning.LightningModule):
+        def training_step(self, batch, index):
+            value, other = self.objective(batch)
+            if index % 2:
+                return None
+            return {returned.replace("$", "")}
+    """
+    opened = workspace.open(code)
+    assert "unknown, sight was lost at `self.objective(batch)`" in opened.hover(f"return {returned}")
+    assert opened.hover("value, $other") is None
+
+
+def test_a_line_that_no_run_reaches_says_so(workspace):
+    opened = workspace.open("if False:\n    value = model(x).sum()\n    value.backward()")
+    for place in ("$value.backward", "$value = "):
+        assert lines(opened, place) == [
+            "**value**: unknown, no analysed run reaches this line",
+            "reduction: `unknown`",
+        ]
+
+
+def test_a_number_is_no_loss(workspace):
+    opened = workspace.open("value = model(x).sum().item()\nvalue.backward()")
+    assert lines(opened, "$value.backward")[0].startswith("**value**: not a scalar tensor, but a `float`")
+
+
+def test_neighbours_of_a_loss_get_nothing(workspace):
+    code = """
+    class Flow(nn.Module):
+        def backward(self, z):
+            return z * 2
+    loss = vendor.read()
+    engine, scaler, steps, weight = vendor.Engine(), vendor.Scaler(), vendor.steps, vendor.weight
+    value = F.cross_entropy(model(x), y)
+    engine.backward(value / steps)
+    scaler.scale(weight * value).backward()
+    seed = vendor.seed()
+    model(x).backward(seed)
+    Flow().backward(loss)
+    """
+    opened = workspace.open("import vendor\n" + code.replace("\n    ", "\n"))
+    places = (
+        "$loss = ",
+        "$engine.b",
+        "/ $steps",
+        "$scaler.s",
+        "($weight",
+        "backward($seed",
+        "backward($loss",
+    )
+    assert {place: opened.hover(place) for place in places} == dict.fromkeys(places)
+
+
+@pytest.mark.parametrize(
+    ("given", "verdict", "analysed"),
+    [("nn.MSELoss()", "scalar", [1]), ("vendor.build()", "unknown", range(2, MAX_CALLERS + 1))],
+)
+def test_callers_are_analysed_until_one_knows(given, verdict, analysed, workspace, monkeypatch):
+    script = f"import vendor, engine\nengine.fit(nn.Linear(4, 3), {given})"
+    scripts = [workspace.write(f"run_{number}.py", script) for number in range(MAX_CALLERS + 3)]
+    code = "def fit(net, criterion):\n    value = criterion(net(x), x[:, :3])\n    value.backward()"
+    opened, asked = workspace.open(code, name="engine.py"), set()
+    trace = Analysis.trace
+    monkeypatch.setattr(Analysis, "trace", lambda self, path: asked.add(path) or trace(self, path))
+    assert opened.hover("$value.backward").startswith(f"**value**: {verdict}")
+    assert len(asked.intersection(scripts)) in analysed
