@@ -15,12 +15,16 @@ LOST = [
     "def show(): print(loss)\nloss = FIRST\nloss = SECOND\nshow()",
     "parts = {}\nparts['a'] = FIRST\nparts[\"a\"] = SECOND\nloss = parts['a']",
     "extra = FIRST\nloss = SECOND",
+    "def term(): return FIRST\nextra = term()\nloss = SECOND",
+    "def term():\n    value = FIRST\n    return value\nextra = term()\nloss = SECOND",
     "extra: torch.Tensor = FIRST\nloss = SECOND",
     "extra = FIRST\nextra += 1\nloss = SECOND",
     "def other():\n    extra = 1\n    return extra\nextra = FIRST\nloss = SECOND",
     "def count():\n    global calls\n    calls = 1\nextra = FIRST\nloss = SECOND",
 ]
 READ = [
+    "def term():\n    value = FIRST\n    print(value)\n    return value\nextra = term()\nloss = SECOND",
+    "def term():\n    model.last = FIRST\n    return model.last\nextra = term()\nloss = SECOND",
     "loss = FIRST; print(loss); loss = SECOND",
     "def show(): print(loss)\nloss = FIRST\nshow()\nloss = SECOND",
     "loss = FIRST\nif False: print(loss)\nloss = SECOND",

@@ -14,7 +14,7 @@ EXPECTED = {
     "straight_through_on_two_lines_ok": [],
     "unrelated_step_elsewhere_bad": ["warning step-order"],
 }
-PENDING = {"aliased_loss_in_long_file_bad", "backward_commented_out_bad", "unrelated_step_elsewhere_bad"}
+PENDING = {"aliased_loss_in_long_file_bad"}
 MARK = pytest.mark.xfail(strict=True, reason="source text still decides this")
 
 

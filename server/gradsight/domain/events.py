@@ -194,6 +194,15 @@ class Use(Event):
 
 
 @dataclass(eq=False)
+class NotTaken(Event):
+    """No run that gets here goes on into this code, though a longer loop or an exception might."""
+
+    branch: list[Site]
+    effects: frozenset[str]  # the names of what it calls
+    is_ruled_out: bool  # by which objects there are, as in `if scheduler is None`, and not by a count
+
+
+@dataclass(eq=False)
 class Append(Event):
     value: Snapshot
     container: Value

@@ -27,14 +27,23 @@ Fixes: move `zero_grad()` behind the step, or add the missing call.
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
 from gradsight.diagnostics.certainty import judge
 from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.pending_calls import may_yet_call_backward, may_yet_step
 from gradsight.diagnostics.timelines import Timeline, timelines
 from gradsight.domain import shapes
-from gradsight.domain.events import Backward, Bind, Clear, Escape, GradientAccess, OptimizerMade, Step
+from gradsight.domain.choices import tensor_behind
+from gradsight.domain.events import (
+    Backward,
+    Bind,
+    Clear,
+    Escape,
+    GradientAccess,
+    OptimizerMade,
+    Step,
+)
 from gradsight.domain.guards import FALSE, Guard, Origin
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.trace import Entry, Trace
@@ -123,7 +132,8 @@ def _reorder(backward: Backward, clear: Clear, step: Step) -> Iterator[Fix]:
     first, second, third = (rewrites.statement_of(event.at.site) for event in (backward, clear, step))
     if not first.scope is second.scope is third.scope:
         return
-    if third.node in rewrites.siblings(first) and third.node.lineno < first.node.lineno:
+    block = rewrites.siblings(first)
+    if third.node in block[: block.index(first.statement)]:
         yield Fix(
             f"Move {third.quoted(30)} behind the backward", rewrites.move_after(third, first), group="order"
         )
@@ -139,14 +149,14 @@ def _is_handled_elsewhere(entry: Entry, parameters: dict[Tensor, Guard]) -> bool
 def _without_backward(entry: Entry) -> Iterator[Finding]:
     backwards = entry.all(Backward)
     escapes = (value for event in entry.all(Escape) for value in event.objects)
-    if any(isinstance(value, Tensor) and value.loss and value.grad for value in escapes):
+    if any(tensor and tensor.loss and tensor.grad for tensor in map(tensor_behind, escapes)):
         return
     for step in entry.all(Step):
         parameters, loop = step.parameters or {}, step.at.loop
         is_optimizer = parameters or any(clear.owner is step.optimizer for clear in entry.all(Clear))
         if loop is None or not is_optimizer or _is_handled_elsewhere(entry, parameters):
             continue
-        if backwards or ".backward(" in loop.loop.text:
+        if backwards or may_yet_call_backward(entry):
             continue
         computed = [
             bind
@@ -172,6 +182,8 @@ def _never_stepped(trace: Trace, entry: Entry) -> Iterator[Finding]:
     steps = entry.all(Step)
     if any(step.parameters is None for step in steps) or not any(b.at.loop for b in entry.all(Backward)):
         return
+    if may_yet_step(entry):
+        return
     stepped = {tensor for step in steps for tensor in step.parameters or ()}
     for made in trace.all(OptimizerMade):
         clears = [clear for clear in entry.all(Clear) if clear.owner is made.optimizer and clear.at.loop]
@@ -180,7 +192,7 @@ def _never_stepped(trace: Trace, entry: Entry) -> Iterator[Finding]:
             continue
         for event in losses.real_backwards(entry):
             feeds_it = any(leaf in made.parameters for leaf in event.leaves)
-            if event.at.loop is None or not feeds_it or stepped & event.leaves.keys() or _steps_rarely(event):
+            if event.at.loop is None or not feeds_it or stepped & event.leaves.keys():
                 continue
             site = event.at.site
             message = f"The optimizer from {made.at.site.place(site)} never steps, so no weight changes."
@@ -193,17 +205,3 @@ def _never_stepped(trace: Trace, entry: Entry) -> Iterator[Finding]:
                 )
             yield finding
             break
-
-
-def _steps_rarely(event: Backward) -> bool:
-    """Whether a step waits for a count that the few analysed passes may not have reached."""
-    return any(
-        isinstance(node, ast.If)
-        and any(
-            isinstance(op, ast.Mod | ast.Eq | ast.NotEq | ast.Gt | ast.GtE | ast.Lt)
-            for op in ast.walk(node.test)
-        )
-        and ".step(" in site.file.text_of(node)
-        for site in (event.at.site, *event.at.callers)
-        for node in ast.walk(site.file.tree)
-    )

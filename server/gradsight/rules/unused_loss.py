@@ -26,17 +26,20 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from itertools import dropwhile, takewhile
 
 from gradsight.diagnostics.findings import Finding, Fix
 from gradsight.domain import shapes
-from gradsight.domain.events import Backward, Bind, Read, Use
+from gradsight.domain.events import Backward, Bind, LossCall, NotTaken, Read, Reduction, Use
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.tape import any_of
 from gradsight.domain.tensors import Node, Tensor
 from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import losses, rewrites
+from gradsight.fixes.additions import additions
 from gradsight.syntax import variables
 from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import is_same_expression
 
 NAME = "unused-loss"
 _PURE_METHODS = ("mean", "sum", "add", "sub", "mul", "div")
@@ -100,7 +103,7 @@ def _discarded(event: Bind) -> Iterator[Finding]:
     owner = site.at(site.node.left) if isinstance(site.node, ast.BinOp) else rewrites.receiver(site)
     finding = Finding(NAME, "warning", message, site.span)
     is_variable = owner and any(
-        bind.value.tensor in tensor.terms and _is_same_target(bind.at.site.node, owner.node)
+        bind.value.tensor in tensor.terms and is_same_expression(bind.at.site.node, owner.node)
         for bind in event.at.entry.all(Bind)
     )
     if owner is not None and is_variable:
@@ -115,16 +118,6 @@ def _name(node: ast.AST) -> str:
 def _variable(target: Site) -> Site:
     """The variable that is assigned to, or the dict whose entry is."""
     return target.at(target.node.value) if isinstance(target.node, ast.Subscript) else target
-
-
-def _is_same_target(left: ast.AST, right: ast.AST) -> bool:
-    if isinstance(left, ast.Attribute) and isinstance(right, ast.Attribute):
-        return left.attr == right.attr and _is_same_target(left.value, right.value)
-    if isinstance(left, ast.Subscript) and isinstance(right, ast.Subscript):
-        return _is_same_target(left.value, right.value) and _is_same_target(left.slice, right.slice)
-    if isinstance(left, ast.Constant) and isinstance(right, ast.Constant):
-        return left.value == right.value
-    return _name(left) == _name(right) != ""
 
 
 def _around(target: Site) -> tuple[list[variables.Access], list[variables.Access]]:
@@ -216,23 +209,8 @@ def _overwritten(first: Bind, second: Bind, backwards: list[Backward]) -> Iterat
     finding.link(rewrites.statement_of(earlier), "this loss is lost")
     if isinstance(site.statement, ast.Assign):
         can_add = earlier != site or any(map(_is_set_to_zero, _targets(site, before)))
-        finding.propose(*_additions(first, second, value, can_add))
+        finding.propose(*additions(first, second, value, can_add))
     yield finding
-
-
-def _additions(first: Bind, second: Bind, value: ast.expr, can_add: bool) -> Iterator[Fix]:
-    site = second.at.site
-    gap = site.file.text_between(site.span.end, site.at(value).span.start)
-    equals = site.span.end._replace(column=site.span.end.column + gap.index("="))
-    if isinstance(value, ast.UnaryOp) and isinstance(value.op, ast.UAdd) and gap.endswith("="):
-        end = equals._replace(column=equals.column + 2)
-        yield Fix("`=+` stands for `+=`", (rewrites.between(site, equals, end, "+="),))
-    elif can_add:
-        # `+=` cannot make the total any larger.
-        if not shapes.has_many(second.value.shape) or first.value.shape == second.value.shape:
-            yield Fix("Add to it: `+=`", (rewrites.between(site, equals, equals, "+"),), group="add")
-        edit = rewrites.before(site.at(value), f"{site.text} + ")
-        yield Fix(f"Add to it: `{site.text} = {site.text} + …`", (edit,), group="add")
 
 
 def _always_follows(earlier: Site, later: Site) -> bool:
@@ -247,7 +225,7 @@ def _targets(target: Site, accesses: list[variables.Access]) -> list[Site]:
     return [
         target.at(node)
         for node in written
-        if isinstance(node, ast.expr) and _is_same_target(node, target.node)
+        if isinstance(node, ast.expr) and is_same_expression(node, target.node)
     ]
 
 
@@ -257,7 +235,7 @@ def _adds_to(target: Site) -> bool:
     if isinstance(statement, ast.AugAssign):
         return isinstance(statement.op, ast.Add | ast.Sub)
     while isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add | ast.Sub):
-        if _is_same_target(value.left, target.node) or _is_same_target(value.right, target.node):
+        if is_same_expression(value.left, target.node) or is_same_expression(value.right, target.node):
             return True
         value = value.left
     return False
@@ -280,13 +258,37 @@ def _is_trained_in_parts(total: Tensor) -> bool:
     return any(term.is_differentiated for tensor in seen for term in tensor.terms)
 
 
+def _comes_from_pure_call(event: Bind) -> bool:
+    """Whether a call in the statement computed the loss, and did nothing with it but return it."""
+    parts, events = set(ast.walk(event.at.site.statement)), event.at.entry.events
+    earlier = (e for e in reversed(events[: events.index(event)]) if not isinstance(e, Use | NotTaken))
+    others = dropwhile(lambda e: e.at.site == event.at.site, earlier)  # the same assignment on other runs
+    inside = list(takewhile(lambda e: any(caller.node in parts for caller in e.at.callers), others))
+    return any(isinstance(e, LossCall) for e in inside) and all(
+        _is_only_passed_on(e, event.value.tensor)
+        if isinstance(e, Bind)
+        else isinstance(e, LossCall | Reduction)
+        for e in inside
+    )
+
+
+def _is_only_passed_on(inner: Bind, result: Tensor) -> bool:
+    site = inner.at.site
+    if not _name(site.node) or not variables.is_local(site):
+        return False
+    reads = (access.node for access in variables.accesses(site) if access.reads)
+    return inner.value.tensor is not result or all(
+        isinstance(site.file.parents[n], ast.Return) for n in reads
+    )
+
+
 def _never_read(event: Bind) -> Iterator[Finding]:
     site, value = event.at.site, event.value
     if not isinstance(site.node, ast.Name) or site.node.id.startswith("_") or not value.tensor.is_torch_loss:
         return
     if not _is_plain(event) or isinstance(site.statement, ast.AugAssign) or not variables.is_local(site):
         return
-    if value.tensor.site.node not in ast.walk(site.statement):
+    if value.tensor.site.node not in ast.walk(site.statement) and not _comes_from_pure_call(event):
         return
     if any(access.reads for access in variables.accesses(site)) or _is_being_typed(site):
         return  # in code that no analysed run reached

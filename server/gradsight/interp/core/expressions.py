@@ -34,6 +34,7 @@ from gradsight.interp.core import (
     imports,
     iteration,
     loops,
+    not_taken,
     operators,
     sight,
     statements,
@@ -92,6 +93,8 @@ def condition(run: Interpreter, node: ast.expr) -> Guard:
             if run.pc:
                 holds = condition(run, operand)
                 undecided &= holds if is_and else ~holds
+            else:
+                not_taken.note(run, [operand])
         run.pc = before & run.alive
         return run.manageable(undecided if is_and else ~undecided)
     value = evaluate(run, node)
@@ -193,6 +196,8 @@ def _boolean(run: Interpreter, node: ast.BoolOp, start: int = 0) -> Value:
     run.at(node.values[start])
     holds = operators.truth(run, value)
     goes_on = holds if isinstance(node.op, ast.And) else ~holds
+    if not goes_on & run.pc:
+        not_taken.note(run, node.values[start + 1 :])
     return run.branch(goes_on, lambda: _boolean(run, node, start + 1), lambda: narrow(value, run.pc))
 
 
@@ -213,6 +218,8 @@ def _conditional(run: Interpreter, node: ast.IfExp) -> Value:
     holds = condition(run, node.test)
     run.may_assume(holds, run.site(node.test))
     run.may_assume(~holds, run.site(node.test), holds=False)
+    if (settled := run.settle(holds)).rank < 0:
+        not_taken.note(run, [node.orelse if settled else node.body], node.test)
     return run.branch(holds, lambda: evaluate(run, node.body), lambda: evaluate(run, node.orelse))
 
 

@@ -33,6 +33,7 @@ from gradsight.interp.core import (
     imports,
     iteration,
     loops,
+    not_taken,
     operators,
     sight,
 )
@@ -44,6 +45,7 @@ _SIMPLE = (ast.Expr, ast.Assign, ast.AugAssign, ast.AnnAssign)
 def exec_block(run: Interpreter, body: list[ast.stmt]) -> None:
     for node in body:
         if run.pc is FALSE:
+            not_taken.note(run, body[body.index(node) :])
             return
         handler = _HANDLERS.get(type(node))
         if handler is None:
@@ -234,7 +236,9 @@ def _if(run: Interpreter, node: ast.If) -> None:
     holds = expressions.condition(run, node.test)
     if isinstance(node.body[-1], ast.Raise) and _teaches_nothing(run, holds, first_new_rank):
         holds = FALSE
-    if run.settle(holds).rank >= 0:
+    if (settled := run.settle(holds)).rank < 0:
+        not_taken.note(run, node.orelse if settled else node.body, node.test)
+    else:
         # A warning may rest on a branch that runs, never on one that is merely skipped.
         run.may_assume(holds, run.site(node.test))
         is_periodic = run.is_periodic(run.site(node.test))
@@ -258,7 +262,9 @@ def _match(run: Interpreter, node: ast.Match) -> None:
     subject = expressions.evaluate(run, node.subject)
 
     def try_case(index: int) -> None:
-        if index < len(node.cases) and run.pc:
+        if not run.pc:
+            not_taken.note(run, [statement for case in node.cases[index:] for statement in case.body])
+        elif index < len(node.cases):
             case = node.cases[index]
             holds = _matches(run, case.pattern, subject)
             if case.guard is not None:
@@ -288,7 +294,11 @@ def _loop(run: Interpreter, node: ast.For | ast.While) -> None:
     frame = run.frame
     outer, frame.broke, frame.continued = (frame.broke, frame.continued), FALSE, FALSE
 
+    has_run = False
+
     def body(item: Value | None = None) -> None:
+        nonlocal has_run
+        has_run = True
         if item is not None and not isinstance(node, ast.While):
             assign(run, node.target, item)
         exec_block(run, node.body)
@@ -300,6 +310,8 @@ def _loop(run: Interpreter, node: ast.For | ast.While) -> None:
         source = expressions.evaluate(run, node.iter)
         run.at(node.iter)
         loops.over(run, run.site(node), source, body)
+    if not has_run:
+        not_taken.note(run, node.body)
     broke, (frame.broke, frame.continued) = frame.broke, outer
     exec_block(run, node.orelse)
     run.pc |= broke
@@ -325,6 +337,8 @@ def _try(run: Interpreter, node: ast.Try) -> None:
         after, run.pc, run.alive = run.pc, caught, run.alive | caught
         exec_block(run, node.handlers[0].body)
         run.pc |= after
+    for handler in node.handlers[bool(caught) :]:
+        not_taken.note(run, handler.body)
     if node.finalbody:
         after, run.pc = run.pc, before & run.alive
         exec_block(run, node.finalbody)

@@ -96,6 +96,8 @@ def wrapped_backward(run: Interpreter, loss: Value, call: Call) -> Value:
     def start(option: Value) -> Value:
         if (tensor := as_tensor(run, option)) is not None:
             differentiate(run, "wrapper", [(tensor, arguments.get("gradient"))], arguments)
+        else:
+            run.entry.complete = False  # the backward that was meant is missing from the trace
         return NONE
 
     return run.each(loss, start)
@@ -124,6 +126,8 @@ def _backward(run: Interpreter, call: Call) -> Value:
     seeds = arguments.get("grad_tensors") or arguments.get("grad_variables")
     if "tensors" in arguments and not call.more_kwargs:
         _from_lists(run, "autograd.backward", arguments["tensors"], seeds, arguments)
+    else:
+        run.entry.complete = False  # this backward is missing from the trace
     return NONE
 
 

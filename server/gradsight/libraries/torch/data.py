@@ -76,6 +76,7 @@ def _batch_size(run: Interpreter, loader: Instance) -> Dim:
     # The last batch may be smaller.
     batch = attributes.symbol_of(run, loader).child("batch")
     batch.name, batch.whole, batch.many = "batch", True, True
+    batch.is_batch_size = True
     batch.least = 2 if size and total and total > 1 else None
     return batch
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import reduce
 
 from gradsight.domain import shapes
-from gradsight.domain.events import Clear, ForbiddenWrite, GradientAccess, Step, Use, Write
+from gradsight.domain.events import Clear, ForbiddenWrite, GradientAccess, NotTaken, Step, Use, Write
 from gradsight.domain.guards import ASSUMED, FALSE, KNOWN, TRUE, UNSURE, Guard
 from gradsight.domain.shapes import ANY, Shape
 from gradsight.domain.tape import any_of, edges_to, refresh, save
@@ -259,7 +259,7 @@ def _in_place(run: Interpreter, name: str, found: Match, call: Call, switch: Sit
 def _note_descent(run: Interpreter, leaf: Tensor) -> None:
     """A statement that reads a leaf's gradient and writes to the leaf is a hand-written optimizer step."""
     events = reversed(run.entry.events) if leaf.has_gradient else ()
-    last = next((event for event in events if not isinstance(event, Use)), None)
+    last = next((event for event in events if not isinstance(event, Use | NotTaken)), None)
     if (
         isinstance(last, GradientAccess)
         and last.leaf is leaf

@@ -1,0 +1,24 @@
+"""Calls that no analysed run has made, but that may wait, say for a count that a long loop reaches."""
+
+from __future__ import annotations
+
+from gradsight.domain.events import NotTaken, Step
+from gradsight.domain.trace import Entry
+
+
+def may_yet_call_backward(entry: Entry) -> bool:
+    return any("backward" in event.effects for event in entry.all(NotTaken))
+
+
+def may_yet_step(entry: Entry) -> bool:
+    """A branch that one pass skips and another takes has shown which optimizers it steps."""
+    branches = [
+        event.branch for event in entry.all(NotTaken) if "step" in event.effects and not event.is_ruled_out
+    ]
+    taken = {
+        node
+        for step in (entry.all(Step) if branches else ())
+        for site in (step.at.site, *step.at.callers)
+        for node in (site.node, *site.file.ancestors(site.node))
+    }
+    return any(taken.isdisjoint(site.node for site in branch) for branch in branches)
