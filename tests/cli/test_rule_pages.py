@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gradsight.rules.catalog import RULES, STATIC_RULES
+from gradsight.rules.catalog import RULES
 from harness import run
 
 TOOL = runpy.run_path(str(Path(__file__).parents[2] / "server" / "tools" / "write_rule_pages.py"))
@@ -20,10 +20,16 @@ def test_the_page_is_up_to_date():
     assert TOOL["PAGE"].read_text(encoding="utf-8") == TOOL["render"](), "run `make docs`"
 
 
+@pytest.mark.parametrize("name", RULES)
+def test_a_page_quotes_the_errors_that_it_explains(name):
+    page = " ".join(RULES[name].page.split())
+    assert [error for error in RULES[name].explains if f'"{error}"' not in page] == []
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", STATIC_RULES)
+@pytest.mark.parametrize("name", [name for name, rule in RULES.items() if rule.detect])
 def test_examples(name, workspace):
-    (start,), (wrong, right) = examples(TOOL["INTRODUCTION"]), examples(RULES[name].__doc__)
+    (start,), (wrong, right) = examples(TOOL["INTRODUCTION"]), examples(RULES[name].page)
     assert workspace.open(right, start).findings == []
     run(start + right)
     opened = workspace.open(wrong, start)
@@ -31,7 +37,7 @@ def test_examples(name, workspace):
     if opened.findings[0].severity == "error":
         with pytest.raises((RuntimeError, AttributeError)) as raised:
             run(start + wrong)
-        assert re.search(r'raises "(.*)"', opened.findings[0].message)[1] in str(raised.value)
+        assert opened.findings[0].raises and opened.findings[0].raises in str(raised.value)
     else:
         run(start + wrong)
     run(opened.fixed())

@@ -50,7 +50,7 @@ while True:
 
 def test_an_overwrite_is_traced_across_autograds_own_threads(tmp_path):
     (finding,) = on_gpu(tmp_path, ON_GPU + "out = model(x).relu()\nout += 1\nout.sum().backward()\n").findings
-    assert [finding.span.start.line, *(span.start.line for span, _ in finding.related)] == [9, 8, 10]
+    assert [finding.span.start.line, *(other.span.start.line for other in finding.related)] == [9, 8, 10]
 
 
 def test_a_checkpointed_block_runs_again_on_autograds_thread(tmp_path):

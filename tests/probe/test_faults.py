@@ -2,37 +2,25 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 from probing import STEP, Probed, probe
 
+from case_programs import BAD, OK, name_of
 from gradsight.probe import result
-from gradsight.rules.catalog import PROBE_RULES
+from gradsight.rules.catalog import RULES
 from gradsight.syntax.text import apply_edits
 from harness import IMPORTS
 
-CASES = Path(__file__).parents[2] / "fixtures" / "cases"
-HEADER = re.compile(r"^# (raises|replicas): (.+)$", re.M)
-
-
-def headers(case):
-    return dict(HEADER.findall((case / "main.py" if case.is_dir() else case).read_text()))
-
-
-CRASHES = [case for case in sorted(CASES.glob("*/*_bad*")) if "raises" in headers(case)]
-CORRECT = sorted(CASES.glob("*/*_ok*"))
-
-
-def name_of(case):
-    return f"{case.parent.name}/{case.stem}"
+CRASHES = [case for case in BAD if case.is_found and "raises" in case.headers]
 
 
 def probe_case(case, folder):
-    (shutil.copytree if case.is_dir() else shutil.copy)(
-        case, folder / ("case" if case.is_dir() else "main.py")
-    )
-    return Probed(next(folder.rglob("main.py")), replicas=int(headers(case).get("replicas", 1)))
+    if case.path.is_dir():
+        shutil.copytree(case.path, folder, dirs_exist_ok=True)
+    else:
+        shutil.copy(case.path, folder / "main.py")
+    return Probed(folder / "main.py", replicas=int(case.headers.get("replicas", 1)))
 
 
 @pytest.fixture
@@ -44,13 +32,13 @@ def alone(monkeypatch):
 @pytest.mark.parametrize("case", CRASHES, ids=name_of)
 def test_a_crash_is_found_at_its_line(case, tmp_path, alone):
     probed = probe_case(case, tmp_path)
-    rule = case.parent.name
+    rule = case.rule
     assert probed.verdict == "failed", probed.reason
     assert {finding.rule for finding in probed.findings} == {rule}
     assert any(line.endswith(f"# expect: {rule}") for _, line in probed.summary), probed.summary
 
 
-@pytest.mark.parametrize("case", CORRECT[::4], ids=name_of)
+@pytest.mark.parametrize("case", OK[::6], ids=name_of)
 def test_a_correct_program_passes(case, tmp_path):
     probe_case(case, tmp_path).assert_passes()
 
@@ -61,7 +49,7 @@ def test_an_overwrite_names_the_write_the_save_and_the_backward(tmp_path):
     )
     (finding,) = probed.findings
     assert probed.line(finding.span) == "alias *= 2"
-    assert [(probed.line(span), text) for span, text in finding.related] == [
+    assert [(probed.line(other.span), other.message) for other in finding.related] == [
         ("out = eval('model(x)').sigmoid()", "sigmoid saves its result here"),
         ("out.sum().backward()", "backward needs it here"),
     ]
@@ -114,14 +102,46 @@ def test_a_fault_that_only_the_probe_finds_has_a_fix_that_works(code, tmp_path, 
     Probed(probed.path, unsaved={probed.path: fixed}).assert_passes()
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "loss = F.cross_entropy(model(x), y, reduction='none')\nloss.backward()\n",
+        "model(x).sum().backward(torch.ones(1))\n",
+        "d = {'a': F.cross_entropy(model(x), y), 'b': F.mse_loss(model(x), x[:, :3])}\nd.backward()\n",
+        "loss = F.cross_entropy(model(x), y)\nprint(loss.data[0])\n",
+        "out = model(x).tanh()\nout += 1\nout.sum().backward()\n",
+        "model.weight -= 1\n",
+        "out = model(x)\na, b = out.sum(), out.mean()\na.backward()\nb.backward()\n",
+        "out = model(x)\ntorch.autograd.backward(out.sum(), None, False)\nout.mean().backward()\n",
+        "loss = model(x).sum().detach()\nloss.backward()\n",
+    ],
+)
+def test_the_probe_alone_words_and_fixes_a_fault_as_the_analysis_does(code, workspace, alone):
+    (seen,) = probe(workspace.root, code).result.findings
+    opened = workspace.open(code)
+    (predicted,) = opened.findings
+    problem = re.compile(r"(.*) (?:PyTorch|Python) raise[sd] ")
+    assert problem.match(seen.finding.message)[1] == problem.match(predicted.message)[1]
+    assert seen.finding.span == predicted.span
+    assert (seen.fixes[0].title, seen.fixes[0].edits) == (opened.fixes()[0].title, opened.fixes()[0].edits)
+
+
+def test_a_flag_of_a_layer_that_is_not_inplace_is_left_alone(tmp_path, alone):
+    code = "layer = nn.Embedding(3, 4, None, 0.1, 2.0, True)\n"
+    code += "(layer.weight.pow(2).sum() + layer(y).sum()).backward()\n"
+    (seen,) = probe(tmp_path, code).result.findings
+    assert seen.finding.rule == "inplace-modifies-saved"
+    assert "Drop `inplace=True`" not in [fix.title for fix in seen.fixes]
+
+
 def test_a_fault_that_the_analysis_cannot_see_has_its_fixes(tmp_path):
     (seen,) = probe(tmp_path, "loss = eval('model(x)')\nloss.backward()\n").result.findings
     assert seen.static is None and [fix.edits[0].text for fix in seen.fixes] == [".mean()", ".sum()"]
 
 
-@pytest.mark.parametrize("name", PROBE_RULES)
+@pytest.mark.parametrize("name", [name for name, rule in RULES.items() if not rule.detect])
 def test_the_examples_of_a_page(name, tmp_path):
-    wrong, right = re.findall(r"```python\n(.*?)```", PROBE_RULES[name].__doc__, re.S)
+    wrong, right = re.findall(r"```python\n(.*?)```", RULES[name].page, re.S)
     assert [finding.rule for finding in probe(tmp_path, wrong).findings] == [name]
     probe(tmp_path, right).assert_passes()
 

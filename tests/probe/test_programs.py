@@ -149,3 +149,15 @@ def test_which_script_runs_for_a_library(workspace):
         None,
     ]
     assert [script_for(project, path, entry) for path in (losses, train)] == [entry, train]
+
+
+def test_a_script_is_chosen_for_what_it_calls_and_not_for_their_names(workspace):
+    losses = workspace.write("losses.py", "def loss(out):\n    return out\n")
+    workspace.write("loop.py", "import losses\ndef go(m):\n    losses.loss(m).backward()\n")
+    workspace.write(
+        "a.py",
+        "import losses\ndef train_split():\n    return 1\nif __name__ == '__main__':\n    train_split()\n",
+    )
+    workspace.write("b.py", "import losses\nfrom os import times as run_training\nstart = run_training()\n")
+    script = workspace.write("c.py", "from loop import go as start\nresult = start(1)\n")
+    assert script_for(Project(workspace.root), losses) == script

@@ -7,7 +7,7 @@ from gradsight.syntax.faults import FATAL_STATUS
 
 
 def test_a_fault_in_a_rule_ends_the_run(workspace, monkeypatch, capsys):
-    monkeypatch.setattr(non_scalar_backward, "_finding", lambda *_: 1 / 0)
+    monkeypatch.setattr(non_scalar_backward, "failing_runs", lambda *_: 1 / 0)
     with pytest.raises(SystemExit) as stopped:
         workspace.open("model(x).backward()\n")
     assert stopped.value.code == FATAL_STATUS

@@ -1,1 +1,1 @@
-"""What rules are made of: findings, certainty and timelines."""
+"""What rules are made of: `Rule`, faults and the facts in them, findings, certainty and timelines."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
-from gradsight.diagnostics.findings import Severity
+from gradsight.diagnostics.findings import Condition, Premise
 from gradsight.domain.guards import ASSUMED, FALSE, KNOWN, UNSURE, Guard, Origin
 from gradsight.domain.tape import any_of
 from gradsight.domain.trace import Assumption, Entry, Moment, Trace
@@ -21,23 +21,24 @@ T = TypeVar("T")
 
 class Verdict(NamedTuple):
     is_certain: bool
-    conditions: tuple[str, ...] = ()
+    conditions: tuple[Condition, ...] = ()
     runs: Guard = FALSE  # on which the fault surely happens
-
-    @property
-    def severity(self) -> Severity:
-        return "error" if self.is_certain else "warning"
+    observed_error: str | None = None  # if the probe saw the fault: what was raised, which may be nothing
 
     @property
     def when(self) -> str:
         """The conditions as a clause with a leading space, or nothing."""
-        return f" when {' and '.join(self.conditions)}" if self.conditions else ""
+        clauses = [condition.clause for condition in self.conditions]
+        return f" when {' and '.join(clauses)}" if clauses else ""
 
-    def given(self, condition: str) -> Verdict:
-        return Verdict(False, (*self.conditions, condition), self.runs)
+    def given(self, premise: Premise, clause: str) -> Verdict:
+        return self._replace(is_certain=False, conditions=(*self.conditions, Condition(premise, clause)))
 
-    def raises(self, error: str) -> str:
-        return f'PyTorch raises "{error}"{self.when}.'
+    def raises(self, error: str, raiser: str = "PyTorch") -> str:
+        return f'{raiser} {"raises" if self.observed_error is None else "raised"} "{error}"{self.when}.'
+
+
+CERTAIN = Verdict(True)
 
 
 def judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:
@@ -49,7 +50,7 @@ def judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:
     """
     verdict = _judge(trace, fault, context)
     if verdict and trace.is_at_defaults and not context.implies(trace.stand_in_runs):
-        return verdict.given("most options have their defaults")
+        return verdict.given(Premise.DEFAULTS, "most options have their defaults")
     return verdict
 
 
@@ -68,17 +69,17 @@ def _judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:
         needs_gpus = bool(conditions) and fault.implies(trace.several_gpus)
         for assumption in _assumptions(trace, in_doubt, needs_gpus):
             if (narrowed := runs & assumption.guard) & ~UNSURE and narrowed.implies(fault):
-                return Verdict(False, (*conditions, _worded(assumption)), narrowed)
+                return Verdict(False, (*conditions, _branch_taken(assumption)), narrowed)
         narrowed, names = at_defaults(trace, runs, in_doubt)
         if names and narrowed.implies(fault):
-            return Verdict(False, (*conditions, _default_wording(names)), narrowed)
+            return Verdict(False, (*conditions, _defaults_kept(names)), narrowed)
     return None
 
 
-def _settings(trace: Trace, context: Guard) -> Iterator[tuple[Guard, tuple[str, ...]]]:
+def _settings(trace: Trace, context: Guard) -> Iterator[tuple[Guard, tuple[Condition, ...]]]:
     yield context, ()
     if (several := context & trace.several_gpus) and several is not context:
-        yield several, ("there are two or more GPUs",)
+        yield several, (Condition(Premise.SEVERAL_GPUS, "there are two or more GPUs"),)
 
 
 def _assumptions(trace: Trace, in_doubt: set[int], needs_gpus: bool) -> Iterator[Assumption]:
@@ -89,8 +90,9 @@ def _assumptions(trace: Trace, in_doubt: set[int], needs_gpus: bool) -> Iterator
             yield assumption
 
 
-def _worded(assumption: Assumption) -> str:
-    return assumption.wording or f"{assumption.site.quoted()} is {'true' if assumption.holds else 'false'}"
+def _branch_taken(assumption: Assumption) -> Condition:
+    clause = assumption.wording or f"{assumption.site.quoted()} is {'true' if assumption.holds else 'false'}"
+    return Condition(Premise.BRANCH, clause)
 
 
 def at_defaults(trace: Trace, runs: Guard, ranks: set[int]) -> tuple[Guard, list[str]]:
@@ -111,9 +113,10 @@ def happens_by_default(trace: Trace, runs: Guard) -> bool:
     return bool(runs)
 
 
-def _default_wording(names: list[str]) -> str:
+def _defaults_kept(names: list[str]) -> Condition:
     listed = ", ".join(f"`{name}`" for name in names[:3])
-    return f"{listed} has its default" if len(names) == 1 else f"{listed} have their defaults"
+    clause = f"{listed} has its default" if len(names) == 1 else f"{listed} have their defaults"
+    return Condition(Premise.DEFAULTS, clause)
 
 
 @dataclass

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from gradsight.interp.state import Replaced
-from gradsight.syntax.files import Site
 from gradsight.syntax.text import Edit, Span
 
 Severity = Literal["error", "warning", "hint"]
@@ -24,14 +23,10 @@ class Role(Enum):
     FAILING_BACKWARD = "failing backward"  # the error is raised here
 
 
-@dataclass(frozen=True)
-class Related:
+class Related(NamedTuple):
     span: Span
     message: str
     role: Role = Role.CAUSE
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.span, self.message))
 
 
 class Premise(Enum):
@@ -63,8 +58,10 @@ class Fix:
     cuts_graph: bool = False  # then it works only if every parameter still gets a gradient
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Finding:
+    """A fault, worded. It compares by identity, because two scripts can each show the same one."""
+
     rule: str
     severity: Severity
     message: str
@@ -73,15 +70,6 @@ class Finding:
     proposals: tuple[Fix, ...] = ()
     raises: str = ""  # the error that the program ends with; empty for a silent fault
     conditions: tuple[Condition, ...] = ()
-
-    def link(self, site: Site | None, message: str) -> Finding:
-        if site is not None and site.span != self.span and Related(site.span, message) not in self.related:
-            self.related += (Related(site.span, message),)
-        return self
-
-    def propose(self, *fixes: Fix | None) -> Finding:
-        self.proposals += tuple(fix for fix in fixes if fix is not None and fix.edits)
-        return self
 
 
 def distinct(findings: Iterable[Finding]) -> list[Finding]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from gradsight.diagnostics.findings import Fix
 from gradsight.syntax.files import Located, Site, SourceFile
 from gradsight.syntax.navigation import argument as argument
 from gradsight.syntax.navigation import operands as operands
@@ -49,6 +50,10 @@ def suffixed(site: Site, suffix: str) -> Edits:
         start = name_span(site.at(parent)).start
         return (between(site, start, start, f"{suffix[1:]}."),)
     return before(site, "("), after(site, f"){suffix}")
+
+
+def appending(title: str, site: Site, suffix: str, safe: bool = False, group: str = "") -> Fix:
+    return Fix(title, suffixed(site, suffix), safe, group=group)
 
 
 def _arguments(call: ast.Call) -> list[Located]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 
 from gradsight.syntax.files import SourceFile
+from gradsight.syntax.navigation import callee_name
 
-SIZE = "4"
-_BY_ANNOTATION = {"": SIZE, "int": SIZE, "float": "0.1", "bool": "True"}
+SIZE = 4
+_BY_ANNOTATION: dict[str, int | float] = {"int": SIZE, "float": 0.1, "bool": True}
 _RANDOM = "torch.randn(2, {})"
 # The input that each layer takes, given its first argument.
 _INPUTS = {
@@ -30,16 +31,20 @@ def suggested_call(file: SourceFile, line: int) -> str | None:
         return None
     methods = {node.name: node for node in found.body if isinstance(node, ast.FunctionDef)}
     maker, forward = methods.get("__init__"), methods.get("forward")
-    values: dict[str, str] = {}
+    values: dict[str, ast.expr] = {}
     arguments = []
     for parameter, default, prefix in _parameters(maker):
-        annotation = ast.unparse(parameter.annotation) if parameter.annotation else ""
-        guess = _BY_ANNOTATION.get(annotation, parameter.arg)
-        values[parameter.arg] = ast.unparse(default) if default else guess
-        arguments += [] if default else [prefix + guess]
+        value = values[parameter.arg] = default or _guess(parameter)
+        arguments += [] if default else [prefix + ast.unparse(value)]
     tensor = _input(maker, values)
     inputs = [prefix + tensor for _, default, prefix in _parameters(forward) if not default]
     return f"{found.name}({', '.join(arguments)})({', '.join(inputs) or tensor})"
+
+
+def _guess(parameter: ast.arg) -> ast.expr:
+    """A value of its type, or else its own name, for the user to replace."""
+    kind = getattr(parameter.annotation, "id", "") if parameter.annotation else "int"
+    return ast.Constant(_BY_ANNOTATION[kind]) if kind in _BY_ANNOTATION else ast.Name(parameter.arg)
 
 
 def _parameters(method: ast.FunctionDef | None) -> list[tuple[ast.arg, ast.expr | None, str]]:
@@ -55,13 +60,14 @@ def _parameters(method: ast.FunctionDef | None) -> list[tuple[ast.arg, ast.expr 
     ]
 
 
-def _input(maker: ast.FunctionDef | None, values: dict[str, str]) -> str:
+def _input(maker: ast.FunctionDef | None, values: dict[str, ast.expr]) -> str:
     """What the first layer that is made would take."""
     calls = [node for node in ast.walk(maker) if isinstance(node, ast.Call)] if maker else []
     for call in sorted(calls, key=lambda call: (call.lineno, call.col_offset)):
-        if template := _INPUTS.get(ast.unparse(call.func).rpartition(".")[2]):
+        if template := _INPUTS.get(callee_name(call)):
             given = [*call.args, *(keyword.value for keyword in call.keywords)]
-            size = ast.unparse(given[0]) if given else ""
-            size = values.get(size, size)
-            return template.format(size if size.isdigit() else SIZE)
+            first = given[0] if given else None
+            first = values.get(first.id) if isinstance(first, ast.Name) else first
+            size = first.value if isinstance(first, ast.Constant) else None
+            return template.format(size if type(size) is int else SIZE)
     return _RANDOM.format(SIZE)

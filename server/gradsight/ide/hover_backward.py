@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import ast
-
+from gradsight.diagnostics.backwards import loss_expression
+from gradsight.diagnostics.findings import Finding, Role
+from gradsight.diagnostics.phrases import named
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Clear, Step
 from gradsight.domain.guards import ASSUMED, UNSURE
 from gradsight.engine.analysis import Analysis
-from gradsight.fixes import losses
+from gradsight.rules import backward_on_non_tensor
+from gradsight.rules.catalog import RULES
 from gradsight.syntax.files import Site
-
-_RAISING = {
-    "non-scalar-backward",
-    "gradient-shape-mismatch",
-    "backward-on-non-tensor",
-    "inplace-modifies-saved",
-    "backward-twice",
-    "detached-loss",
-}
+from gradsight.syntax.navigation import callee_name
 
 
 def describe(analysis: Analysis, call: Site, events: list[Backward]) -> list[str] | None:
@@ -26,14 +20,8 @@ def describe(analysis: Analysis, call: Site, events: list[Backward]) -> list[str
         finding
         for root in analysis.roots(call.file.path)
         for finding in analysis.outcome(root).findings
-        if finding.rule in _RAISING and " raises " in finding.message
-        if finding.span == call.span
-        or any(
-            related.span == call.span and related.message.startswith("backward")
-            for related in finding.related
-        )
+        if _raises_at(finding, call) and (events or finding.rule == backward_on_non_tensor.RULE.name)
     ]
-    faults = [fault for fault in faults if events or fault.rule == "backward-on-non-tensor"]
     if faults:
         fault = min(faults, key=lambda finding: finding.severity)
         return [f"backward: {'will' if fault.severity == 'error' else 'can'} fail", fault.message]
@@ -46,6 +34,11 @@ def describe(analysis: Analysis, call: Site, events: list[Backward]) -> list[str
         else "no fault found, though part of the graph is out of sight"
     )
     return [f"backward: {status}", *_explicit_gradient(events[0]), *_accumulation(events)]
+
+
+def _raises_at(finding: Finding, call: Site) -> bool:
+    places = [finding.span, *(place.span for place in finding.related if place.role is Role.FAILING_BACKWARD)]
+    return bool(finding.raises) and RULES[finding.rule].fails_backward and call.span in places
 
 
 def _is_fully_known(event: Backward) -> bool:
@@ -61,10 +54,9 @@ def _explicit_gradient(event: Backward) -> list[str]:
     gradient = event.roots[0].gradient
     if gradient is None:
         return []
-    name = losses.named(losses.loss_expression(event), "the output")
+    name = named(loss_expression(event), "the output")
     made = getattr(gradient, "site", None)
-    maker = made.node.func if made is not None and isinstance(made.node, ast.Call) else None
-    if getattr(maker, "attr", getattr(maker, "id", "")) in ("ones", "ones_like", "new_ones"):
+    if made is not None and callee_name(made.node) in ("ones", "ones_like", "new_ones"):
         return [f"With a gradient of ones, it is the same as calling backward on the `.sum()` of {name}."]
     return [f"The gradient weights each element, as in backward on the sum of {name} times the gradient."]
 

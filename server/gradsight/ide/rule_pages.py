@@ -7,9 +7,6 @@ import re
 
 from gradsight.rules.catalog import RULES
 
-_CODE = re.compile(r"```.*?```|`[^`\n]*`", re.S)
-# A page quotes the errors that it explains, with … for the parts that vary.
-_QUOTED = re.compile(r'"([^"]+)"')
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # as in a notebook's traceback
 MIN_WORDS = 3
 
@@ -20,7 +17,7 @@ def page(rule: str) -> str:
 
 
 def body(rule: str) -> str:
-    return inspect.cleandoc(RULES[rule].__doc__ or "") + "\n"
+    return inspect.cleandoc(RULES[rule].page) + "\n"
 
 
 def summaries() -> dict[str, str]:
@@ -33,16 +30,11 @@ def index() -> str:
     return "# Rules\n\n" + "".join(f"- `{rule}`: {summary}\n" for rule, summary in summaries().items())
 
 
-def quoted_errors(rule: str) -> list[str]:
-    quotes = (" ".join(quote.split()) for quote in _QUOTED.findall(_CODE.sub("", body(rule))))
-    return [quote for quote in quotes if len(quote.split()) >= MIN_WORDS]
-
-
 def rules_for_error(text: str) -> list[str]:
     """The rules that explain an error, best first. `text` is a traceback, a message, or part of one."""
     pasted = _words(_COLOUR.sub("", text))
     scores = {
-        rule: max((_score(quote, pasted) for quote in quoted_errors(rule)), default=0) for rule in RULES
+        rule: max((_score(quote, pasted) for quote in RULES[rule].explains), default=0) for rule in RULES
     }
     return sorted((rule for rule in RULES if scores[rule]), key=lambda rule: -scores[rule])
 

@@ -67,8 +67,8 @@ class Converter:
     def diagnostic(self, finding: Finding, severity: Severity, remark: str = "") -> Placed:
         place, page = self.location(finding.span), page_uri(finding.rule)
         related = [
-            types.DiagnosticRelatedInformation(self.location(span), message)
-            for span, message in finding.related
+            types.DiagnosticRelatedInformation(self.location(other.span), other.message)
+            for other in finding.related
         ]
         diagnostic = types.Diagnostic(
             range=place.range,

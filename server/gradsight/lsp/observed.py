@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradsight.diagnostics.findings import Finding
@@ -52,16 +52,15 @@ class Probed:
             if loss.name_span and loss.name_span.start <= position < loss.name_span.end:
                 if static and static.span.end != loss.name_span.end:
                     continue  # the `self` of `self.loss`
-                if static and not static.lines[0].partition(": ")[2].startswith("unknown"):
-                    return Hover(static.span, (*static.lines, facts))
+                if static and not static.is_unknown:
+                    return replace(static, lines=(*static.lines, facts))
                 verdict = "scalar" if _is_scalar(loss) else "not a scalar"
                 return Hover(loss.name_span, (f"{loss.name}: {verdict}", facts))
         for loss in self._losses(path):
             is_inside = static and loss.span.start <= static.span.start and static.span.end <= loss.span.end
-            if static and is_inside and loss.is_backward and static.lines[0].startswith("backward: "):
-                return Hover(
-                    static.span, (*static.lines, f"Observed on {self._device}, its loss: {_facts(loss)}")
-                )
+            if static and is_inside and loss.is_backward and static.is_backward:
+                facts = f"Observed on {self._device}, its loss: {_facts(loss)}"
+                return replace(static, lines=(*static.lines, facts))
         return static
 
     def hints(self, static: list[Hint], path: Path) -> list[Hint]:

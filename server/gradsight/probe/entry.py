@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gradsight.engine.analysis import Analysis
@@ -15,25 +15,30 @@ from gradsight.project.discovery import nearby_files
 from gradsight.project.files import Project
 from gradsight.syntax.files import SourceFile, own_nodes
 from gradsight.syntax.magics import as_script
+from gradsight.syntax.navigation import callee_name
 from gradsight.syntax.notebooks import is_notebook
+from gradsight.syntax.outline import statements
 from gradsight.syntax.text import UnreadableSource
 
 IMPORT_LEVELS = 4
 MAX_IMPORTERS = 60
-_TRAINS = {"backward", "manual_backward", "fit", "step"}
+# The methods by which PyTorch, Lightning and transformers are made to train.
+_TRAINS = {"backward", "manual_backward", "step", "fit", "train"}
 
 
 def script_for(project: Project, path: Path, entry: Path | None = None) -> Path | None:
     """The file itself if it trains, else the configured entry, else the likeliest script that imports it."""
     file = _parsed(project, path)
-    if file is None or is_notebook(path) or (_is_script(file) and _trains(file)):
+    if file is None or is_notebook(path) or (_is_script(project, file) and _trains(project, file)):
         return path
     if entry is not None:
         return entry
-    scripts = [other for other in _importers(project, path) if _is_script(other)]
+    scripts = [other for other in _importers(project, path) if _is_script(project, other)]
     # A library's own `__main__` is mostly a demonstration, which runs no backward.
-    scripts += [file] if _is_script(file) else []
-    best = min(scripts, key=lambda script: (_is_test(script.path), not _trains(script)), default=None)
+    scripts += [file] if _is_script(project, file) else []
+    best = min(
+        scripts, key=lambda script: (_is_test(script.path), not _trains(project, script)), default=None
+    )
     return best.path if best else None
 
 
@@ -94,50 +99,65 @@ def _is_test(path: Path) -> bool:
     return path.name.startswith("test_") or path.stem.endswith("_test") or path.parent.name == "tests"
 
 
-def _called_name(node: ast.AST) -> str:
-    callee = getattr(node, "func", None)
-    return str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
+def _calls_training(code: ast.AST) -> bool:
+    calls = (node for node in ast.walk(code) if isinstance(node, ast.Call))
+    return any(isinstance(call.func, ast.Attribute) and call.func.attr in _TRAINS for call in calls)
 
 
-def _trains(file: SourceFile) -> bool:
-    names = (_called_name(node).lower() for node in ast.walk(file.tree))
-    return any(name in _TRAINS or "train" in name.replace("pretrained", "") for name in names)
+def _trains(project: Project, file: SourceFile) -> bool:
+    """Whether it has training code, or calls a function or class of the project's that has."""
+    return _calls_training(file.tree) or any(
+        _calls_training(definition) for definition in _called_definitions(project, file, ast.walk(file.tree))
+    )
 
 
-def _is_script(file: SourceFile) -> bool:
+def _called_definitions(project: Project, file: SourceFile, nodes: Iterable[ast.AST]) -> Iterator[ast.stmt]:
+    """The top-level functions and classes, of the file or of those that it imports, that `nodes` call."""
+    aliases = {node.asname: node.name for node in ast.walk(file.tree) if isinstance(node, ast.alias)}
+    called = {aliases.get(name, name) for name in map(callee_name, nodes)}
+    own = (path for path in dict.fromkeys(_imported(project, file)) if not project.is_installed(path))
+    for source in filter(None, (file, *(_parsed(project, path) for path in own if path.suffix == ".py"))):
+        for node in source.tree.body:
+            if (
+                isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+                and node.name in called
+            ):
+                yield node
+
+
+def _is_script(project: Project, file: SourceFile) -> bool:
     """Whether running it does more than define things."""
-    defined = {node.name for node in file.tree.body if isinstance(node, ast.FunctionDef)}
-    for node in own_nodes(file.tree):
-        name = _called_name(node)
+    nodes = list(own_nodes(file.tree))
+    for node in nodes:
         if isinstance(node, ast.Constant) and node.value == "__main__":
             return True
-        if name in _TRAINS or name.startswith(("train", "run", "main")):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _TRAINS:
             return True
-        if isinstance(node, ast.Expr) and _called_name(node.value) in defined:
-            return True
-    return False
+    for_effect = [node.value for node in nodes if isinstance(node, ast.Expr)]
+    return any(_called_definitions(project, file, for_effect)) or any(
+        isinstance(definition, ast.FunctionDef) and _calls_training(definition)
+        for definition in _called_definitions(project, file, nodes)
+    )
 
 
 def _importers(project: Project, path: Path) -> Iterator[SourceFile]:
     """The files that import `path`, the direct ones first."""
+    importers: dict[Path, list[Path]] = {}
+    for other in nearby_files(project.root, MAX_PROJECT_ENTRIES):
+        project.checkpoint()
+        file = _parsed(project, other)
+        for imported in dict.fromkeys(_imported(project, file)) if file else ():
+            importers.setdefault(imported, []).append(other)
     seen, level = {path}, [path]
-    candidates = list(nearby_files(project.root, MAX_PROJECT_ENTRIES))
     for _ in range(IMPORT_LEVELS):
-        words = {file.parent.name if file.stem == "__init__" else file.stem for file in level}
-        found = []
-        for other in candidates:
-            if other in seen or len(seen) > MAX_IMPORTERS:
-                continue
-            file = _parsed(project, other) if any(project.mentions(other, word) for word in words) else None
-            if file is not None and not set(level).isdisjoint(_imported(project, file)):
-                seen.add(other)
-                found.append(other)
-                yield file
-        level = found
+        found = dict.fromkeys(other for target in level for other in importers.get(target, ()))
+        level = [other for other in found if other not in seen][: MAX_IMPORTERS + 1 - len(seen)]
+        seen.update(level)
+        yield from filter(None, (_parsed(project, other) for other in level))
 
 
 def _imported(project: Project, file: SourceFile) -> Iterator[Path]:
-    for node in ast.walk(file.tree):
+    for node in statements(file.tree, nested=True):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 yield from _along(project, file, 0, alias.name)

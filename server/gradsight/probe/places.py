@@ -9,6 +9,7 @@ from pathlib import Path
 from gradsight.probe.report import Place
 from gradsight.project.files import Project
 from gradsight.syntax.files import Located, Site
+from gradsight.syntax.navigation import callee_name
 from gradsight.syntax.notebooks import is_notebook
 from gradsight.syntax.text import UnreadableSource
 
@@ -17,11 +18,7 @@ _OPERATIONS = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript, ast.Compare, a
 
 
 def calling(*names: str) -> Wanted:
-    def is_wanted(node: Located) -> bool:
-        callee = getattr(node, "func", None)
-        return (getattr(callee, "attr", None) or getattr(callee, "id", None)) in names
-
-    return is_wanted
+    return lambda node: isinstance(node, ast.Call) and callee_name(node) in names
 
 
 def is_write(node: Located) -> bool:

@@ -32,7 +32,7 @@ class ReportedLoss(NamedTuple):
     is_argument: bool  # of its backward, as in `accelerator.backward(loss)`, if that has arguments
 
 
-class Fault(NamedTuple):
+class ReportedFault(NamedTuple):
     kind: str
     stack: list[Place]  # the innermost first
     error: str  # what PyTorch raised, if it did
@@ -63,7 +63,7 @@ class Report:
     steps: int = 0
     is_evaluation: bool = False  # it computed losses with grad mode off, and made no optimizer
     losses: dict[tuple[Place, str], ReportedLoss] = field(default_factory=dict)
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[ReportedFault] = field(default_factory=list)
     evidence: set[tuple[str, Path, int]] = field(default_factory=set)  # that a rule's bug is at a line
     lines: dict[Path, set[int]] = field(default_factory=dict)  # that called torch
     notes: list[str] = field(default_factory=list)
@@ -109,7 +109,7 @@ class Report:
             case "fault":
                 links = {role: _places(places) for role, places in event["links"].items()}
                 stack = _places(event["stack"])
-                self.faults.append(Fault(event["kind"], stack, event["error"], links, event["facts"]))
+                self.faults.append(ReportedFault(event["kind"], stack, event["error"], links, event["facts"]))
             case "evidence":
                 self.evidence.update((event["rule"], at.path, at.line) for at in _places(event["places"]))
             case "lines":

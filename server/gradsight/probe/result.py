@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,22 +13,19 @@ from gradsight.engine.analysis import Analysis
 from gradsight.engine.settings import Settings
 from gradsight.engine.suppressions import reported
 from gradsight.engine.verification import verified_fixes
-from gradsight.fixes import rewrites
 from gradsight.probe.causes import why_inconclusive
-from gradsight.probe.findings import finding_of
+from gradsight.probe.faults import finding_of
 from gradsight.probe.places import calling, line_name, site_at
-from gradsight.probe.report import Fault, Place, Report, ReportedLoss
+from gradsight.probe.report import Place, Report, ReportedFault, ReportedLoss
 from gradsight.probe.static import Status, status_of, twin_of
 from gradsight.project.files import Project
+from gradsight.rules.catalog import RULES
 from gradsight.syntax.faults import internal_error
 from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import argument, receiver
 from gradsight.syntax.text import Span
 
 Verdict = Literal["passed", "failed", "inconclusive"]
-_FOLLOWS_FROM = {
-    "non-finite-value": ("wrong-loss-input",),
-    "parameter-without-gradient": ("unused-loss", "detached-loss", "step-order"),
-}
 
 
 class Observed(NamedTuple):
@@ -85,9 +82,10 @@ def result_of(
     static = _static_findings(report, analysis, script)
     twins: dict[Finding, Finding | None] = {}
     for finding in _findings(report, project, script):
-        twin = twins[finding] = twin_of(finding, static)
+        twin = twin_of(finding, static)
         if twin is not None and twin.span != finding.span:
-            finding.span, finding.message, finding.related = twin.span, twin.message, twin.related
+            finding = replace(finding, span=twin.span, message=twin.message, related=twin.related)
+        twins[finding] = twin
     statuses: dict[Finding, Status] = {
         finding: "confirmed" if finding in twins.values() else status_of(finding, report, project)
         for finding in static
@@ -128,10 +126,10 @@ def _findings(report: Report, project: Project, script: Path | None) -> list[Fin
 def _causes(findings: list[Finding]) -> list[Finding]:
     """One cause gives one finding, so what follows from another is left out."""
     rules = {finding.rule for finding in findings}
-    return [finding for finding in findings if rules.isdisjoint(_FOLLOWS_FROM.get(finding.rule, ()))]
+    return [finding for finding in findings if rules.isdisjoint(RULES[finding.rule].follows_from)]
 
 
-def _counts(fault: Fault, report: Report) -> bool:
+def _counts(fault: ReportedFault, report: Report) -> bool:
     """An error may be caught on purpose. It counts if it ended the program, or kept it from training."""
     if not fault.error:
         # A NaN that the program looked for is its own affair, if it then trains on.
@@ -187,8 +185,8 @@ def _observed_loss(site: Site, loss: ReportedLoss) -> ObservedLoss:
     named: Site | None = None
     if is_backward:
         if calling("backward", "manual_backward", "grad")(site.node):
-            named = rewrites.argument(site, 0, "loss", "tensors", "outputs") if loss.is_argument else None
-            named = named or rewrites.receiver(site)
+            named = argument(site, 0, "loss", "tensors", "outputs") if loss.is_argument else None
+            named = named or receiver(site)
     elif isinstance(statement, ast.Assign) and statement.value is site.node:
         named = site.at(statement.targets[0])
     elif (isinstance(statement, ast.AugAssign) and statement is site.node) or (

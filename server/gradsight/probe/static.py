@@ -6,15 +6,16 @@ import ast
 from pathlib import Path
 from typing import Literal
 
-from gradsight.diagnostics.findings import Finding
+from gradsight.diagnostics.findings import Finding, Premise
 from gradsight.engine.analysis import Analysis
 from gradsight.engine.settings import Settings
 from gradsight.engine.suppressions import reported
-from gradsight.fixes import rewrites
 from gradsight.probe.places import site_at
 from gradsight.probe.report import Place, Report
 from gradsight.project.files import Project
+from gradsight.rules.catalog import RULES
 from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import siblings, statement_of
 from gradsight.syntax.text import Span
 
 Status = Literal["confirmed", "not reproduced", "not reached"]
@@ -33,7 +34,8 @@ def predicts_crash(analysis: Analysis, script: Path, settings: Settings) -> bool
     """Whether the analysis expects an error that this run could show."""
     has_replicas = (settings.probe.replicas or 1) > 1
     return any(
-        ' raises "' in finding.message and (has_replicas or "two or more GPUs" not in finding.message)
+        finding.raises
+        and (has_replicas or all(c.premise is not Premise.SEVERAL_GPUS for c in finding.conditions))
         for finding, _ in reported(analysis.outcome(script).findings, analysis.project, lambda _: settings)
     )
 
@@ -42,8 +44,7 @@ def twin_of(observed: Finding, static: list[Finding]) -> Finding | None:
     """The static finding about the same fault."""
     same_rule = [finding for finding in static if finding.rule == observed.rule]
     at_place = [finding for finding in same_rule if _lines(finding.span) & _lines(observed.span)]
-    # A saver or a backward may be shared by two different writes.
-    if not at_place and observed.rule != "inplace-modifies-saved":
+    if not at_place and not RULES[observed.rule].shares_links:
         at_place = [
             finding
             for finding in same_rule
@@ -56,14 +57,15 @@ def status_of(finding: Finding, report: Report, project: Project) -> Status:
     """For a finding that has no observed twin."""
     line = finding.span.start.line
     site = site_at(project, Place(finding.span.path, line, line))
-    if site is None or not _ran(rewrites.statement_of(site), report):
+    if site is None or not _ran(statement_of(site), report):
         return "not reached"
-    if finding.rule == "deprecated-reduction":
-        return "confirmed"  # it is a fact of the text
-    if any((finding.rule, path, line) in report.evidence for path, line in _all_lines(finding)):
+    rule = RULES[finding.rule]
+    if (
+        rule.is_confirmed_by_running
+        or any((rule.name, path, line) in report.evidence for path, line in _all_lines(finding))
+        or any(kind == rule.confirmed_anywhere_by for kind, _, _ in report.evidence)
+    ):
         return "confirmed"
-    if finding.rule == "graph-retained" and any(rule == "loss-kept" for rule, _, _ in report.evidence):
-        return "confirmed"  # the run sees that a step's loss lives on, but not in which list
     # A run that broke off has not shown that the rest would have worked.
     is_complete = report.ending in ("stopped", "finished")
     return "not reproduced" if is_complete or report.steps > 1 else "not reached"
@@ -76,7 +78,7 @@ def _ran(statement: Site, report: Report) -> bool:
     def called_torch(node: ast.stmt) -> bool:
         return any(line in lines for line in range(node.lineno, (node.end_lineno or node.lineno) + 1))
 
-    block = rewrites.siblings(statement)
+    block = siblings(statement)
     index = block.index(statement.statement) if statement.statement in block else 0
     if any(
         called_torch(node) for node in block[index:] if not isinstance(node, ast.FunctionDef | ast.ClassDef)

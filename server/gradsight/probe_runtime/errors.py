@@ -30,15 +30,14 @@ def of_operation(run: Training, operation: Operation, args: Any, keywords: Any, 
         write = next(
             filter(None, (run.saves.last_write.get(storage_key(tensor)) for tensor in tensors)), None
         )
-        target = "the base of a view that cannot follow such a change"
         at = [write.place] if write else stack
-        places.send_fault("leaf-write", at, error, {"used": stack[:1]}, target=target, is_trained=False)
+        places.send_fault("leaf-write", at, error, {"used": stack[:1]}, target="base", is_trained=False)
     elif "leaf Variable that requires grad" in error or "is being modified inplace" in error:
         base = first if first._base is None else first._base
         is_trained = isinstance(base, torch.nn.Parameter) or (base.is_leaf and base.grad is not None)
-        target = "a parameter" if isinstance(base, torch.nn.Parameter) else "a leaf that requires grad"
+        target = "parameter" if isinstance(base, torch.nn.Parameter) else "leaf"
         if "leaf Variable" not in error:
-            target = "a view that autograd does not allow to be changed"
+            target = "view"
         HarmfulWrite(operation.name, run.modules).send(
             "leaf-write", error, {}, target=target, is_trained=is_trained
         )
@@ -75,9 +74,9 @@ def of_backward(run: Training, call: BackwardCall, error: str) -> None:
         operations = map(operation_of, walk(root.grad_fn for root in call.roots))
         freed = [operation for operation in operations if operation and operation.freed_by]
         shared = next((operation for operation in freed if operation.has_saved), freed[0] if freed else None)
-        place, steps = shared.freed_by if shared and shared.freed_by else (None, run.steps)
+        place, steps, function = shared.freed_by if shared and shared.freed_by else (None, run.steps, "")
         links = {"shared": shared and shared.place, "freed": place}
-        return send("twice", 0, links, stepped_since=run.steps > steps, carried=_carried())
+        return send("twice", 0, links, freed_by=function, stepped_since=run.steps > steps, carried=_carried())
     if ERROR in error:
         return run.saves.report_unseen(error, call.stack)
     is_of_the_set_up = any(words in error for words in ("memory", "CUDA", "cuDNN", "CUBLAS", "NCCL", "gloo"))
@@ -118,4 +117,9 @@ def of_uncaught(run: Training, error: BaseException, stack: list[Place]) -> None
     keys = [
         key for key, item in items if isinstance(item, torch.Tensor) and item.grad_fn and item.numel() == 1
     ]
-    places.send_fault("non-tensor", [*stack], str(error), type=str(error).split("'")[1], keys=keys)
+    facts: dict[str, Any] = {
+        "keys": keys,
+        "holds_only_losses": bool(keys) and len(keys) == len(value),
+        "is_dict": isinstance(value, dict),
+    }
+    places.send_fault("non-tensor", [*stack], str(error), type=str(error).split("'")[1], **facts)

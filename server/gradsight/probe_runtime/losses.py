@@ -15,7 +15,6 @@ _UNSUFFIXED = {"cross_entropy", "kl_div", "binary_cross_entropy", "binary_cross_
 _ELEMENTWISE = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "kl_div"}
 _ELEMENTWISE |= {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
 _DISTANCES = ("PowBackward", "AbsBackward", "MulBackward")
-_TO_LOG = ".clamp_min(1e-12).log()"
 _TOLERANCE = 0.03  # bfloat16 has three digits
 MAX_TERMS = 200
 MAX_CHECKS = 8  # of the values at one place
@@ -231,34 +230,26 @@ def _looks_wrong(name: str, given: torch.Tensor, target: torch.Tensor, keywords:
 
 def _wrong_input(
     name: str, given: torch.Tensor, target: torch.Tensor, keywords: Any
-) -> dict[str, str] | None:
-    """Only what no slice or mask of a distribution can show."""
+) -> dict[str, Any] | None:
+    """Only what no slice or mask of a distribution can show, with the kind that the numbers seem to be."""
 
-    def problem(role: str, needs: str, values: torch.Tensor, suffix: str) -> dict[str, str]:
-        found = f"its values go from {values.min().item():.3g} to {values.max().item():.3g}"
-        return {"role": role, "needs": needs, "found": found, "suffix": suffix}
+    def problem(role: str, values: torch.Tensor, kind: str) -> dict[str, Any]:
+        return {"role": role, "numbers": kind, "low": values.min().item(), "high": values.max().item()}
 
     if name == "binary_cross_entropy" and (given.min() < 0 or given.max() > 1):
-        return problem("input", "probabilities", given, ".sigmoid()")
+        return problem("input", given, "logits")
     if name != "kl_div":
         return None
-    for role, values in [("input", given), *[("target", target)] * bool(keywords.get("log_target"))]:
+    is_log = bool(keywords.get("log_target"))
+    for role, values in [("input", given), *[("log target", target)] * is_log]:
         if values.max() > 1e-3:
-            are_probabilities = values.min() >= 0 and values.max() <= 1
-            return problem(
-                role, "log-probabilities", values, _TO_LOG if are_probabilities else ".log_softmax(dim=-1)"
-            )
-    if keywords.get("log_target"):
+            return problem(role, values, "softmax" if values.min() >= 0 and values.max() <= 1 else "logits")
+    if is_log:
         target = target.exp()
     elif target.min() < -1e-3 or target.max() > 1 + _TOLERANCE:
-        suffix = ".exp()" if target.max() <= 0 else ".softmax(dim=-1)" if target.min() < 0 else ""
-        return problem("target", "a distribution", target, suffix)
+        kind = "log_softmax" if target.max() <= 0 else "logits" if target.min() < 0 else "clamped"
+        return problem("target", target, kind)
     sums = [target.sum(axes).max().item() for axes in _normalised_axes(given.exp())]
     if sums and min(sums) > 1 + _TOLERANCE:
-        return {
-            "role": "target",
-            "needs": "a distribution",
-            "found": f"it sums to as much as {min(sums):.3g}",
-            "suffix": "",
-        }
+        return {**problem("target", target, "clamped"), "total": min(sums)}
     return None

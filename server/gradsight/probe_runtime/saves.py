@@ -170,7 +170,6 @@ class Saves:
             for saved in savers[:MAX_SAVERS]
         ]
         facts: dict[str, Any] = {"saves": saves, "savers": len(savers), "in_backward": True}
-        facts["is_result"] = (savers or group)[0].is_result
         if write is None:
             places.send_fault("overwritten", [*backward], error, links, **facts)
         else:

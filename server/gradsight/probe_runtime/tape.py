@@ -22,7 +22,7 @@ class Operation:
     total: Any = None  # the sum of a result that may be NaN
     reduction = ""  # of one of torch's losses
     outer_difference: dict[str, Any] | None = None
-    freed_by: tuple[Place | None, int] | None = None  # a backward, and the steps before it
+    freed_by: tuple[Place | None, int, str] | None = None  # a backward, and the steps before it
     is_gather = is_write = has_saved = False
 
     def __init__(self, name: str, place: Place | None) -> None:

@@ -200,7 +200,7 @@ class Training:
             if operation is not None:
                 self._reached.add(operation.place)
                 if call.frees:
-                    operation.freed_by = call.place, self.steps
+                    operation.freed_by = call.place, self.steps, call.function
             elif hasattr(node, "variable"):
                 leaves.append(node.variable)
         for leaf in leaves:
@@ -304,7 +304,7 @@ class Training:
             if _non_finite(s.tensor) == "NaN"
         ]
         first, how = min([*received, *made], key=lambda pair: pair[0].number, default=(None, ""))
-        facts = {"subject": "the loss", "names": [], "value": value, "backward": self.backwards + 1}
+        facts = {"is_gradient": False, "names": [], "value": value, "backward": self.backwards + 1}
         self._send_non_finite(first, how, stack, is_read, facts)
 
     def _check_gradients(self, weights: list[Any]) -> None:
@@ -319,7 +319,7 @@ class Training:
             first = next((operation for operation, total in derivatives if _non_finite(total)), None)
             names = [name for name, _ in filter(None, map(self._names().get, map(id, bad)))]
             value = _non_finite(bad[0].grad)
-            facts = {"subject": "a gradient", "names": names, "value": value, "backward": self.backwards}
+            facts = {"is_gradient": True, "names": names, "value": value, "backward": self.backwards}
             self._send_non_finite(first, "derivative", self._last.stack, False, facts)
 
     def _send_non_finite(

@@ -19,4 +19,33 @@ torch.autograd.grad(model.weight.sum(), [model.weight, model.bias], allow_unused
 There is no automatic fix.
 """
 
-NAME = "backward-fails"
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradsight.diagnostics.phrases import named
+from gradsight.diagnostics.rule import Fault, Rule, Wording
+from gradsight.syntax.files import Site
+
+
+@dataclass(frozen=True)
+class FailedBackward(Fault):
+    loss: Site | None
+
+
+def render(fault: FailedBackward) -> Wording:
+    return Wording(f"The backward of {named(fault.loss)} fails.")
+
+
+RULE = Rule(
+    name="backward-fails",
+    page=__doc__,
+    detect=None,
+    render=render,
+    explains=(
+        "appears to not have been used in the graph",
+        "returned an incorrect number of gradients",
+        "returned an invalid gradient",
+    ),
+    fails_backward=True,
+)

@@ -25,19 +25,25 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from gradsight.diagnostics.certainty import Tally
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.findings import Fix
+from gradsight.diagnostics.phrases import named
+from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain.choices import options, tensor_behind
 from gradsight.domain.events import Backward, NonTensorBackward, Read
 from gradsight.domain.guards import FALSE
-from gradsight.domain.trace import Trace
+from gradsight.domain.trace import Entry, Trace
 from gradsight.domain.values import Const, Dict, Seq, Unknown, Value
-from gradsight.fixes import losses, rewrites
+from gradsight.fixes import reads
 from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import (
+    receiver,
+)
 
-NAME = "backward-on-non-tensor"
-_METHODS = ("builtin_function_or_method", "function")
+ERROR = "object has no attribute 'backward'"
+_METHODS = ("builtin_function_or_method", "function", "method")
 _DESCRIPTIONS = {
     "NoneType": "None",
     "int": "a Python number",
@@ -47,7 +53,18 @@ _DESCRIPTIONS = {
 }
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class NonTensorLoss(Fault):
+    receiver: Site | None
+    type_name: str
+    cut_at: Site | None = None  # where the tensor became a Python value
+    item_calls: tuple[Site, ...] = ()  # that took it and the other terms of its sum out of the graph
+    loss_keys: tuple[object, ...] = ()  # under which a tuple, list or dict holds losses
+    holds_only_losses: bool = False
+    is_dict: bool = False
+
+
+def detect(trace: Trace) -> Iterator[NonTensorLoss]:
     tally = Tally[NonTensorBackward | None](trace)
     for event in trace.all(NonTensorBackward):
         tally.add(event.at, event.at.guard, event)
@@ -55,45 +72,24 @@ def check(trace: Trace) -> Iterator[Finding]:
         tally.add(fine.at, FALSE, None)
     for found, verdict in tally.verdicts():
         if found is not None:
-            expression = rewrites.receiver(found.at.site)
-            described = _DESCRIPTIONS.get(found.type_name, f"a `{found.type_name}`")
-            cut = found.receiver.cut if isinstance(found.receiver, Unknown) else None
-            if cut is not None:
-                described += f" from {cut.site.quoted(30)}"
-            message = (
-                f"{losses.sentence(losses.named(expression, 'this'))} is {described}, not a tensor. "
-                f"Python raises \"'{found.type_name}' object has no attribute 'backward'\"{verdict.when}."
+            value, keys = found.receiver, _keys_of_losses(found.receiver)
+            cut = value.cut if isinstance(value, Unknown) else None
+            yield NonTensorLoss(
+                found.at.site,
+                verdict,
+                receiver(found.at.site),
+                found.type_name,
+                cut.site if cut else None,
+                _item_calls(found.at.entry, cut.site.statement) if cut and cut.how == "item" else (),
+                tuple(keys),
+                len(keys) == len(getattr(value, "entries", None) or getattr(value, "items", ())),
+                isinstance(value, Dict),
             )
-            finding = Finding(NAME, verdict.severity, message, found.at.site.span)
-            finding.link(cut and cut.site, "the tensor leaves the graph here")
-            yield finding.propose(*_fixes(found, expression)) if expression else finding
 
 
-def _fixes(event: NonTensorBackward, expression: Site) -> Iterator[Fix]:
-    value = event.receiver
-    if event.type_name in _METHODS:
-        yield Fix("Call it: add `()`", (rewrites.after(expression, "()"),))
-    elif isinstance(value, Unknown) and value.cut is not None and value.cut.how == "item":
-        # A sum may have several terms, all of which have to stay in the graph.
-        statement = value.cut.site.statement
-        reads = {read.at.site for read in event.at.entry.all(Read) if read.how == "item" and read.value.grad}
-        sites = sorted((site for site in reads if site.statement is statement), key=lambda site: site.span)
-        edits = tuple(edit for site in sites for edit in rewrites.drop_method(site))
-        yield Fix("Drop `.item()` to keep the tensor", edits)
-    elif (
-        1
-        < len(keys := _keys_of_losses(value))
-        == len(getattr(value, "entries", None) or getattr(value, "items", ()))
-    ):
-        closing = ".values())" if isinstance(value, Dict) else ")"
-        yield Fix(
-            "Add them up with `sum`",
-            (rewrites.before(expression, "sum("), rewrites.after(expression, closing)),
-        )
-    elif len(keys) == 1:
-        key = rewrites.quote(expression.file, keys[0]) if isinstance(keys[0], str) else keys[0]
-        if isinstance(expression.node, ast.Name | ast.Attribute | ast.Call):
-            yield Fix(f"Take the loss out: `[{key}]`", rewrites.suffixed(expression, f"[{key}]"))
+def _item_calls(entry: Entry, statement: ast.stmt) -> tuple[Site, ...]:
+    sites = {read.at.site for read in entry.all(Read) if read.how == "item" and read.value.grad}
+    return tuple(sorted((site for site in sites if site.statement is statement), key=lambda site: site.span))
 
 
 def _keys_of_losses(container: Value) -> list[object]:
@@ -105,3 +101,38 @@ def _keys_of_losses(container: Value) -> list[object]:
     return [
         key for key, item in items if any(getattr(tensor_behind(v), "loss", None) for _, v in options(item))
     ]
+
+
+def render(fault: NonTensorLoss) -> Wording:
+    described = _DESCRIPTIONS.get(fault.type_name, f"a `{fault.type_name}`")
+    source = f" from {fault.cut_at.quoted(30)}" if fault.cut_at else ""
+    return Wording(
+        f"{named(fault.receiver, 'this')} is {described}{source}, not a tensor.",
+        [Link(fault.cut_at, "the tensor leaves the graph here")],
+        f"'{fault.type_name}' {ERROR}",
+        raiser="Python",
+    )
+
+
+def fixes(fault: NonTensorLoss) -> Iterator[Fix | None]:
+    if fault.receiver is None:
+        return
+    if fault.type_name in _METHODS:
+        yield reads.called(fault.receiver)
+    elif fault.item_calls:
+        yield reads.without_items(fault.item_calls)
+    elif len(fault.loss_keys) == 1:
+        yield reads.taken_out(fault.receiver, fault.loss_keys[0])
+    elif fault.loss_keys and fault.holds_only_losses:
+        yield reads.summed(fault.receiver, fault.is_dict)
+
+
+RULE = Rule(
+    name="backward-on-non-tensor",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+    explains=(ERROR,),
+    fails_backward=True,
+)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from types import ModuleType
+from typing import Any
 
 from gradsight.diagnostics.findings import Finding, distinct
+from gradsight.diagnostics.rule import Rule
 from gradsight.domain.guards import TooComplex
 from gradsight.domain.trace import Trace
 from gradsight.rules import (
@@ -31,9 +32,9 @@ from gradsight.rules import (
     wrong_loss_input,
 )
 
-STATIC_RULES: dict[str, ModuleType] = {
-    rule.NAME: rule
-    for rule in (
+RULES: dict[str, Rule[Any]] = {
+    module.RULE.name: module.RULE
+    for module in (
         non_scalar_backward,
         gradient_shape_mismatch,
         backward_on_non_tensor,
@@ -52,22 +53,20 @@ STATIC_RULES: dict[str, ModuleType] = {
         unused_loss,
         graph_retained,
         deprecated_reduction,
+        non_finite_value,
+        parameter_without_gradient,
+        backward_fails,
     )
 }
-# Only a run shows these, so their files hold just their pages.
-PROBE_RULES: dict[str, ModuleType] = {
-    rule.NAME: rule for rule in (non_finite_value, parameter_without_gradient, backward_fails)
-}
-RULES = STATIC_RULES | PROBE_RULES
 
 
 def check_all(trace: Trace) -> list[Finding]:
     """A rule whose guards grow too tangled says nothing, and the others still speak."""
     findings: list[Finding] = []
-    for rule in STATIC_RULES.values():
+    for rule in RULES.values():
         try:
-            findings += list(rule.check(trace))
+            findings += rule.check(trace)
         except TooComplex:
-            trace.unjudged.add(rule.NAME)
+            trace.unjudged.add(rule.name)
         trace.logic.restart()
     return distinct(findings)

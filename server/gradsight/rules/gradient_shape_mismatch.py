@@ -22,19 +22,31 @@ Fixes: give a one-element gradient the output's shape, which keeps its sign; `on
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+from gradsight.diagnostics.backwards import BackwardSite
 from gradsight.diagnostics.certainty import Tally
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.findings import Fix
+from gradsight.diagnostics.phrases import named
+from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Root
 from gradsight.domain.guards import FALSE
+from gradsight.domain.shapes import Shape
 from gradsight.domain.trace import Trace
-from gradsight.fixes import losses, rewrites
+from gradsight.fixes import gradients
+from gradsight.syntax.files import Site
 
-NAME = "gradient-shape-mismatch"
 ERROR = "Mismatch in shape"
+
+
+@dataclass(frozen=True)
+class MismatchedGradient(Fault):
+    backward: BackwardSite
+    shape: Shape  # of the output
+    gradient_shape: Shape
+    gradient_made_at: Site | None = None
 
 
 def _differs(root: Root) -> bool:
@@ -47,48 +59,43 @@ def _differs(root: Root) -> bool:
     )
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+def detect(trace: Trace) -> Iterator[MismatchedGradient]:
     tally = Tally[tuple[Backward, int]](trace)
     for event in trace.all(Backward):
         for index, root in enumerate(event.roots):
             tally.add(event.at, event.at.guard if _differs(root) else FALSE, (event, index))
     for (event, index), verdict in tally.verdicts():
-        root = event.roots[index]
-        message = (
-            f"The gradient has shape {shapes.render(root.gradient_shape or ())}, but "
-            f"{losses.named(losses.loss_expression(event, index), 'the output')} has shape "
-            f"{shapes.render(root.value.shape)}. {verdict.raises(ERROR)}"
-        )
-        finding = Finding(NAME, verdict.severity, message, event.at.site.span)
-        yield finding.link(getattr(root.gradient, "site", None), "the gradient is made here").propose(
-            *_fixes(event, index)
+        root, backward = event.roots[index], BackwardSite.of(event, index)
+        made_at = getattr(root.gradient, "site", None)
+        yield MismatchedGradient(
+            event.at.site, verdict, backward, root.value.shape, root.gradient_shape or (), made_at
         )
 
 
-def _fixes(event: Backward, index: int) -> Iterator[Fix]:
-    call, root, output = event.at.site, event.roots[index], losses.loss_expression(event, index)
-    position = {"backward": 0, "autograd.grad": 2}.get(event.function, 1)
-    given = rewrites.argument(call, position, "gradient", "grad_tensors", "grad_outputs")
-    if given is not None and isinstance(given.node, ast.List | ast.Tuple) and len(given.node.elts) > index:
-        given = given.at(given.node.elts[index])
-    elif len(event.roots) > 1:
-        given = None
-    count = shapes.count(root.value.shape)
-    if count is not None and count == shapes.count(root.gradient_shape or ()):
-        wanted = shapes.render(root.value.shape)
-        for place in (given, getattr(root.gradient, "site", None)):
-            if place is not None and isinstance(place.node, ast.expr):
-                yield Fix(
-                    f"Reshape the gradient to {wanted}",
-                    rewrites.suffixed(place, f".reshape({wanted})"),
-                    True,
-                    group="shape",
-                )
-    if given is None:
-        return
-    if count == 1 and len(event.roots) == 1:
-        yield Fix("Drop the gradient: a scalar needs none", rewrites.drop_argument(call, given.node))
-    elif output is not None and isinstance(output.node, ast.Name):
-        torch, imports = rewrites.torch_name(call.file)
-        edit = rewrites.replace(given, f"{torch}.ones_like({output.text})")
-        yield Fix("Pass a gradient of ones: the same as `.sum()`", (edit, *imports))
+def render(fault: MismatchedGradient) -> Wording:
+    problem = (
+        f"The gradient has shape {shapes.render(fault.gradient_shape)}, "
+        f"but {named(fault.backward.loss, 'the output')} has shape {shapes.render(fault.shape)}."
+    )
+    return Wording(problem, [Link(fault.gradient_made_at, "the gradient is made here")], ERROR)
+
+
+def fixes(fault: MismatchedGradient) -> Iterator[Fix | None]:
+    backward, given, count = fault.backward, fault.backward.gradient, shapes.count(fault.shape)
+    if count is not None and count == shapes.count(fault.gradient_shape):
+        for place in filter(None, (given, fault.gradient_made_at)):
+            yield gradients.reshaped(place, fault.shape)
+    if given is not None:
+        needs_none = count == 1 and backward.roots == 1
+        yield gradients.dropped(backward.call, given) if needs_none else gradients.of_ones(backward)
+
+
+RULE = Rule(
+    name="gradient-shape-mismatch",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+    explains=(ERROR,),
+    fails_backward=True,
+)

@@ -34,43 +34,67 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from gradsight.diagnostics.certainty import judge
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.backwards import real_backwards
+from gradsight.diagnostics.certainty import Verdict, judge
+from gradsight.diagnostics.findings import Fix
+from gradsight.diagnostics.rule import Fault, Rule, Wording
 from gradsight.domain import shapes
 from gradsight.domain.events import Append, Backward, Bind, Escape, LossCall, Step
 from gradsight.domain.guards import KNOWN, TRUE
 from gradsight.domain.tape import any_of, reach
-from gradsight.domain.tensors import Node, Snapshot
+from gradsight.domain.tensors import Node, Snapshot, Tensor
 from gradsight.domain.trace import Entry, Trace
-from gradsight.fixes import losses, rewrites
+from gradsight.fixes import rewrites
 from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import (
+    argument,
+    assigned_value,
+    operands,
+    statement_of,
+)
 
-NAME = "graph-retained"
 MAX_TRIES = 4  # for one site
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class RetainedGraph(Fault):
+    kept: Site | None  # the code for what is appended or added
+    is_scalar: bool
+
+
+def detect(trace: Trace) -> Iterator[RetainedGraph]:
     for entry in trace.entries:
-        if not losses.real_backwards(entry) or not entry.finished:
+        if not real_backwards(entry) or not entry.finished:
             continue
         tries: dict[Site, int] = {}
-        for first, second in _repeats(entry):
-            site = second.at.site
+        reported: list[tuple[Snapshot, Snapshot]] = []
+        # Of several variables that carry one total, the one that adds to it is reported.
+        for first, second in sorted(_repeats(entry), key=lambda pair: len(pair[1].value.tensor.terms) < 2):
+            site, old, new = second.at.site, first.value, second.value
             tries[site] = tries.get(site, 0) + 1
-            if tries[site] <= MAX_TRIES and _is_only_kept(first, second):
-                if _is_sure(trace, second):
-                    tries[site] = MAX_TRIES
-                    yield _finding(second)
+            is_known = isinstance(second, Bind) and any(
+                _is_same_total(old, new, *known) for known in reported
+            )
+            if tries[site] > MAX_TRIES or is_known:
+                continue
+            if _is_only_kept(first, second) and (verdict := _verdict(trace, second)):
+                tries[site] = MAX_TRIES
+                reported.append((old, new))
+                statement = statement_of(site)
+                is_call = isinstance(second, Append) or second.holder is None
+                kept = argument(site, 0) if is_call else assigned_value(statement)
+                yield RetainedGraph(statement, verdict, kept, shapes.is_single(new.shape))
 
 
-def _is_sure(trace: Trace, kept: Bind | Append) -> bool:
+def _verdict(trace: Trace, kept: Bind | Append) -> Verdict | None:
     at = kept.at
     if isinstance(kept, Bind):
-        return bool(judge(trace, at.guard & kept.value.grad, at.guard))
+        return judge(trace, at.guard & kept.value.grad, at.guard)
     # On other runs the same statement may append another tensor, or a plain number.
     same = (e for e in at.entry.all(Append) if e.at.site == at.site and e.at.loop is at.loop)
-    return bool(judge(trace, any_of(e.at.guard & e.value.grad for e in same), at.context))
+    return judge(trace, any_of(e.at.guard & e.value.grad for e in same), at.context)
 
 
 def _repeats(entry: Entry) -> Iterator[tuple[Bind | Append, Bind | Append]]:
@@ -89,7 +113,7 @@ def _repeats(entry: Entry) -> Iterator[tuple[Bind | Append, Bind | Append]]:
         if isinstance(event, Append):
             if first.value.tensor in event.beside:
                 yield first, event
-        elif event.value.loss and _adds_to_itself(event.at.site):
+        elif event.value.loss and _is_term_of(first.value, event.value):
             if (
                 any(old.node is first.value.node for _, old in event.old)
                 or first.value.tensor is event.value.tensor
@@ -97,14 +121,19 @@ def _repeats(entry: Entry) -> Iterator[tuple[Bind | Append, Bind | Append]]:
                 yield first, event
 
 
-def _adds_to_itself(target: Site) -> bool:
-    statement = target.statement
-    if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.BinOp):
-        return any(
-            isinstance(n, ast.expr) and ast.unparse(n) == ast.unparse(target.node)
-            for n in ast.walk(statement.value)
-        )
-    return isinstance(statement, ast.AugAssign)
+def _is_same_total(old: Snapshot, new: Snapshot, known_old: Snapshot, known_new: Snapshot) -> bool:
+    """Whether a variable only passes on a known total, on a later pass or on the same one."""
+    return _is_term_of(known_new, new) or (_is_term_of(known_old, new) and _is_term_of(old, known_new))
+
+
+def _is_term_of(old: Snapshot, new: Snapshot) -> bool:
+    """Whether the new total was added up or scaled from the old one, in place or not."""
+    todo, seen = [new.tensor], set[Tensor]()
+    while todo:
+        terms = set(todo.pop().terms) - seen
+        seen |= terms
+        todo += [term for term in terms if term.serial > old.tensor.serial]
+    return old.tensor in seen or (old.tensor is new.tensor and old.version < new.version)
 
 
 def _history(value: Snapshot) -> set[Node]:
@@ -151,24 +180,28 @@ def _is_validation(kept: Bind | Append, old: set[Node], own: set[Node]) -> bool:
     return value.node not in escaped and any(parent.leaf for node in own for _, parent in node.edges)
 
 
-def _finding(event: Bind | Append) -> Finding:
-    site = rewrites.statement_of(event.at.site)
-    message = (
-        f"{site.quoted()} keeps the graph of every pass alive, though no backward uses what it collects."
-    )
-    finding = Finding(NAME, "warning", message, site.span)
-    kept = rewrites.argument(event.at.site, 0) if isinstance(event, Append) else None
-    if isinstance(event, Bind) and isinstance(site.node, ast.Assign | ast.AugAssign):
-        kept = site.at(site.node.value)
+def render(fault: RetainedGraph) -> Wording:
+    code = fault.site.quoted()
+    return Wording(f"{code} keeps the graph of every pass alive, though no backward uses what it collects.")
+
+
+def fixes(fault: RetainedGraph) -> Iterator[Fix]:
+    kept = fault.kept
     if kept is not None and isinstance(kept.node, ast.Tuple | ast.List | ast.Dict):
-        for part in rewrites.operands(kept):
-            finding.propose(
-                Fix(f"Detach {part.quoted(30)}", rewrites.suffixed(part, ".detach()"), True, group="part")
-            )
+        for part in operands(kept):
+            yield rewrites.appending(f"Detach {part.quoted(30)}", part, ".detach()", safe=True, group="part")
     elif kept is not None:
-        finding.propose(
-            Fix("Keep the value only: `.detach()`", rewrites.suffixed(kept, ".detach()"), safe=True)
-        )
-        if shapes.is_single(event.value.shape):
-            finding.propose(Fix("Keep a Python number: `.item()`", rewrites.suffixed(kept, ".item()")))
-    return finding
+        yield rewrites.appending("Keep the value only: `.detach()`", kept, ".detach()", safe=True)
+        if fault.is_scalar:
+            yield rewrites.appending("Keep a Python number: `.item()`", kept, ".item()")
+
+
+RULE = Rule(
+    name="graph-retained",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+    explains=("CUDA out of memory",),
+    confirmed_anywhere_by="loss-kept",  # a run sees that a loss lives on, but not where
+)

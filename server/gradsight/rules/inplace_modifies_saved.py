@@ -32,22 +32,39 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from gradsight.diagnostics.certainty import Tally, Verdict, happens_by_default
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.findings import Fix, Premise, Role
+from gradsight.diagnostics.phrases import cited, named
+from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
+from gradsight.diagnostics.writes import SaveSite, WriteSite
 from gradsight.domain.events import Backward, Overwritten, Step, Write
 from gradsight.domain.guards import FALSE
 from gradsight.domain.tape import any_of
-from gradsight.domain.tensors import Saved
-from gradsight.domain.trace import Trace
-from gradsight.fixes import out_of_place, rewrites
+from gradsight.domain.trace import Entry, Trace
+from gradsight.fixes import out_of_place, steps
+from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import (
+    is_same_expression,
+)
 
-NAME = "inplace-modifies-saved"
 MAX_SAVERS = 3
+MAX_COPIES = 4
 ERROR = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class OverwrittenSave(Fault):
+    write: WriteSite
+    saves: tuple[SaveSite, ...]  # the one to name first
+    backward: Site | None
+    copies: tuple[tuple[Site, ...], ...] = ()  # each is code that, once cloned, may spare the saves
+    next_step: Site | None = None  # for an early step: the one that follows the plain backward
+    has_no_alias: bool = False  # the written tensor surely has only the name that is written to
+
+
+def detect(trace: Trace) -> Iterator[OverwrittenSave]:
     at_write, at_backward = (Tally[tuple[Backward, Overwritten] | None](trace) for _ in range(2))
     for event in trace.all(Backward):
         for clash in event.overwritten:
@@ -66,110 +83,111 @@ def check(trace: Trace) -> Iterator[Finding]:
     for tally in (at_write, at_backward):
         for found, verdict in tally.verdicts():
             if found is not None:
-                yield _finding(
+                yield _fault(
                     trace, *found, verdict if tally is at_write else verdict._replace(is_certain=False)
                 )
 
 
-def _finding(trace: Trace, event: Backward, clash: Overwritten, verdict: Verdict) -> Finding:
-    write = clash.write
-    damaged = (other.saved for other in event.overwritten if other.write.at.site == write.at.site)
+def _fault(trace: Trace, event: Backward, clash: Overwritten, verdict: Verdict) -> OverwrittenSave:
+    at, is_step = clash.write.at, clash.write.operation == "step"
+    damaged = (other.saved for other in event.overwritten if other.write.at.site == at.site)
     savers = {saved.site: saved for saved in sorted(damaged, key=lambda saved: saved.site.span)}
     # A save in the writing statement itself is the less surprising one.
-    saved = clash.saved
-    if saved.site.statement is write.at.site.statement:
-        saved = next((s for s in savers.values() if s.site.statement is not saved.site.statement), saved)
-    site = out_of_place.write_site(trace, write)
-    saver = f"{saved.site.quoted(40)} ({saved.site.place(site)})"
-    if saved.site in trace.container_calls:
-        saver = f"the {saved.operation.rstrip('_')} in {saver}"
-    if write.operation == "step":
-        problem = f"changes weights that {saver} saved for a backward that comes later"
-    else:
-        problem = (
-            f"overwrites {'the result' if saved.is_result else 'an input'} that {saver} saved for backward"
-        )
+    first = clash.saved
+    if first.site.statement is at.site.statement:
+        first = next((s for s in savers.values() if s.site.statement is not first.site.statement), first)
+    saves = tuple(
+        SaveSite(saved.site, saved.operation, saved.is_result, saved.site in trace.container_calls)
+        for saved in (first, *list(savers.values())[: 0 if is_step else MAX_SAVERS])
+    )
+    calls = (call for call in reversed(at.callers) if call not in event.at.callers)
+    write = WriteSite.of(trace, clash.write, next((c for c in calls if isinstance(c.node, ast.Call)), None))
     if event.is_implied:
-        verdict = verdict.given("the result is differentiated")
-    finding = Finding(
-        NAME, verdict.severity, f"{site.quoted(40)} {problem}. {verdict.raises(ERROR)}", site.span
+        verdict = verdict.given(Premise.DIFFERENTIATED, "the result is differentiated")
+    return OverwrittenSave(
+        write.underlined,
+        verdict,
+        write,
+        saves,
+        None if event.is_implied else event.at.site,
+        _copies(saves[0], at.entry),
+        _next_step(event, at.site) if is_step else None,
     )
-    for other in [saved, *list(savers.values())[: 0 if write.operation == "step" else MAX_SAVERS]]:
-        finding.link(
-            other.site, f"{other.operation} saves its {'result' if other.is_result else 'input'} here"
-        )
-    finding.link(write.switch, "this asks for the write").link(
-        write.at.site if write.switch else None, "it runs here"
+
+
+def _copies(save: SaveSite, entry: Entry) -> tuple[tuple[Site, ...], ...]:
+    """Each operand with its repetitions, as in `h * h`."""
+    if any(write.at.site == save.site for write in entry.all(Write)):
+        return ()  # it writes too, and a copy would cut that off from its aliases
+    candidates = save.candidates
+    return tuple(
+        tuple(other for other in candidates if is_same_expression(other.node, one.node))
+        for one in candidates[:MAX_COPIES]
     )
-    finding.link(
-        next(
-            (
-                call
-                for call in reversed(write.at.callers)
-                if call not in event.at.callers and isinstance(call.node, ast.Call)
-            ),
-            None,
-        ),
-        "called from here",
-    )
-    finding.link(None if event.is_implied else event.at.site, "backward needs it here")
-    if write.operation == "step":
-        return finding.propose(_later_step(event, write))
-    return finding.propose(*out_of_place.fixes(trace, write), *_save_a_copy(saved, write))
 
 
-def _save_a_copy(saved: Saved, write: Write) -> Iterator[Fix]:
-    """Let the operation save a tensor of its own. Every write keeps its effect."""
-    saver, node, writer = saved.site, saved.site.node, write.at.site.statement
-    reads = out_of_place.copied_reads(write)
-    operands: list[ast.expr] = []
-    if any(other.at.site == saver for other in write.at.entry.all(Write)):
-        return  # it writes too, and a copy would cut that off from its aliases
-    if saved.is_result:
-        operands = [node] if isinstance(node, ast.expr) else []
-    elif isinstance(node, ast.BinOp):
-        operands = [node.left, node.right]
-    elif isinstance(node, ast.Subscript):
-        operands = list(getattr(node.slice, "elts", [node.slice]))
-    elif isinstance(node, ast.Call):
-        operands = list(node.args)
-        if isinstance(node.func, ast.Attribute) and node.func.attr == saved.operation.rstrip("_"):
-            operands.append(node.func.value)
-    for operand in operands[:4]:
-        if not isinstance(operand, ast.Constant | ast.Slice | ast.Starred):
-            site = saver.at(operand)
-            twins = [saver.at(other) for other in operands if saver.at(other).text == site.text]
-            title = f"Copy {site.quoted(30)} with `.clone()`"
-            edits = tuple(edit for twin in twins for edit in rewrites.suffixed(twin, ".clone()"))
-            for more in dict.fromkeys([(), reads if saver.statement is not writer else ()]):
-                yield Fix(title, edits + more, True, group=out_of_place.GROUP)
-
-
-def _later_step(event: Backward, write: Write) -> Fix | None:
-    """Moving the step alone would add this backward's gradients to it."""
-    step, backward = rewrites.statement_of(write.at.site), rewrites.statement_of(event.at.site)
+def _next_step(event: Backward, early_step: Site) -> Site | None:
     events = event.at.entry.events
-    following = next((e for e in events[events.index(event) :] if isinstance(e, Step)), None)
-    owner = rewrites.receiver(following.at.site) if following else None
-    if (
-        following is None
-        or owner is None
-        or following.at.site == write.at.site
-        or event.function != "backward"
-    ):
-        return None
-    block = rewrites.siblings(step)
-    if (
-        not (backward.node in block and following.at.site.statement in block)
-        or step.node.lineno > backward.node.lineno
-    ):
-        return None
-    if rewrites.argument(following.at.site, 0) is not None:
-        return None  # a gradient scaler's step
-    key = rewrites.quote(step.file, "params")
-    limit = rewrites.add_argument(
-        event.at.site, f"inputs=[p for g in {owner.text}.param_groups for p in g[{key}]]"
+    following = next((e.at.site for e in events[events.index(event) :] if isinstance(e, Step)), None)
+    return following if event.function == "backward" and following != early_step else None
+
+
+def render(fault: OverwrittenSave) -> Wording:
+    saver, what = "an earlier operation", "a tensor"
+    if fault.saves:
+        first = fault.saves[0]
+        saver, what = cited(first.site, fault.site), "the result" if first.is_result else "an input"
+        if first.in_container:
+            saver = f"the {first.operation.rstrip('_')} in {saver}"
+    if not fault.write.operation:
+        problem = f"A tensor that {saver} saved for backward was overwritten by code that cannot be traced."
+    elif fault.write.operation == "step":
+        problem = f"{named(fault.site)} changes weights that {saver} saved for a backward that comes later."
+    else:
+        problem = f"{named(fault.site)} overwrites {what} that {saver} saved for backward."
+    saves = (
+        Link(save.site, f"{save.operation} saves its {'result' if save.is_result else 'input'} here")
+        for save in fault.saves
     )
-    move = rewrites.move_after(step, backward)
-    title = f"Move {step.quoted(30)} behind the backward, and limit that to the parameters of `{owner.text}`"
-    return Fix(title, move + limit) if move and limit else None
+    backward = Link(fault.backward, "backward needs it here", Role.FAILING_BACKWARD)
+    return Wording(problem, [*saves, *fault.write.links, backward], ERROR)
+
+
+def fixes(fault: OverwrittenSave) -> Iterator[Fix | None]:
+    write = fault.write
+    if write.operation == "step" and fault.backward and fault.next_step:
+        yield steps.stepped_later(write.site, fault.backward, fault.next_step)
+    if write.operation in ("step", ""):
+        return
+    rewritten = list(out_of_place.fixes(write))
+    copies = [
+        fix for saved in fault.copies for fix in out_of_place.saving_a_copy(write, fault.saves[0].site, saved)
+    ]
+    if write.is_analysed:
+        yield from (*rewritten, *copies)
+    elif _reads_what_it_writes(fault):
+        yield from copies
+    elif fault.has_no_alias:
+        yield from (*(replace(fix, safe=True) for fix in rewritten), *copies)
+    else:
+        yield from (*copies, *rewritten)
+
+
+def _reads_what_it_writes(fault: OverwrittenSave) -> bool:
+    """In `m[i] = f(m[i])` a copy of `m` would be saved and overwritten just the same."""
+    site = fault.write.site
+    return isinstance(site.node, ast.Subscript) and any(
+        s.site.statement is site.statement for s in fault.saves
+    )
+
+
+RULE = Rule(
+    name="inplace-modifies-saved",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+    explains=(ERROR,),
+    fails_backward=True,
+    shares_links=True,
+)

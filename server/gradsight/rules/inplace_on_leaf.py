@@ -27,25 +27,47 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
 
+from gradsight.diagnostics.backwards import real_backwards
 from gradsight.diagnostics.certainty import Tally, Verdict, happens_by_default
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.findings import Fix, Role
+from gradsight.diagnostics.phrases import named
+from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
+from gradsight.diagnostics.writes import WriteSite
 from gradsight.domain.events import ForbiddenWrite, OptimizerMade, Write
 from gradsight.domain.guards import FALSE, KNOWN
 from gradsight.domain.trace import Entry, Trace
-from gradsight.fixes import losses, out_of_place, rewrites
+from gradsight.fixes import out_of_place, steps
 from gradsight.syntax.files import Site
-from gradsight.syntax.text import Position
+from gradsight.syntax.navigation import (
+    callee_name,
+    statement_of,
+)
 
-NAME = "inplace-on-leaf"
 ERROR = "a leaf Variable that requires grad is being used in an in-place operation"
+VIEW_ERROR = "is being modified inplace"
+BASE_ERROR = "its base or another view of its base has been modified inplace"
+
+
+@dataclass(frozen=True)
+class WriteToLeaf(Fault):
+    write: WriteSite
+    target: Literal["parameter", "leaf", "view", "base"]  # the last two: a view that cannot get a new history
+    is_trained: bool = False
+    made_at: Site | None = None
+    is_through_view: bool = False  # of the parameter or leaf
+    split_by: str = ""  # what made the view: "chunk", "no_grad"...
+    used_at: Site | None = None  # where the view is used after the write to its base
+    overlaps: bool = False  # its elements share memory, so no write to it can work
 
 
 def _is_evident(trace: Trace, event: ForbiddenWrite) -> bool:
     entry, leaf = event.at.entry, event.leaf
     if leaf is not None and not event.fault & KNOWN and not leaf.has_gradient:
         return False  # a module that is out of sight may be frozen
-    if entry.function is None or losses.real_backwards(entry):
+    if entry.function is None or real_backwards(entry):
         return True
     # A caller that is out of sight may have switched grad mode off, but not to build or train a module.
     return happens_by_default(trace, event.fault) and _builds_or_runs_module(entry)
@@ -56,7 +78,7 @@ def _builds_or_runs_module(entry: Entry) -> bool:
     return isinstance(node, ast.ClassDef) or getattr(node, "name", "") == "forward"
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+def detect(trace: Trace) -> Iterator[WriteToLeaf]:
     tally = Tally[ForbiddenWrite | None](trace)
     for event in trace.all(ForbiddenWrite):
         tally.add(event.at, event.fault if _is_evident(trace, event) else FALSE, event)
@@ -65,52 +87,71 @@ def check(trace: Trace) -> Iterator[Finding]:
             tally.add(write.at, FALSE, None)
     for found, verdict in tally.verdicts():
         if found is not None:
-            yield _finding(trace, found, verdict)
+            yield _fault(trace, found, verdict)
 
 
-def _finding(trace: Trace, event: ForbiddenWrite, verdict: Verdict) -> Finding:
-    site, leaf = out_of_place.write_site(trace, event.write), event.leaf
-    origin = (
-        "made under `no_grad`" if event.target.split_by == "no_grad" else f"from `{event.target.split_by}`"
-    )
+def _fault(trace: Trace, event: ForbiddenWrite, verdict: Verdict) -> WriteToLeaf:
+    write, leaf = WriteSite.of(trace, event.write), event.leaf
+    target: Literal["parameter", "leaf", "view", "base"]
     if event.used_at is not None:
-        target = f"the base of a view {origin}, which is used again at {event.used_at.place(site)}"
-        error = "its base or another view of its base has been modified inplace"
+        target = "base"
     elif leaf is None or event.target.split_by == "no_grad":
-        target, error = f"a view {origin}", "is being modified inplace"
+        target = "view"
     else:
-        is_view = leaf is not event.target or event.write.operation == "setitem"
-        target = "a parameter" if leaf.is_parameter else "a leaf that requires grad"
-        error = f"a view of {ERROR}" if is_view else ERROR
-    finding = Finding(
-        NAME, verdict.severity, f"{site.quoted(40)} changes {target}. {verdict.raises(error)}", site.span
-    )
-    finding.link((leaf or event.target).site, "it is made here").link(
-        event.write.switch, "this asks for the write"
-    )
-    finding.link(event.used_at, "the view is used here")
-    finding.link(event.at.site if event.write.switch else None, "it runs here")
-    is_trained = leaf is not None and (
+        target = "parameter" if leaf.is_parameter else "leaf"
+    is_trained = leaf is not None and bool(
         leaf.is_parameter
         or leaf.has_gradient
         or any(leaf in made.parameters for made in trace.all(OptimizerMade))
     )
-    if getattr(getattr(event.target.site.node, "func", None), "attr", "") in ("expand", "expand_as"):
-        return finding  # its elements overlap, so no write to it can work
-    if is_trained and event.write.switch is None:
-        return finding.propose(under_no_grad(rewrites.statement_of(site)))
-    return finding.propose(*out_of_place.fixes(trace, event.write))
+    return WriteToLeaf(
+        write.underlined,
+        verdict,
+        write,
+        target,
+        is_trained,
+        made_at=(leaf or event.target).site,
+        is_through_view=leaf is not event.target or write.operation == "setitem",
+        split_by=event.target.split_by,
+        used_at=event.used_at,
+        overlaps=callee_name(event.target.site.node) in ("expand", "expand_as"),
+    )
 
 
-def under_no_grad(statement: Site) -> Fix | None:
-    indent, file, node = rewrites.indent_of(statement), statement.file, statement.node
-    binds_name = isinstance(node, ast.Assign) and not all(isinstance(t, ast.Subscript) for t in node.targets)
-    if indent is None or binds_name or not isinstance(node, ast.Assign | ast.AugAssign | ast.Expr):
-        return None
-    torch, imports = rewrites.torch_name(file)
-    unit = "\t" if "\t" in indent else "    "
-    edits = [rewrites.before(statement, f"with {torch}.no_grad():{file.newline}{indent}{unit}")]
-    if not any(isinstance(part, ast.Constant) and part.lineno != part.end_lineno for part in ast.walk(node)):
-        starts = (Position(line, 1) for line in range(node.lineno + 1, statement.span.end.line + 1))
-        edits += [rewrites.between(statement, start, start, unit) for start in starts]
-    return Fix(f"Do it under `{torch}.no_grad()`", (*edits, *imports))
+def render(fault: WriteToLeaf) -> Wording:
+    origins = {"no_grad": "made under `no_grad`", "": "that autograd cannot give a new history"}
+    view = f"a view {origins.get(fault.split_by, f'from `{fault.split_by}`')}"
+    if fault.target == "base":
+        again = f", which is used again at {fault.used_at.place(fault.site)}" if fault.used_at else ""
+        target, error = f"the base of {view}{again}", BASE_ERROR
+    elif fault.target == "view":
+        target, error = view, VIEW_ERROR
+    else:
+        target = "a parameter" if fault.target == "parameter" else "a leaf that requires grad"
+        error = f"a view of {ERROR}" if fault.is_through_view else ERROR
+    links = [
+        Link(fault.made_at, "it is made here"),
+        *fault.write.links,
+        Link(fault.used_at, "the view is used here", Role.USE),
+    ]
+    return Wording(f"{named(fault.site)} changes {target}.", links, error)
+
+
+def fixes(fault: WriteToLeaf) -> Iterator[Fix | None]:
+    # The view would miss a write that is taken away from its base, and only a trial can tell if that matters.
+    if fault.overlaps or (fault.target == "base" and not fault.write.is_analysed):
+        return
+    if fault.is_trained and fault.write.switch is None:
+        yield steps.under_no_grad(statement_of(fault.site))
+    else:
+        yield from out_of_place.fixes(fault.write)
+
+
+RULE = Rule(
+    name="inplace-on-leaf",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+    explains=(ERROR, VIEW_ERROR, BASE_ERROR),
+)

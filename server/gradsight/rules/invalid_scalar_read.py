@@ -32,21 +32,30 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from gradsight.diagnostics.certainty import Tally, Verdict
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics import losses
+from gradsight.diagnostics.backwards import real_backwards
+from gradsight.diagnostics.certainty import Tally
+from gradsight.diagnostics.findings import Fix
+from gradsight.diagnostics.losses import ManyValues
+from gradsight.diagnostics.phrases import named
+from gradsight.diagnostics.rule import Fault, Rule, Wording
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Read
 from gradsight.domain.guards import FALSE, KNOWN, Guard
 from gradsight.domain.symbols import Symbol
 from gradsight.domain.trace import Trace
-from gradsight.fixes import losses, rewrites
+from gradsight.fixes import reads, reductions, rewrites
 from gradsight.rules import non_scalar_backward
 from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import (
+    argument,
+    receiver,
+)
 
-NAME = "invalid-scalar-read"
 _ERRORS = {
-    "item": "a Tensor with N elements cannot be converted to Scalar",
+    "item": "a Tensor with … elements cannot be converted to Scalar",
     "float": "only one element tensors can be converted to Python scalars",
     "int": "only one element tensors can be converted to Python scalars",
     "bool": "Boolean value of Tensor with more than one value is ambiguous",
@@ -55,7 +64,15 @@ _ERRORS = {
 }
 
 
-def _fault(event: Read) -> Guard:
+@dataclass(frozen=True)
+class InvalidRead(Fault):
+    how: str  # a key of `_ERRORS`, or "format"
+    subject: Site | None  # the code for the tensor
+    values: ManyValues | None = None  # if the fault is that there are many
+    is_float: bool | None = None  # None where that is unknown
+
+
+def _failing_runs(event: Read) -> Guard:
     value, entry = event.value, event.at.entry
     if event.in_try:
         return FALSE
@@ -63,12 +80,11 @@ def _fault(event: Read) -> Guard:
         return event.at.guard
     if event.how == "numpy":
         # A caller that is out of sight may have switched grad mode off.
-        knows_mode = entry.function is None or losses.real_backwards(entry)
+        knows_mode = entry.function is None or real_backwards(entry)
         return event.at.guard & value.grad if knows_mode and value.grad & KNOWN else FALSE
     # Code that reads a prediction is often called with a batch of one.
-    is_evident = any(
-        shapes.is_surely_many(dim) or (isinstance(dim, Symbol) and dim.name in ("batch", "GPUs"))
-        for dim in value.shape
+    is_evident = losses.is_per_gpu(value.shape) or any(
+        shapes.is_surely_many(dim) or (isinstance(dim, Symbol) and dim.is_batch_size) for dim in value.shape
     )
     return (
         losses.many_elements(value.shape, event.at.guard)
@@ -77,71 +93,75 @@ def _fault(event: Read) -> Guard:
     )
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+def detect(trace: Trace) -> Iterator[InvalidRead]:
     tally = Tally[Read](trace)
     for event in trace.all(Read):
-        tally.add(event.at, _fault(event), event)
+        tally.add(event.at, _failing_runs(event), event)
     for event, verdict in tally.verdicts():
-        if not _fails_at_backward(event):
-            yield _finding(event, verdict)
+        if _fails_at_backward(event):
+            continue
+        site, value = event.at.site, event.value
+        if event.how in ("index", "numpy"):
+            yield InvalidRead(site, verdict, event.how, _subject(event))
+        else:
+            is_float = False if value.tensor.dtype in ("int", "bool") else True if value.loss else None
+            verdict = losses.with_batch(verdict, value)
+            yield InvalidRead(site, verdict, event.how, _subject(event), ManyValues.of(value), is_float)
 
 
 def _fails_at_backward(read: Read) -> bool:
     """Then that is the finding, and its fixes cover this read."""
     return read.how != "numpy" and any(
         read.value.tensor in (root.value.tensor, *root.value.tensor.terms)
-        and non_scalar_backward.fault(event, index)
+        and non_scalar_backward.failing_runs(event, index)
         for event in read.at.entry.all(Backward)
         for index, root in enumerate(event.roots)
     )
 
 
-def _item_fixes(site: Site, subject: Site | None) -> list[Fix]:
-    """`loss.data[0]` becomes `loss.item()`. Where a tensor is wanted, only the index goes."""
-    if subject is None or not isinstance(getattr(site.node, "ctx", None), ast.Load):
-        return []
-    if isinstance(site.file.parents[site.node], ast.Attribute | ast.Subscript):
-        text = ""
-    else:
-        text = ".item()"
-        if isinstance(subject.node, ast.Attribute) and subject.node.attr == "data":
-            subject = subject.at(subject.node.value)
-    if subject.span.start != site.span.start:
-        return []  # it stands in brackets
-    edit = rewrites.between(site, subject.span.end, site.span.end, text)
-    return [Fix("Read it with `.item()`" if text else "Drop the index", (edit,))]
+def _subject(event: Read) -> Site | None:
+    site = event.at.site
+    if event.how == "bool":
+        return site
+    if event.how == "index" and isinstance(site.node, ast.Subscript):
+        return site.at(site.node.value)
+    return (receiver(site) if event.how in ("item", "numpy") else None) or argument(site, 0)
 
 
-def _finding(event: Read, verdict: Verdict) -> Finding:
-    site, value, node = event.at.site, event.value, event.at.site.node
-    subject = {"item": rewrites.receiver(site), "numpy": rewrites.receiver(site), "bool": site}.get(event.how)
-    subject = site.at(node.value) if event.how == "index" and isinstance(node, ast.Subscript) else subject
-    subject = subject or rewrites.argument(site, 0)
-    name = losses.sentence(losses.named(subject, "this tensor"))
-    fixes: list[Fix] = []
-    if event.how == "index":
-        problem = "is a scalar, and has no element to index"
-        fixes = _item_fixes(site, subject)
-    elif event.how == "numpy":
-        problem = "requires grad"
-        fixes = (
-            [Fix("Add `.detach()`", rewrites.suffixed(subject, ".detach()"), safe=True)] if subject else []
-        )
-    else:
-        verdict = losses.with_batch(verdict, value)
-        problem = f"has {losses.what_it_holds(value)}, shape {shapes.render(value.shape)}, not one"
-        if subject is not None and event.how == "bool":
-            fixes = [
-                Fix(f"Test `.{how}()` of them", rewrites.suffixed(subject, f".{how}()"))
-                for how in ("any", "all")
-            ]
-        elif subject is not None:
-            ways = ("sum", "mean") if value.loss is None or value.loss.reduction == "sum" else ("mean", "sum")
-            fixes = [
-                Fix(f"Reduce with `.{how}()` first", rewrites.suffixed(subject, f".{how}()")) for how in ways
-            ]
-    error = _ERRORS[event.how].replace(" N ", f" {shapes.count(value.shape) or 'N'} ")
-    finding = Finding(NAME, verdict.severity, f"{name} {problem}. {verdict.raises(error)}", site.span)
-    return (
-        losses.link_origin(finding, value) if shapes.has_many(value.shape) and value.loss else finding
-    ).propose(*fixes)
+def render(fault: InvalidRead) -> Wording:
+    name, values, error = named(fault.subject, "this tensor"), fault.values, _ERRORS.get(fault.how, "")
+    if values is None:
+        problem = "requires grad" if fault.how == "numpy" else "is a scalar, and has no element to index"
+        return Wording(f"{name} {problem}.", raises=error)
+    return Wording(
+        f"{name} has {values.description}, shape {shapes.render(values.shape)}, not one.",
+        values.origin,
+        error.replace("…", str(shapes.count(values.shape) or "N")),
+    )
+
+
+def fixes(fault: InvalidRead) -> Iterator[Fix | None]:
+    if (subject := fault.subject) is None:
+        return
+    if fault.how == "index":
+        yield reads.item_for_index(fault.site, subject)
+    elif fault.how == "numpy":
+        yield rewrites.appending("Add `.detach()`", subject, ".detach()", safe=True)
+    elif fault.how == "bool":
+        for how in ("any", "all"):
+            yield rewrites.appending(f"Test `.{how}()` of them", subject, f".{how}()")
+    elif fault.values is not None:
+        # Integers have no mean.
+        ways = reductions.ways(prefers_sum=not fault.is_float or fault.values.reduction == "sum")
+        for how in ways[:1] if fault.is_float is False else ways:
+            yield rewrites.appending(f"Reduce with `.{how}()` first", subject, f".{how}()")
+
+
+RULE = Rule(
+    name="invalid-scalar-read",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+    explains=tuple(dict.fromkeys(_ERRORS.values())),
+)

@@ -22,29 +22,49 @@ Fix: `reduction="batchmean"`.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from gradsight.diagnostics.certainty import judge
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.findings import Fix
+from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain.events import LossCall
 from gradsight.domain.trace import Trace
-from gradsight.fixes import rewrites
+from gradsight.fixes import reductions
+from gradsight.syntax.files import Site
 
-NAME = "kl-div-reduction"
-_MESSAGE = (
-    'With reduction "mean", KL divergence is also divided by the number of classes. '
-    '"batchmean" gives the divergence per sample.'
-)
+WARNING = "'mean' divides the total loss by both the batch size and the support size"
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class MeanDivergence(Fault):
+    chosen_at: Site
+
+
+def detect(trace: Trace) -> Iterator[MeanDivergence]:
     for event in trace.all(LossCall):
-        if (
-            event.function == "kl_div"
-            and event.reduction == "mean"
-            and judge(trace, event.at.guard, event.at.context)
-        ):
-            fix = Fix(
-                'Use `reduction="batchmean"`', rewrites.set_keyword(event.chosen_at, "reduction", "batchmean")
-            )
-            finding = Finding(NAME, "hint", _MESSAGE, event.at.site.span)
-            yield finding.link(event.chosen_at, "the reduction is chosen here").propose(fix)
+        is_mean = event.function == "kl_div" and event.reduction == "mean"
+        if is_mean and (verdict := judge(trace, event.at.guard, event.at.context)):
+            yield MeanDivergence(event.at.site, verdict, event.chosen_at)
+
+
+def render(fault: MeanDivergence) -> Wording:
+    problem = (
+        'With reduction "mean", KL divergence is also divided by the number of classes. '
+        '"batchmean" gives the divergence per sample.'
+    )
+    return Wording(problem, [Link(fault.chosen_at, "the reduction is chosen here")])
+
+
+def fixes(fault: MeanDivergence) -> Iterator[Fix]:
+    yield reductions.with_reduction(fault.chosen_at, "batchmean")
+
+
+RULE = Rule(
+    name="kl-div-reduction",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+    level="hint",
+    explains=(WARNING,),
+)

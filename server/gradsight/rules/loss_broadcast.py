@@ -27,38 +27,74 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from gradsight.diagnostics.certainty import Tally, Verdict, judge
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.certainty import Tally, judge
+from gradsight.diagnostics.findings import Fix
+from gradsight.diagnostics.phrases import named
+from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, LossCall, OuterDifference
 from gradsight.domain.guards import FALSE, UNSURE
 from gradsight.domain.shapes import Shape
 from gradsight.domain.tensors import Snapshot
 from gradsight.domain.trace import Trace
-from gradsight.fixes import losses, rewrites
+from gradsight.fixes import rewrites
 from gradsight.libraries.torch.losses import SPECS
 from gradsight.libraries.torch.meaning import spare_axis
 from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import (
+    argument,
+)
 
-NAME = "loss-broadcast"
 _ELEMENTWISE = {spec.function for spec in SPECS if spec.unreduced == "element"} - {"margin_ranking_loss"}
 _ERRORS = {
     "binary_cross_entropy": "Using a target size that is different to the input size is deprecated",
     "binary_cross_entropy_with_logits": "Target size must be the same as input size",
 }
+_EXPLAINED = (
+    "Using a target size … that is different to the input size",
+    "Target size … must be the same as input size",
+)
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+class Side(NamedTuple):
+    """One of the two tensors that are compared."""
+
+    shape: Shape
+    code: Site | None
+    made_at: Site | None = None
+
+
+@dataclass(frozen=True)
+class BroadcastLoss(Fault):
+    input: Side
+    target: Side
+    function: str = ""  # empty for a hand-written difference
+    result: Shape | None = None  # the shape that the probe saw them broadcast to
+
+    @property
+    def column_first(self) -> tuple[Side, Side]:
+        is_target = self.target.shape.count(1) > self.input.shape.count(1)
+        return (self.target, self.input) if is_target else (self.input, self.target)
+
+
+def compared(site: Site) -> tuple[Site | None, Site | None]:
+    """The code on each side of a subtraction, or the input and the target of a loss."""
+    if isinstance(site.node, ast.BinOp):
+        return site.at(site.node.left), site.at(site.node.right)
+    return argument(site, 0, "input"), argument(site, 1, "target")
+
+
+def detect(trace: Trace) -> Iterator[BroadcastLoss]:
     tally = Tally[LossCall](trace)
     for call in trace.all(LossCall):
         is_wrong = call.function in _ELEMENTWISE and _mismatch(call.inputs[0].shape, call.inputs[1].shape)
         tally.add(call.at, call.at.guard if is_wrong else FALSE, call)
     for call, verdict in tally.verdicts():
-        operands = [
-            rewrites.argument(call.at.site, index, name) for index, name in enumerate(("input", "target"))
-        ]
-        yield _finding(call.at.site, call.inputs[:2], operands, verdict, _ERRORS.get(call.function))
+        left, right = map(_side, call.inputs, compared(call.at.site))
+        yield BroadcastLoss(call.at.site, verdict, left, right, call.function)
     for event in trace.all(OuterDifference):
         pair, site = [event.left, event.right], event.at.site
         is_prediction_and_target = sum(bool(side.grad & ~UNSURE) for side in pair) == 1
@@ -66,11 +102,14 @@ def check(trace: Trace) -> Iterator[Finding]:
             continue
         is_trained = any(event.node in backward.reached for backward in event.at.entry.all(Backward))
         if is_trained and (found := judge(trace, event.at.guard, event.at.context)):
-            node = site.node
-            sides: list[Site | None] = (
-                [site.at(node.left), site.at(node.right)] if isinstance(node, ast.BinOp) else [None, None]
+            left, right = map(
+                _side, pair, compared(site) if isinstance(site.node, ast.BinOp) else (None, None)
             )
-            yield _finding(site, pair, sides, found, None)
+            yield BroadcastLoss(site, found, left, right)
+
+
+def _side(value: Snapshot, code: Site | None) -> Side:
+    return Side(value.shape, code, value.tensor.site)
 
 
 def _mismatch(left: Shape, right: Shape) -> bool:
@@ -86,26 +125,36 @@ def _mismatch(left: Shape, right: Shape) -> bool:
     return spare_axis(left, right) is not None
 
 
-def _finding(
-    site: Site, pair: list[Snapshot], operands: list[Site | None], verdict: Verdict, error: str | None
-) -> Finding:
-    described = [
-        f"{losses.named(operand, role)} has shape {shapes.render(side.shape)}"
-        for side, operand, role in zip(pair, operands, ("the input", "the target"), strict=True)
-    ]
-    outcome = f"They broadcast, so each prediction is compared with every target{verdict.when}."
-    message = (
-        f"{losses.sentence(described[0])}, but {described[1]}. {verdict.raises(error) if error else outcome}"
+def render(fault: BroadcastLoss) -> Wording:
+    error = fault.verdict.observed_error or _ERRORS.get(fault.function, "")
+    problem = (
+        f"{named(fault.input.code, 'the input')} has shape {shapes.render(fault.input.shape)}, "
+        f"but {named(fault.target.code, 'the target')} has shape {shapes.render(fault.target.shape)}."
     )
-    finding = Finding(NAME, verdict.severity if error else "warning", message, site.span)
-    column = int(pair[1].shape.count(1) > pair[0].shape.count(1))
-    axis = spare_axis(pair[0].shape, pair[1].shape)
-    for operand, method in ((operands[column], "squeeze"), (operands[1 - column], "unsqueeze")):
-        if operand is not None and axis is not None:
-            finding.propose(
-                Fix(
-                    f"{method.capitalize()} {losses.named(operand)}",
-                    rewrites.suffixed(operand, f".{method}({axis})"),
-                )
+    if not error:
+        result = f" to {shapes.render(fault.result)}" if fault.result else ""
+        problem += (
+            f" They broadcast{result}, so each prediction is compared with every target{fault.verdict.when}."
+        )
+    return Wording(
+        problem, [Link(fault.column_first[0].made_at, "the axis of size one comes from here")], error
+    )
+
+
+def fixes(fault: BroadcastLoss) -> Iterator[Fix]:
+    axis = spare_axis(fault.input.shape, fault.target.shape)
+    for side, method in zip(fault.column_first, ("squeeze", "unsqueeze"), strict=True):
+        if side.code is not None and axis is not None:
+            yield rewrites.appending(
+                f"{method.capitalize()} {named(side.code)}", side.code, f".{method}({axis})"
             )
-    return finding.link(pair[column].tensor.site, "the axis of size one comes from here")
+
+
+RULE = Rule(
+    name="loss-broadcast",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+    explains=_EXPLAINED,
+)

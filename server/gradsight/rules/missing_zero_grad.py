@@ -27,21 +27,34 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from gradsight.diagnostics.certainty import Tally
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.findings import Fix
+from gradsight.diagnostics.phrases import named
+from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.diagnostics.timelines import Timeline, timelines
 from gradsight.domain.events import Backward, Clear, GradientAccess, Step
 from gradsight.domain.guards import FALSE, Guard
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.trace import Entry, Trace
-from gradsight.fixes import losses, rewrites
+from gradsight.fixes import steps
 from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import (
+    argument,
+    receiver,
+)
 
-NAME = "missing-zero-grad"
+
+@dataclass(frozen=True)
+class StaleGradients(Fault):
+    owner: Site | None  # the optimizer, or the weight of a hand-written update
+    backward: Site | None  # the first of those that lead up to the step
+    is_by_hand: bool
+    has_closure: bool
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+def detect(trace: Trace) -> Iterator[StaleGradients]:
     tally = Tally[Step](trace)
     for entry in trace.entries:
         if not entry.complete:
@@ -57,15 +70,14 @@ def check(trace: Trace) -> Iterator[Finding]:
             if step.at.loop is not None:
                 tally.add(step.at, fault & ~clean[step] if by_hand else fault, step)
     for step, verdict in tally.verdicts():
-        name = losses.named(optimizer_expression(step), "this optimizer")
-        message = (
-            f"The gradients of {name} are never cleared between its steps{verdict.when}, "
-            "so each step also applies those of all earlier batches."
-        )
         backward = _first_backward(step)
-        finding = Finding(NAME, "warning", message, step.at.site.span)
-        yield finding.link(backward.at.site if backward else None, "this adds to them").propose(
-            _fix(step, backward)
+        yield StaleGradients(
+            step.at.site,
+            verdict,
+            _optimizer_expression(step),
+            backward.at.site if backward else None,
+            isinstance(step.optimizer, Tensor),
+            step.has_closure,
         )
 
 
@@ -94,12 +106,12 @@ def _follow(timeline: Timeline, stale: dict[Step, Guard], clean: dict[Step, Guar
             applied = {owner: old & ~guard for owner, old in applied.items()}
 
 
-def optimizer_expression(step: Step) -> Site | None:
+def _optimizer_expression(step: Step) -> Site | None:
     """`optimizer` in `optimizer.step()` and in `scaler.step(optimizer)`."""
     if isinstance(step.at.site.node, ast.Attribute):  # the `w.grad` of a hand-written step
         return step.at.site.at(step.at.site.node.value)
-    given = rewrites.argument(step.at.site, 0)
-    return given if given is not None and not step.has_closure else rewrites.receiver(step.at.site)
+    given = argument(step.at.site, 0)
+    return given if given is not None and not step.has_closure else receiver(step.at.site)
 
 
 def _first_backward(step: Step) -> Backward | None:
@@ -114,15 +126,25 @@ def _first_backward(step: Step) -> Backward | None:
     return first
 
 
-def _fix(step: Step, backward: Backward | None) -> Fix | None:
-    owner, statement = optimizer_expression(step), rewrites.statement_of(step.at.site)
-    if owner is None:
-        return None
-    if isinstance(step.optimizer, Tensor):
-        code = f"{owner.text}.grad = None"
-        return Fix(f"Insert `{code}` after the update", rewrites.line_after(statement, code))
-    code = f"{owner.text}.zero_grad()"
-    start = backward and rewrites.statement_of(backward.at.site)
-    if start and (step.has_closure or start.node in rewrites.siblings(statement)):
-        return Fix(f"Insert `{code}` before the backward", rewrites.line_before(start, code))
-    return Fix(f"Insert `{code}` after the step", rewrites.line_after(statement, code))
+def render(fault: StaleGradients) -> Wording:
+    problem = (
+        f"The gradients of {named(fault.owner, 'this optimizer')} are never cleared between its steps"
+        f"{fault.verdict.when}, so each step also applies those of all earlier batches."
+    )
+    return Wording(problem, [Link(fault.backward, "this adds to them")])
+
+
+def fixes(fault: StaleGradients) -> Iterator[Fix]:
+    if fault.owner is not None and fault.is_by_hand:
+        yield steps.cleared_by_hand(fault.owner, fault.site)
+    elif fault.owner is not None:
+        yield steps.cleared(fault.owner, fault.site, fault.backward, fault.has_closure)
+
+
+RULE = Rule(
+    name="missing-zero-grad",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+)

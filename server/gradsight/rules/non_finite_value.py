@@ -26,4 +26,50 @@ There is no automatic fix. Add a small number under the root or the logarithm, c
 clean the data. `torch.where` does not help: the gradient still passes through the branch that it drops.
 """
 
-NAME = "non-finite-value"
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gradsight.diagnostics.findings import Role
+from gradsight.diagnostics.phrases import listed, named
+from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
+from gradsight.syntax.files import Site
+
+
+@dataclass(frozen=True)
+class NonFiniteValue(Fault):
+    value: Literal["NaN", "infinite"]
+    is_gradient: bool  # or else it is the loss
+    parameters: tuple[str, ...]  # whose gradient it is, as far as they have names
+    origin: Literal["makes", "receives", "derivative", ""]  # what the operation at `site` has to do with it
+    seen_at: Site | None
+    is_read: bool  # `seen_at` is the program's own test of the loss, not a backward
+    backward_number: int
+
+
+def render(fault: NonFiniteValue) -> Wording:
+    subject = "a gradient" if fault.is_gradient else "the loss"
+    if fault.parameters:
+        subject = f"the gradient of {listed(fault.parameters)}"
+    origin = {
+        "makes": f" It first appears in the result of {named(fault.site)}.",
+        "receives": f" {named(fault.site)} already gets such values as its input.",
+        "derivative": f" It first appears in the derivative of {named(fault.site)}.",
+        "": "",
+    }[fault.origin]
+    when = "before" if fault.is_read else "at"
+    return Wording(
+        f"{subject} is {fault.value} {when} backward {fault.backward_number}.{origin}",
+        [Link(fault.seen_at, "it is read here" if fault.is_read else "the backward", Role.USE)],
+    )
+
+
+RULE = Rule(
+    name="non-finite-value",
+    page=__doc__,
+    detect=None,
+    render=render,
+    explains=("returned nan values in its … output",),
+    follows_from=("wrong-loss-input",),
+)

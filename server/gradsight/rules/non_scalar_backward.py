@@ -25,78 +25,95 @@ Fixes: `.mean()`, `.sum()`, another `reduction=`, or for `autograd.grad` a gradi
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from gradsight.diagnostics.certainty import Tally, Verdict
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics import losses
+from gradsight.diagnostics.backwards import BackwardSite
+from gradsight.diagnostics.certainty import Tally
+from gradsight.diagnostics.findings import Fix
+from gradsight.diagnostics.losses import ManyValues
+from gradsight.diagnostics.phrases import named
+from gradsight.diagnostics.rule import Fault, Rule, Wording
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward
 from gradsight.domain.guards import FALSE, Guard
-from gradsight.domain.tensors import Snapshot
 from gradsight.domain.trace import Trace
-from gradsight.fixes import losses, rewrites
+from gradsight.fixes import gradients, reductions
 from gradsight.rules import unused_loss
-from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import (
+    argument,
+)
 
-NAME = "non-scalar-backward"
 ERROR = "grad can be implicitly created only for scalar outputs"
+GATHER_WARNING = "Was asked to gather along dimension 0, but all input tensors were scalars"
 
 
-def fault(event: Backward, index: int) -> Guard:
+@dataclass(frozen=True)
+class NonScalarLoss(Fault):
+    backward: BackwardSite
+    values: ManyValues
+    is_derivative: bool  # a derivative at each point, not a loss, is what `autograd.grad` is usually after
+    is_unprocessed: bool = False  # no per-sample maths follows the loss function
+
+
+def failing_runs(event: Backward, index: int) -> Guard:
     root = event.roots[index]
     if event.is_implied or root.gradient is not None or not root.value.grad & event.at.guard:
         return FALSE
     return losses.many_elements(root.value.shape, event.at.guard)
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+def detect(trace: Trace) -> Iterator[NonScalarLoss]:
     tally = Tally[tuple[Backward, int]](trace)
     for event in trace.all(Backward):
         for index in range(len(event.roots)):
-            tally.add(event.at, fault(event, index), (event, index))
+            tally.add(event.at, failing_runs(event, index), (event, index))
     for (event, index), verdict in tally.verdicts():
         value = event.roots[index].value
         if not unused_loss.has_discarded_reduction(event.at.entry, value.tensor):
-            yield _finding(event, losses.loss_expression(event, index), value, verdict)
+            yield NonScalarLoss(
+                event.at.site,
+                losses.with_batch(verdict, value),
+                BackwardSite.of(event, index),
+                ManyValues.of(value),
+                is_derivative=event.function == "autograd.grad" and not value.tensor.is_torch_loss,
+                is_unprocessed=not value.tensor.terms,
+            )
 
 
-def _finding(event: Backward, expression: Site | None, value: Snapshot, verdict: Verdict) -> Finding:
-    verdict = losses.with_batch(verdict, value)
-    message = (
-        f"{losses.sentence(losses.named(expression))} is not a scalar: it has {losses.what_it_holds(value)}, "
-        f"shape {shapes.render(value.shape)}{', from DataParallel' if losses.is_gathered(value) else ''}. "
-        f"{verdict.raises(ERROR)}"
+def render(fault: NonScalarLoss) -> Wording:
+    values = fault.values
+    problem = (
+        f"{named(fault.backward.loss)} is not a scalar: it has {values.description}, "
+        f"shape {shapes.render(values.shape)}{', from DataParallel' if values.is_gathered else ''}."
     )
-    finding = losses.link_origin(Finding(NAME, verdict.severity, message, event.at.site.span), value)
-    ones = _gradient_of_ones(event, expression)
-    reductions = losses.reducing_fixes(expression, value)
-    # A derivative at each point, not a loss, is what autograd.grad is usually after.
-    fixes = (
-        [ones, *reductions]
-        if event.function == "autograd.grad" and not value.tensor.is_torch_loss
-        else reductions
-    )
-    return finding.propose(*fixes, _other_reduction(value))
+    return Wording(problem, values.origin, ERROR)
 
 
-def _gradient_of_ones(event: Backward, expression: Site | None) -> Fix | None:
-    if expression is None or not isinstance(expression.node, ast.Name) or len(event.roots) > 1:
-        return None
-    torch, imports = rewrites.torch_name(expression.file)
-    edits = rewrites.add_argument(event.at.site, f"grad_outputs={torch}.ones_like({expression.text})")
-    return Fix("Pass a gradient of ones: the same as `.sum()`", edits and edits + imports)
-
-
-def _other_reduction(value: Snapshot) -> Fix | None:
-    loss = value.loss
-    if value.tensor.terms:
-        return None  # per-sample maths follows the loss, and would be lost
+def fixes(fault: NonScalarLoss) -> Iterator[Fix | None]:
+    values, loss = fault.values, fault.values.loss
+    if fault.is_derivative:
+        yield gradients.of_ones(fault.backward)
+    if fault.backward.loss is not None:
+        is_gathered = values.is_gathered or bool(loss and loss.gathered_at)
+        prefers_sum = fault.is_derivative or (is_gathered and values.reduction == "sum")
+        yield from reductions.reduced(fault.backward.loss, prefers_sum, is_gathered)
     if (
-        loss is None
-        or loss.reduction != "none"
-        or rewrites.argument(loss.chosen_at, None, "reduction") is None
+        fault.is_unprocessed
+        and loss
+        and loss.reduction == "none"
+        and argument(loss.chosen_at, None, "reduction")
     ):
-        return None
-    wanted = "batchmean" if loss.function == "kl_div" else "mean"
-    return Fix(f'Change to `reduction="{wanted}"`', rewrites.set_keyword(loss.chosen_at, "reduction", wanted))
+        yield reductions.with_reduction(loss.chosen_at, "batchmean" if loss.function == "kl_div" else "mean")
+
+
+RULE = Rule(
+    name="non-scalar-backward",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+    explains=(ERROR, GATHER_WARNING),
+    fails_backward=True,
+)

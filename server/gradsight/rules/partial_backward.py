@@ -24,26 +24,35 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+from gradsight.diagnostics import losses
+from gradsight.diagnostics.backwards import real_backwards
 from gradsight.diagnostics.certainty import judge
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.findings import Fix
+from gradsight.diagnostics.losses import ManyValues
+from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain.events import Backward, Pick, Step
 from gradsight.domain.trace import Entry, Trace
-from gradsight.fixes import losses, rewrites
+from gradsight.fixes import reductions
+from gradsight.syntax.files import Site
 
-NAME = "partial-backward"
+
+@dataclass(frozen=True)
+class PartialBackward(Fault):
+    pick: Site  # such as `loss[0]`
+    values: ManyValues
+    may_be_tuple: bool  # what is indexed may be a tuple that a model returned
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+def detect(trace: Trace) -> Iterator[PartialBackward]:
     for entry in trace.entries:
         picks = [
             pick
             for pick in entry.all(Pick)
             if _is_fixed(pick) and losses.many_elements(pick.source.shape, pick.at.guard)
         ]
-        backwards = (
-            [e for e in losses.real_backwards(entry) if e.function != "autograd.grad"] if picks else []
-        )
+        backwards = [e for e in real_backwards(entry) if e.function != "autograd.grad"] if picks else []
         for pick in picks:
             event = next((event for event in backwards if pick.node in event.reached), None)
             if event is None or (pick.is_guess and event.roots[0].value.node is not pick.node):
@@ -52,21 +61,9 @@ def check(trace: Trace) -> Iterator[Finding]:
                 continue
             if (verdict := judge(trace, event.reached[pick.node], event.at.context)) is None:
                 continue
-            site, is_per_gpu = pick.at.site, losses.is_gathered(pick.source)
-            kept = (
-                "one GPU's loss, so the other GPUs' samples"
-                if is_per_gpu
-                else "one sample's loss, so the others"
+            yield PartialBackward(
+                event.at.site, verdict, pick.at.site, ManyValues.of(pick.source), pick.is_guess
             )
-            message = f"{site.quoted()} is only {kept} are never trained on{verdict.when}."
-            if pick.is_guess:
-                message += " If the model returns a tuple, it is one value per GPU, and backward raises."
-            elif is_per_gpu:
-                message += " On one GPU the loss is a scalar, and the index raises."
-            finding = Finding(NAME, "warning", message, event.at.site.span).link(
-                site, "one element is taken here"
-            )
-            yield losses.link_origin(finding, pick.source).propose(*(() if pick.is_guess else _fixes(pick)))
 
 
 def _is_fixed(pick: Pick) -> bool:
@@ -84,13 +81,26 @@ def _rest_is_used(entry: Entry, pick: Pick, backwards: list[Backward]) -> bool:
     )
 
 
-def _fixes(pick: Pick) -> Iterator[Fix]:
-    site, loss = pick.at.site, pick.source.loss
-    if isinstance(site.node, ast.Subscript) and isinstance(
-        site.node.value, ast.Name | ast.Attribute | ast.Call
-    ):
-        start = site.at(site.node.value).span.end
-        for how in ("sum", "mean") if loss and loss.reduction == "sum" else ("mean", "sum"):
-            yield Fix(
-                f"Use all of them: `.{how}()`", (rewrites.between(site, start, site.span.end, f".{how}()"),)
-            )
+def render(fault: PartialBackward) -> Wording:
+    is_per_gpu = fault.values.is_gathered
+    kept = "one GPU's loss, so the other GPUs' samples" if is_per_gpu else "one sample's loss, so the others"
+    problem = f"{fault.pick.quoted()} is only {kept} are never trained on{fault.verdict.when}."
+    if fault.may_be_tuple:
+        problem += " If the model returns a tuple, it is one value per GPU, and backward raises."
+    elif is_per_gpu:
+        problem += " On one GPU the loss is a scalar, and the index raises."
+    return Wording(problem, [Link(fault.pick, "one element is taken here"), *fault.values.origin])
+
+
+def fixes(fault: PartialBackward) -> Iterator[Fix]:
+    if not fault.may_be_tuple:
+        yield from reductions.instead_of_index(fault.pick, prefers_sum=fault.values.reduction == "sum")
+
+
+RULE = Rule(
+    name="partial-backward",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+)

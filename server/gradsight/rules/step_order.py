@@ -28,31 +28,50 @@ Fixes: move `zero_grad()` behind the step, or add the missing call.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from gradsight.diagnostics.certainty import judge
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.backwards import real_backwards
+from gradsight.diagnostics.certainty import CERTAIN, judge
+from gradsight.diagnostics.findings import Fix, Role
 from gradsight.diagnostics.pending_calls import may_yet_call_backward, may_yet_step
+from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.diagnostics.timelines import Timeline, timelines
 from gradsight.domain import shapes
 from gradsight.domain.choices import tensor_behind
-from gradsight.domain.events import (
-    Backward,
-    Bind,
-    Clear,
-    Escape,
-    GradientAccess,
-    OptimizerMade,
-    Step,
-)
+from gradsight.domain.events import Backward, Bind, Clear, Escape, GradientAccess, OptimizerMade, Step
 from gradsight.domain.guards import FALSE, Guard, Origin
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.trace import Entry, Trace
-from gradsight.fixes import losses, rewrites
+from gradsight.fixes import (
+    steps,
+)
+from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import (
+    receiver,
+)
 
-NAME = "step-order"
+
+@dataclass(frozen=True)
+class EarlyClear(Fault):
+    backward: Site
+    step: Site
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class MissingBackward(Fault):
+    loss: Site  # the variable
+
+
+@dataclass(frozen=True)
+class MissingStep(Fault):
+    made_at: Site  # the optimizer
+    optimizer: Site | None  # the code for it, where its gradients are cleared
+
+
+Misordered = EarlyClear | MissingBackward | MissingStep
+
+
+def detect(trace: Trace) -> Iterator[Misordered]:
     for entry in trace.entries:
         if entry.complete and not trace.has_gradient_hooks:
             yield from _cleared_too_early(trace, entry)
@@ -61,7 +80,7 @@ def check(trace: Trace) -> Iterator[Finding]:
             yield from _never_stepped(trace, entry)
 
 
-def _cleared_too_early(trace: Trace, entry: Entry) -> Iterator[Finding]:
+def _cleared_too_early(trace: Trace, entry: Entry) -> Iterator[EarlyClear]:
     """A backward all of whose gradients are cleared unused. A GAN rightly clears some of them."""
     used: dict[Backward, Guard] = {}
     lost: dict[Backward, list[tuple[Guard, Clear, Step]]] = {}
@@ -74,15 +93,7 @@ def _cleared_too_early(trace: Trace, entry: Entry) -> Iterator[Finding]:
             verdict = judge(trace, guard & ~used.get(backward, FALSE), backward.at.guard)
             if verdict is None or not _is_misplaced(entry, backward, clear, step):
                 continue
-            site = clear.at.site
-            message = (
-                f"{site.quoted()} clears the gradients of the backward at {backward.at.site.place(site)} "
-                f"before a step has used them{verdict.when}."
-            )
-            finding = Finding(NAME, "warning", message, site.span).link(
-                backward.at.site, "they are computed here"
-            )
-            yield finding.link(step.at.site, "the step").propose(*_reorder(backward, clear, step))
+            yield EarlyClear(clear.at.site, verdict, backward.at.site, step.at.site)
             break
 
 
@@ -128,25 +139,13 @@ def _follow(
         pending &= ~guard
 
 
-def _reorder(backward: Backward, clear: Clear, step: Step) -> Iterator[Fix]:
-    first, second, third = (rewrites.statement_of(event.at.site) for event in (backward, clear, step))
-    if not first.scope is second.scope is third.scope:
-        return
-    block = rewrites.siblings(first)
-    if third.node in block[: block.index(first.statement)]:
-        yield Fix(
-            f"Move {third.quoted(30)} behind the backward", rewrites.move_after(third, first), group="order"
-        )
-    yield Fix(f"Move {second.quoted(30)} behind the step", rewrites.move_after(second, third), group="order")
-
-
 def _is_handled_elsewhere(entry: Entry, parameters: dict[Tensor, Guard]) -> bool:
     return any(event.leaf is None or event.leaf in parameters for event in entry.all(GradientAccess)) or any(
         tensor in parameters for event in entry.all(Escape) for tensor in event.parameters
     )
 
 
-def _without_backward(entry: Entry) -> Iterator[Finding]:
+def _without_backward(entry: Entry) -> Iterator[MissingBackward]:
     backwards = entry.all(Backward)
     escapes = (value for event in entry.all(Escape) for value in event.objects)
     if any(tensor and tensor.loss and tensor.grad for tensor in map(tensor_behind, escapes)):
@@ -165,20 +164,10 @@ def _without_backward(entry: Entry) -> Iterator[Finding]:
             if shapes.is_single(bind.value.shape) and entry.events.index(bind) < entry.events.index(step)
         ]
         if computed:
-            message = (
-                f"{step.at.site.quoted()} has no gradients to apply: nothing calls backward on the loss."
-            )
-            loss, statement = computed[-1].at.site, rewrites.statement_of(step.at.site)
-            code = f"{loss.text}.backward()"
-            fix = (
-                Fix(f"Insert `{code}`", rewrites.line_before(statement, code))
-                if loss.scope is statement.scope
-                else None
-            )
-            yield Finding(NAME, "warning", message, step.at.site.span).link(loss, "the loss").propose(fix)
+            yield MissingBackward(step.at.site, CERTAIN, computed[-1].at.site)
 
 
-def _never_stepped(trace: Trace, entry: Entry) -> Iterator[Finding]:
+def _never_stepped(trace: Trace, entry: Entry) -> Iterator[MissingStep]:
     steps = entry.all(Step)
     if any(step.parameters is None for step in steps) or not any(b.at.loop for b in entry.all(Backward)):
         return
@@ -190,18 +179,47 @@ def _never_stepped(trace: Trace, entry: Entry) -> Iterator[Finding]:
         is_in_use = clears or (not steps and made.at.entry is entry and entry.function is None)
         if not is_in_use or stepped & made.parameters.keys() or _is_handled_elsewhere(entry, made.parameters):
             continue
-        for event in losses.real_backwards(entry):
+        for event in real_backwards(entry):
             feeds_it = any(leaf in made.parameters for leaf in event.leaves)
             if event.at.loop is None or not feeds_it or stepped & event.leaves.keys():
                 continue
-            site = event.at.site
-            message = f"The optimizer from {made.at.site.place(site)} never steps, so no weight changes."
-            finding = Finding(NAME, "warning", message, site.span).link(made.at.site, "the optimizer")
-            owner = rewrites.receiver(clears[0].at.site) if clears else None
-            if owner is not None and owner.scope is site.scope:
-                code = f"{owner.text}.step()"
-                finding.propose(
-                    Fix(f"Insert `{code}`", rewrites.line_after(rewrites.statement_of(site), code))
-                )
-            yield finding
+            owner = receiver(clears[0].at.site) if clears else None
+            yield MissingStep(event.at.site, CERTAIN, made.at.site, owner)
             break
+
+
+def render(fault: Misordered) -> Wording:
+    site = fault.site
+    match fault:
+        case EarlyClear():
+            problem = (
+                f"{site.quoted()} clears the gradients of the backward at {fault.backward.place(site)} "
+                f"before a step has used them{fault.verdict.when}."
+            )
+            links = [Link(fault.backward, "they are computed here"), Link(fault.step, "the step", Role.USE)]
+            return Wording(problem, links)
+        case MissingBackward():
+            problem = f"{site.quoted()} has no gradients to apply: nothing calls backward on the loss."
+            return Wording(problem, [Link(fault.loss, "the loss")])
+        case MissingStep():
+            problem = f"The optimizer from {fault.made_at.place(site)} never steps, so no weight changes."
+            return Wording(problem, [Link(fault.made_at, "the optimizer")])
+
+
+def fixes(fault: Misordered) -> Iterator[Fix | None]:
+    match fault:
+        case EarlyClear():
+            yield from steps.reordered(fault.backward, fault.site, fault.step)
+        case MissingBackward():
+            yield steps.backward_before(fault.site, fault.loss)
+        case MissingStep(optimizer=Site() as optimizer):
+            yield steps.step_after(fault.site, optimizer)
+
+
+RULE = Rule(
+    name="step-order",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+)

@@ -26,26 +26,57 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.backwards import loss_expression
+from gradsight.diagnostics.certainty import CERTAIN
+from gradsight.diagnostics.findings import Fix
+from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Bind, LossCall, NotTaken, Read, Reduction, Use
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.tape import any_of
 from gradsight.domain.tensors import Node, Tensor
 from gradsight.domain.trace import Entry, Trace
-from gradsight.fixes import losses, rewrites
-from gradsight.fixes.additions import additions
+from gradsight.fixes import (
+    totals,
+)
 from gradsight.syntax import variables
 from gradsight.syntax.files import Site
-from gradsight.syntax.navigation import is_same_expression
+from gradsight.syntax.navigation import (
+    is_same_expression,
+    receiver,
+    siblings,
+    statement_of,
+)
 
-NAME = "unused-loss"
 _PURE_METHODS = ("mean", "sum", "add", "sub", "mul", "div")
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class DiscardedResult(Fault):
+    variable: Site | None  # that holds the loss which it was computed from
+
+
+@dataclass(frozen=True)
+class OverwrittenLoss(Fault):
+    target: Site
+    earlier: Site  # the target that got the lost value; the same one, in a loop
+    has_total: bool  # there is a value to add to, on the first pass too
+    fits_in_place: bool  # `+=` cannot make the total any larger
+
+
+@dataclass(frozen=True)
+class UnreadLoss(Fault):
+    target: Site
+    trained: frozenset[str]  # the variables beside it whose losses get a backward
+
+
+Unused = DiscardedResult | OverwrittenLoss | UnreadLoss
+
+
+def detect(trace: Trace) -> Iterator[Unused]:
     for entry in trace.entries:
         backwards = entry.all(Backward)
         if not backwards or not entry.all(Bind):
@@ -90,7 +121,7 @@ def has_discarded_reduction(entry: Entry, tensor: Tensor) -> bool:
     )
 
 
-def _discarded(event: Bind) -> Iterator[Finding]:
+def _discarded(event: Bind) -> Iterator[DiscardedResult]:
     site, tensor = event.at.site, event.value.tensor
     is_arithmetic = isinstance(site.node, ast.BinOp | ast.UnaryOp)
     changes_a_loss = any(term.is_differentiated for term in tensor.terms)
@@ -99,16 +130,12 @@ def _discarded(event: Bind) -> Iterator[Finding]:
     )
     if tensor.site != site or not is_lost:
         return
-    message = f"{site.quoted()} returns a new tensor, which is thrown away. The loss stays as it was."
-    owner = site.at(site.node.left) if isinstance(site.node, ast.BinOp) else rewrites.receiver(site)
-    finding = Finding(NAME, "warning", message, site.span)
+    owner = site.at(site.node.left) if isinstance(site.node, ast.BinOp) else receiver(site)
     is_variable = owner and any(
         bind.value.tensor in tensor.terms and is_same_expression(bind.at.site.node, owner.node)
         for bind in event.at.entry.all(Bind)
     )
-    if owner is not None and is_variable:
-        finding.propose(Fix(f"Assign it to `{owner.text}`", (rewrites.before(site, f"{owner.text} = "),)))
-    yield finding
+    yield DiscardedResult(site, CERTAIN, owner if is_variable else None)
 
 
 def _name(node: ast.AST) -> str:
@@ -130,9 +157,7 @@ def _around(target: Site) -> tuple[list[variables.Access], list[variables.Access
 
 def _is_being_typed(target: Site) -> bool:
     """Whether half-typed code follows in the block, and so may yet read the variable."""
-    block = (
-        rewrites.siblings(rewrites.statement_of(target)) if target.file.broken_lines else [target.statement]
-    )
+    block = siblings(statement_of(target)) if target.file.broken_lines else [target.statement]
     return any(
         isinstance(node, ast.Constant) and node.lineno in target.file.broken_lines
         for statement in block[block.index(target.statement) + 1 :]
@@ -168,17 +193,14 @@ def _is_a_loss(first: Bind, second: Bind, backwards: list[Backward]) -> bool:
         return False
     if second.value.tensor.is_differentiated:
         return True
-    given = {
-        node for event in reaching if (loss := losses.loss_expression(event)) for node in ast.walk(loss.node)
-    }
+    given = {node for event in reaching if (loss := loss_expression(event)) for node in ast.walk(loss.node)}
     return bool(given) and any(access.node in given for access in variables.accesses(second.at.site))
 
 
-def _overwritten(first: Bind, second: Bind, backwards: list[Backward]) -> Iterator[Finding]:
+def _overwritten(first: Bind, second: Bind, backwards: list[Backward]) -> Iterator[OverwrittenLoss]:
     """No analysed run read the value in between. Code that none of them reached must not do so either."""
     earlier, site = first.at.site, second.at.site
-    value = _assigned(site)
-    if value is None or not (_is_plain(first) and _is_plain(second)):
+    if _assigned(site) is None or not (_is_plain(first) and _is_plain(second)):
         return
     if (
         earlier.scope is not site.scope
@@ -193,7 +215,6 @@ def _overwritten(first: Bind, second: Bind, backwards: list[Backward]) -> Iterat
             access.reads and access.node in inside for access in before + after
         ):
             return
-        problem = "on each pass of the loop, so only the last one is trained on"
     else:
         between = set(before) & set(_around(earlier)[1])
         is_earlier = any(access.node is _variable(earlier).node for access in before)
@@ -202,19 +223,13 @@ def _overwritten(first: Bind, second: Bind, backwards: list[Backward]) -> Iterat
         is_running_sum = _adds_to(earlier) and any(map(_adds_to, _targets(site, after)))
         if not _always_follows(earlier, site) and not is_running_sum:
             return  # one loss that replaces another under a condition is a choice between them
-        problem = f"before its value from {earlier.place(site)} is used, so that term is never trained on"
-    finding = Finding(
-        NAME, "warning", f"{site.quoted()} is overwritten {problem}.", rewrites.statement_of(site).span
-    )
-    finding.link(rewrites.statement_of(earlier), "this loss is lost")
-    if isinstance(site.statement, ast.Assign):
-        can_add = earlier != site or any(map(_is_set_to_zero, _targets(site, before)))
-        finding.propose(*additions(first, second, value, can_add))
-    yield finding
+    has_total = earlier != site or any(map(_is_set_to_zero, _targets(site, before)))
+    fits = not shapes.has_many(second.value.shape) or first.value.shape == second.value.shape
+    yield OverwrittenLoss(statement_of(site), CERTAIN, site, earlier, has_total, fits)
 
 
 def _always_follows(earlier: Site, later: Site) -> bool:
-    block = rewrites.siblings(rewrites.statement_of(later))
+    block = siblings(statement_of(later))
     return any(node in block for node in earlier.file.ancestors(earlier.node))
 
 
@@ -282,7 +297,7 @@ def _is_only_passed_on(inner: Bind, result: Tensor) -> bool:
     )
 
 
-def _never_read(event: Bind) -> Iterator[Finding]:
+def _never_read(event: Bind) -> Iterator[UnreadLoss]:
     site, value = event.at.site, event.value
     if not isinstance(site.node, ast.Name) or site.node.id.startswith("_") or not value.tensor.is_torch_loss:
         return
@@ -304,20 +319,44 @@ def _never_read(event: Bind) -> Iterator[Finding]:
         isinstance(e, Backward) and e.at.loop is event.at.loop for e in events[events.index(event) :]
     )
     if trained and comes_first and not _is_trained_in_parts(value.tensor):
-        message = f"The loss {site.quoted()} is never used, so it trains nothing."
-        yield Finding(NAME, "warning", message, rewrites.statement_of(site).span).propose(
-            _add_to_sum(site, trained)
-        )
+        yield UnreadLoss(statement_of(site), CERTAIN, site, frozenset(trained))
 
 
-def _add_to_sum(term: Site, trained: set[str]) -> Fix | None:
-    """The first sum of other loss terms that follows in the same block."""
-    block = rewrites.siblings(rewrites.statement_of(term))
-    for statement in block[block.index(term.statement) + 1 :]:
-        total = statement.value if isinstance(statement, ast.Assign | ast.AnnAssign | ast.Return) else None
-        if isinstance(total, ast.BinOp) and isinstance(total.op, ast.Add):
-            if any(_name(node) in trained for node in ast.walk(total)):
-                return Fix(
-                    f"Add {term.quoted()} to the sum", (rewrites.after(term.at(total), f" + {term.text}"),)
+def render(fault: Unused) -> Wording:
+    match fault:
+        case DiscardedResult():
+            return Wording(
+                f"{fault.site.quoted()} returns a new tensor, which is thrown away. The loss stays as it was."
+            )
+        case OverwrittenLoss(target=target, earlier=earlier):
+            if earlier == target:
+                when = "on each pass of the loop, so only the last one is trained on"
+            else:
+                when = (
+                    f"before its value from {earlier.place(target)} is used, so that term is never trained on"
                 )
-    return None
+            return Wording(
+                f"{target.quoted()} is overwritten {when}.",
+                [Link(statement_of(earlier), "this loss is lost")],
+            )
+        case UnreadLoss():
+            return Wording(f"The loss {fault.target.quoted()} is never used, so it trains nothing.")
+
+
+def fixes(fault: Unused) -> Iterator[Fix | None]:
+    match fault:
+        case DiscardedResult(variable=Site() as variable):
+            yield totals.assigned_to(variable, fault.site)
+        case OverwrittenLoss():
+            yield from totals.accumulated(fault.target, fault.has_total, fault.fits_in_place)
+        case UnreadLoss():
+            yield totals.added_to_sum(fault.target, fault.trained)
+
+
+RULE = Rule(
+    name="unused-loss",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+)

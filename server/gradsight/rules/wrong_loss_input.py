@@ -30,34 +30,32 @@ Fixes: the right activation, or the loss that fits the one in place.
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from gradsight.diagnostics.certainty import Tally, Verdict
-from gradsight.diagnostics.findings import Finding, Fix
+from gradsight.diagnostics.certainty import Tally
+from gradsight.diagnostics.findings import Fix, Premise
+from gradsight.diagnostics.phrases import cited, named
+from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain.events import LossCall
 from gradsight.domain.guards import FALSE
-from gradsight.domain.tensors import Domain
 from gradsight.domain.trace import Trace
-from gradsight.fixes import losses, rewrites
+from gradsight.fixes import activations, rewrites
 from gradsight.syntax.files import Site
-from gradsight.syntax.text import Edit
+from gradsight.syntax.navigation import (
+    argument,
+)
 
-NAME = "wrong-loss-input"
+ERROR = "all elements of input should be between 0 and 1"
 _TO_LOG = ".clamp_min(1e-12).log()"
 # For each loss and operand: what it needs, and for each wrong kind what turns it into that.
 _NEEDS: dict[tuple[str, str], tuple[str, dict[str, str]]] = {
-    ("cross_entropy", "input"): ("logits, and applies softmax itself", {"softmax": _TO_LOG}),
+    ("cross_entropy", "input"): ("logits", {"softmax": _TO_LOG}),
     ("nll_loss", "input"): ("log-probabilities", {"softmax": _TO_LOG, "logits": ".log_softmax(dim=1)"}),
     ("ctc_loss", "input"): ("log-probabilities", {"softmax": _TO_LOG, "logits": ".log_softmax(dim=-1)"}),
-    ("binary_cross_entropy_with_logits", "input"): (
-        "logits, and applies sigmoid itself",
-        {"sigmoid": ".logit(1e-7)"},
-    ),
-    ("multilabel_soft_margin_loss", "input"): (
-        "logits, and applies sigmoid itself",
-        {"sigmoid": ".logit(1e-7)"},
-    ),
+    ("binary_cross_entropy_with_logits", "input"): ("logits", {"sigmoid": ".logit(1e-7)"}),
+    ("multilabel_soft_margin_loss", "input"): ("logits", {"sigmoid": ".logit(1e-7)"}),
     ("binary_cross_entropy", "input"): (
         "probabilities",
         {"logits": ".sigmoid()", "log_softmax": ".exp()", "log_sigmoid": ".exp()"},
@@ -72,6 +70,11 @@ _NEEDS: dict[tuple[str, str], tuple[str, dict[str, str]]] = {
     ),
     ("kl_div", "log target"): ("log-probabilities", {"softmax": _TO_LOG, "logits": ".log_softmax(dim=-1)"}),
 }
+_APPLIES = {
+    "cross_entropy": "softmax",
+    "binary_cross_entropy_with_logits": "sigmoid",
+    "multilabel_soft_margin_loss": "sigmoid",
+}
 _KINDS = {
     "softmax": "probabilities",
     "sigmoid": "probabilities",
@@ -82,86 +85,105 @@ _KINDS = {
 }
 
 
-def _faults(event: LossCall) -> list[tuple[int, str, Domain]]:
+class WrongOperand(NamedTuple):
+    role: str  # "input", "target" or "log target"
+    kind: str  # what its numbers are: a key of `_KINDS`
+    code: Site | None  # the argument
+    made_at: Site | None
+    # The probe goes by the numbers themselves:
+    bounds: tuple[float, float] | None = None
+    total: float | None = None  # of a row, which should be one
+
+
+@dataclass(frozen=True)
+class WrongLossInput(Fault):
+    function: str
+    wrong: tuple[WrongOperand, ...]
+    chosen_at: Site  # where the loss function or module is named
+
+
+def _wrong_operands(event: LossCall) -> tuple[WrongOperand, ...]:
     # Unreduced NLL is also a way to pick each row's entry.
     if event.function == "nll_loss" and event.reduction == "none":
-        return []
+        return ()
     roles = ["input", {False: "target", True: "log target", None: ""}[event.log_target]]
-    return [
-        (index, role, domain)
-        for index, (role, domain) in enumerate(zip(roles, event.domains, strict=False))
+    return tuple(
+        WrongOperand(role, domain.kind, operand_of(event.at.site, role), domain.site)
+        for role, domain in zip(roles, event.domains, strict=False)
         if domain is not None and domain.kind in _NEEDS.get((event.function, role), ("", {}))[1]
-    ]
+    )
 
 
-def check(trace: Trace) -> Iterator[Finding]:
+def operand_of(call: Site, role: str) -> Site | None:
+    return argument(call, 0, "input") if role == "input" else argument(call, 1, "target")
+
+
+def detect(trace: Trace) -> Iterator[WrongLossInput]:
     tally = Tally[LossCall](trace)
     for event in trace.all(LossCall):
-        tally.add(event.at, event.at.guard if _faults(event) else FALSE, event)
+        tally.add(event.at, event.at.guard if _wrong_operands(event) else FALSE, event)
     for event, verdict in tally.verdicts():
-        yield _finding(event, verdict)
+        if event.function == "binary_cross_entropy":
+            verdict = verdict.given(Premise.DATA, "a value lies outside that range")
+        yield WrongLossInput(event.at.site, verdict, event.function, _wrong_operands(event), event.chosen_at)
 
 
-def _finding(event: LossCall, verdict: Verdict) -> Finding:
-    site, faults = event.at.site, _faults(event)
-    problems = [
-        f"its {role.split()[-1]} to be {_NEEDS[event.function, role][0]}, but gets {_KINDS[domain.kind]} "
-        f"from {domain.site.quoted(30)} ({domain.site.place(site)})"
-        for _, role, domain in faults
+def render(fault: WrongLossInput) -> Wording:
+    function = fault.function
+    error = ERROR if function == "binary_cross_entropy" else ""
+    applies = f", and applies {_APPLIES[function]} itself" if function in _APPLIES else ""
+    parts = (
+        f"its {'input' if operand.role == 'input' else 'target'} to be "
+        f"{_NEEDS[function, operand.role][0]}{applies}, but {_found(operand, fault.site)}"
+        for operand in fault.wrong
+    )
+    problem = f"`{function}` expects {'; and '.join(parts)}{'' if error else fault.verdict.when}."
+    if function == "kl_div":
+        problem += " The result is no divergence, and can be negative or NaN."
+    elif applies:
+        problem += " Applied twice, it flattens the gradients."
+    links = [
+        Link(operand.made_at, f"{'the values' if operand.bounds else _KINDS[operand.kind]} come from here")
+        for operand in fault.wrong
     ]
-    message = f"`{event.function}` expects {'; and '.join(problems)}{verdict.when}."
-    if event.function == "kl_div":
-        message += " The result is no divergence, and can be negative or NaN."
-    elif "itself" in message:
-        message += " Applied twice, it flattens the gradients."
-    elif event.function == "binary_cross_entropy":
-        message += ' PyTorch raises "all elements of input should be between 0 and 1" once one is not.'
-    finding = Finding(NAME, "warning", message, site.span)
-    for _, _, domain in faults:
-        finding.link(domain.site, f"{_KINDS[domain.kind]} come from here")
-    return finding.propose(*_fixes(event, faults))
+    return Wording(problem, links, error)
 
 
-def _fixes(event: LossCall, faults: list[tuple[int, str, Domain]]) -> Iterator[Fix]:
-    given = [rewrites.argument(event.at.site, index, name) for index, name in enumerate(("input", "target"))]
-    first, second = given
-    if [domain.kind for _, _, domain in faults] == ["softmax", "log_softmax"] and first and second:
-        edits = (rewrites.replace(first, second.text), rewrites.replace(second, first.text))
-        yield Fix("Swap the arguments: the prediction comes first", edits)
-    if len(faults) > 1 or (operand := given[faults[0][0]]) is None:
+def _found(operand: WrongOperand, call: Site) -> str:
+    if operand.total is not None:
+        return f"it sums to as much as {operand.total:.3g}"
+    if operand.bounds is not None:
+        return f"its values go from {operand.bounds[0]:.3g} to {operand.bounds[1]:.3g}"
+    source = f" from {cited(operand.made_at, call, 30)}" if operand.made_at else ""
+    return f"gets {_KINDS[operand.kind]}{source}"
+
+
+def fixes(fault: WrongLossInput) -> Iterator[Fix]:
+    function, (operand, *others) = fault.function, fault.wrong
+    if (code := operand.code) is None:
         return
-    _, role, domain = faults[0]
-    if operand == domain.site and domain.kind in ("softmax", "sigmoid"):
-        yield _other_activation(event.function, operand)
-    if event.function == "binary_cross_entropy" and domain.kind == "logits":
-        yield _renamed(
-            event.chosen_at, {"BCELoss": "BCEWithLogitsLoss", event.function: f"{event.function}_with_logits"}
-        )
-    if suffix := _NEEDS[event.function, role][1][domain.kind]:
-        yield Fix(
-            f"Convert {losses.named(operand)} with `{suffix}`",
-            rewrites.suffixed(operand, suffix),
-            group="input",
-        )
-    if operand != domain.site and domain.kind in ("softmax", "sigmoid") and role == "input":
-        at_source = _other_activation(event.function, domain.site)
-        yield Fix(f"{at_source.title} ({domain.site.place(operand)}, for all its users)", at_source.edits)
+    if others:
+        if (operand.kind, others[0].kind) == ("softmax", "log_softmax") and others[0].code:
+            yield activations.swapped(code, others[0].code)
+        return
+    activation = operand.made_at if operand.kind in ("softmax", "sigmoid") else None
+    if activation == code:
+        yield activations.other_activation(function, code)
+    if function == "binary_cross_entropy" and operand.kind == "logits":
+        names = {"BCELoss": "BCEWithLogitsLoss", function: f"{function}_with_logits"}
+        yield activations.renamed(fault.chosen_at, names)
+    if suffix := _NEEDS[function, operand.role][1][operand.kind]:
+        yield rewrites.appending(f"Convert {named(code)} with `{suffix}`", code, suffix, group="input")
+    if activation is not None and activation != code and operand.role == "input":
+        at_source = activations.other_activation(function, activation)
+        yield Fix(f"{at_source.title} ({activation.place(code)}, for all its users)", at_source.edits)
 
 
-def _renamed(call: Site, names: dict[str, str]) -> Fix:
-    callee = call.node.func if isinstance(call.node, ast.Call) else None
-    if not isinstance(callee, ast.Attribute) or callee.attr not in names:
-        return Fix("", ())
-    edit = Edit(rewrites.name_span(call.at(callee)), names[callee.attr])
-    return Fix(f"Use `{names[callee.attr]}`", (edit,), group="input")
-
-
-def _other_activation(function: str, call: Site) -> Fix:
-    if function in ("nll_loss", "ctc_loss", "kl_div"):
-        return _renamed(call, {"softmax": "log_softmax"})
-    node = call.node
-    if not isinstance(node, ast.Call) or getattr(node.func, "attr", "") not in ("softmax", "sigmoid"):
-        return Fix("", ())
-    is_method = not node.args or isinstance(node.args[0], ast.Constant | ast.UnaryOp)
-    edits = rewrites.drop_method(call) if is_method else (rewrites.replace(call, call.at(node.args[0]).text),)
-    return Fix("Remove the activation", edits, group="input")
+RULE = Rule(
+    name="wrong-loss-input",
+    page=__doc__,
+    detect=detect,
+    render=render,
+    fixes=fixes,
+    explains=(ERROR,),
+)

@@ -65,3 +65,17 @@ def is_same_expression(left: object, right: object) -> bool:
     if isinstance(left, list) and isinstance(right, list):
         return len(left) == len(right) and all(map(is_same_expression, left, right))
     return type(left) is type(right) and left == right
+
+
+def assigned(node: ast.AST) -> list[ast.expr]:
+    """The targets of `a = b = value` or `a: T = value`. None for anything else, `a += value` included."""
+    if isinstance(node, ast.AnnAssign):
+        return [node.target] if node.value else []
+    return node.targets if isinstance(node, ast.Assign) else []
+
+
+def assigned_value(statement: Site) -> Site | None:
+    """The right-hand side of any kind of assignment."""
+    node = statement.node
+    value = node.value if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) else None
+    return statement.at(value) if value else None

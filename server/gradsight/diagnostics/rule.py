@@ -1,0 +1,87 @@
+"""A rule: how its faults are found, worded and fixed.
+
+A fault is data. The analysis fills one in from its trace, and the probe from what a run reported.
+Either way `Rule.report` makes the finding, so each message and each fix is written once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from gradsight.diagnostics.certainty import Verdict
+from gradsight.diagnostics.findings import Finding, Fix, Related, Role
+from gradsight.domain.trace import Trace
+from gradsight.syntax.files import Site
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Each rule adds its own facts: sites, shapes and names, and never an event or a tensor."""
+
+    site: Site  # what is underlined
+    verdict: Verdict
+
+
+F = TypeVar("F", bound=Fault)
+
+
+class Link(NamedTuple):
+    """A related place. It is left out if it is unknown, or is the fault's own."""
+
+    site: Site | None
+    message: str
+    role: Role = Role.CAUSE
+
+
+class Wording(NamedTuple):
+    problem: str  # the message, up to the sentence that quotes the error
+    links: Sequence[Link] = ()
+    raises: str = ""  # the error that is to be expected; empty for a silent fault
+    raiser: str = "PyTorch"
+
+
+def _no_fixes(_: Fault) -> Iterable[Fix]:
+    return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule(Generic[F]):
+    name: str
+    page: str  # Markdown: a summary, the cause, a wrong and a right example, the fixes
+    detect: Callable[[Trace], Iterable[F]] | None  # None where only the probe can find the fault
+    render: Callable[[F], Wording]
+    fixes: Callable[[F], Iterable[Fix | None]] = _no_fixes  # the preferred one first
+    level: Literal["warning", "hint"] = "warning"  # unless the fault is certain to raise
+    explains: tuple[str, ...] = ()  # PyTorch's errors and warnings, with … for the parts that vary
+    fails_backward: bool = False  # where its faults raise, it is a backward call that does
+
+    # For weighing the probe's run against the analysis:
+    follows_from: tuple[str, ...] = ()  # rules whose faults cause this one's, which is then not reported
+    is_confirmed_by_running: bool = False  # a finding needs no more proof than that its line ran
+    confirmed_anywhere_by: str = ""  # evidence that confirms a finding, wherever the run saw it
+    shares_links: bool = False  # two faults often have a related place in common
+
+    def check(self, trace: Trace) -> list[Finding]:
+        return [self.report(fault) for fault in self.detect(trace)] if self.detect else []
+
+    def report(self, fault: F) -> Finding:
+        problem, links, expected, raiser = self.render(fault)
+        verdict, span = fault.verdict, fault.site.span
+        error = expected if verdict.observed_error is None else verdict.observed_error
+        related = (Related(site.span, message, role) for site, message, role in links if site is not None)
+        return Finding(
+            self.name,
+            "error" if error and verdict.is_certain else self.level,
+            f"{sentence(problem)} {verdict.raises(error, raiser)}" if error else sentence(problem),
+            span,
+            tuple(dict.fromkeys(place for place in related if place.span != span)),
+            tuple(fix for fix in self.fixes(fault) if fix is not None and fix.edits),
+            error,
+            verdict.conditions,
+        )
+
+
+def sentence(text: str) -> str:
+    return text[0].upper() + text[1:]

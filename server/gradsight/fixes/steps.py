@@ -1,0 +1,83 @@
+"""Fixes to the training step: where gradients are cleared, and when and how weights change."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from gradsight.diagnostics.findings import Fix
+from gradsight.fixes import rewrites
+from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import argument, assigned, receiver, siblings, statement_of
+from gradsight.syntax.text import Position
+
+
+def cleared_by_hand(weight: Site, update: Site) -> Fix:
+    code = f"{weight.text}.grad = None"
+    return Fix(f"Insert `{code}` after the update", rewrites.line_after(statement_of(update), code))
+
+
+def cleared(optimizer: Site, step: Site, backward: Site | None, has_closure: bool) -> Fix:
+    code, statement = f"{optimizer.text}.zero_grad()", statement_of(step)
+    start = backward and statement_of(backward)
+    if start and (has_closure or start.node in siblings(statement)):
+        return Fix(f"Insert `{code}` before the backward", rewrites.line_before(start, code))
+    return Fix(f"Insert `{code}` after the step", rewrites.line_after(statement, code))
+
+
+def reordered(backward: Site, clear: Site, step: Site) -> Iterator[Fix]:
+    first, second, third = map(statement_of, (backward, clear, step))
+    if not first.scope is second.scope is third.scope:
+        return
+    if third.node in siblings(first) and third.node.lineno < first.node.lineno:
+        yield Fix(
+            f"Move {third.quoted(30)} behind the backward", rewrites.move_after(third, first), group="order"
+        )
+    yield Fix(f"Move {second.quoted(30)} behind the step", rewrites.move_after(second, third), group="order")
+
+
+def backward_before(step: Site, loss: Site) -> Fix | None:
+    code = f"{loss.text}.backward()"
+    edits = rewrites.line_before(statement_of(step), code)
+    return Fix(f"Insert `{code}`", edits) if loss.scope is step.scope else None
+
+
+def step_after(backward: Site, optimizer: Site) -> Fix | None:
+    code = f"{optimizer.text}.step()"
+    edits = rewrites.line_after(statement_of(backward), code)
+    return Fix(f"Insert `{code}`", edits) if optimizer.scope is backward.scope else None
+
+
+def stepped_later(early_step: Site, backward: Site, next_step: Site) -> Fix | None:
+    """Moving the step alone would add the backward's gradients to it, so that is limited too."""
+    step, anchor, owner = statement_of(early_step), statement_of(backward), receiver(next_step)
+    block = siblings(step)
+    if owner is None or anchor.node not in block or next_step.statement not in block:
+        return None
+    if step.node.lineno > anchor.node.lineno or argument(next_step, 0) is not None:  # a gradient scaler's
+        return None
+    key = rewrites.quote(step.file, "params")
+    limit = rewrites.add_argument(
+        backward, f"inputs=[p for g in {owner.text}.param_groups for p in g[{key}]]"
+    )
+    move = rewrites.move_after(step, anchor)
+    title = f"Move {step.quoted(30)} behind the backward, and limit that to the parameters of `{owner.text}`"
+    return Fix(title, move + limit) if move and limit else None
+
+
+def under_no_grad(statement: Site) -> Fix | None:
+    indent, file, node = rewrites.indent_of(statement), statement.file, statement.node
+    binds_name = not all(isinstance(target, ast.Subscript) for target in assigned(node))
+    if (
+        indent is None
+        or binds_name
+        or not isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr)
+    ):
+        return None
+    torch, imports = rewrites.torch_name(file)
+    unit = "\t" if "\t" in indent else "    "
+    edits = [rewrites.before(statement, f"with {torch}.no_grad():{file.newline}{indent}{unit}")]
+    if not any(isinstance(part, ast.Constant) and part.lineno != part.end_lineno for part in ast.walk(node)):
+        starts = (Position(line, 1) for line in range(node.lineno + 1, statement.span.end.line + 1))
+        edits += [rewrites.between(statement, start, start, unit) for start in starts]
+    return Fix(f"Do it under `{torch}.no_grad()`", (*edits, *imports))

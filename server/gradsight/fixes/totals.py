@@ -1,0 +1,45 @@
+"""Fixes that make a lost term part of the total loss."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Iterator
+
+from gradsight.diagnostics.findings import Fix
+from gradsight.fixes import rewrites
+from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import siblings, statement_of
+
+
+def assigned_to(variable: Site, expression: Site) -> Fix:
+    return Fix(f"Assign it to `{variable.text}`", (rewrites.before(expression, f"{variable.text} = "),))
+
+
+def accumulated(target: Site, has_total: bool, fits_in_place: bool) -> Iterator[Fix]:
+    """`total = term` becomes `total += term`. Without an earlier total to add to, only `=+` is mended."""
+    if not isinstance(target.statement, ast.Assign):
+        return
+    value = target.at(target.statement.value)
+    gap = target.file.text_between(target.span.end, value.span.start)
+    equals = target.span.end._replace(column=target.span.end.column + gap.index("="))
+    if isinstance(value.node, ast.UnaryOp) and isinstance(value.node.op, ast.UAdd) and gap.endswith("="):
+        end = equals._replace(column=equals.column + 2)
+        yield Fix("`=+` stands for `+=`", (rewrites.between(target, equals, end, "+="),))
+    elif has_total:
+        if fits_in_place:
+            yield Fix("Add to it: `+=`", (rewrites.between(target, equals, equals, "+"),), group="add")
+        edit = rewrites.before(value, f"{target.text} + ")
+        yield Fix(f"Add to it: `{target.text} = {target.text} + …`", (edit,), group="add")
+
+
+def added_to_sum(term: Site, trained: Collection[str]) -> Fix | None:
+    """The first sum of other loss terms that follows in the same block."""
+    block = siblings(statement_of(term))
+    for statement in block[block.index(term.statement) + 1 :]:
+        total = statement.value if isinstance(statement, ast.Assign | ast.AnnAssign | ast.Return) else None
+        if isinstance(total, ast.BinOp) and isinstance(total.op, ast.Add):
+            if any(isinstance(node, ast.Name) and node.id in trained for node in ast.walk(total)):
+                return Fix(
+                    f"Add {term.quoted()} to the sum", (rewrites.after(term.at(total), f" + {term.text}"),)
+                )
+    return None
