@@ -91,6 +91,7 @@ class _Body:
     def __init__(self, path: str, function: Function | None, nodes: list[ast.AST]) -> None:
         self.path, self.function, self.nodes = path, function, nodes
         self.name = function.name if function else ""
+        self.is_method = bool(function and [arg for arg in function.args.args if arg.arg in ("self", "cls")])
         self.texts: set[str] = set()
         self.returns_text = False
 
@@ -110,7 +111,8 @@ class _TextFlow:
         name = _called(call)
         if isinstance(call.func, ast.Attribute) and name in _BUILTIN_METHODS:
             return None
-        return self.functions.get((body.path, name)) or self.unique.get(name)
+        found = self.functions.get((body.path, name)) or self.unique.get(name)
+        return None if found and found.is_method and isinstance(call.func, ast.Name) else found
 
     def _spread(self, body: _Body) -> None:
         for node in body.nodes:
@@ -131,7 +133,7 @@ class _TextFlow:
                 case ast.Call(_, arguments, keywords) if (
                     callee := self._callee(body, node)
                 ) and callee.function:
-                    names = [arg.arg for arg in callee.function.args.args if arg.arg not in ("self", "cls")]
+                    names = [arg.arg for arg in callee.function.args.args[callee.is_method :]]
                     given = [*zip(names, arguments, strict=False), *((k.arg, k.value) for k in keywords)]
                     callee.texts.update(name for name, value in given if name and self.is_text(body, value))
 

@@ -28,6 +28,8 @@ ON_TREES = {
     "move": refactorings.move_definitions,
 }
 NAMES = [*ON_TEXT, *ON_TREES]
+# A process can start its process group only once.
+RERUNNABLE = [case for case in ALL if "init_process_group" not in case.sources["main.py"]]
 
 
 def transformed(case, name):
@@ -62,7 +64,7 @@ def test_transformation_changes_most_cases(name):
 
 
 @pytest.mark.parametrize(
-    ("case", "name"), [pair(case, name) for name in NAMES for case in share(ALL, 2, name)]
+    ("case", "name"), [pair(case, name) for name in NAMES for case in share(RERUNNABLE, 2, name)]
 )
 def test_transformation_keeps_what_torch_computes(case, name, tmp_path):
     replicas = int(case.headers.get("replicas", 1))
