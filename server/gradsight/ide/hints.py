@@ -6,11 +6,11 @@ import ast
 from pathlib import Path
 from typing import NamedTuple
 
+from gradsight.diagnostics.losses import is_gathered
 from gradsight.domain import shapes
 from gradsight.domain.events import Bind
 from gradsight.domain.tensors import Snapshot
 from gradsight.engine.analysis import Analysis
-from gradsight.fixes import losses
 from gradsight.ide.hover_facts import (
     is_loss,
     most_telling,
@@ -58,7 +58,7 @@ def _label(values: list[Snapshot]) -> str:
     if verdict_on(values) == "unknown":
         return ""
     many = [value for value in values if shapes.has_many(value.shape)]
-    if any(losses.is_gathered(value) for value in many):
+    if any(is_gathered(value) for value in many):
         sizes = ["one per GPU"]
     else:
         sizes = ["scalar"] * any(shapes.is_single(value.shape) for value in values) + shapes_of(many)

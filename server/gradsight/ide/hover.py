@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from gradsight.diagnostics.losses import is_gathered, what_it_holds
+from gradsight.diagnostics.phrases import named
 from gradsight.domain import shapes
 from gradsight.domain.choices import options
 from gradsight.domain.events import Backward, LossCall, Reduction
@@ -15,7 +17,7 @@ from gradsight.domain.guards import UNSURE
 from gradsight.domain.trace import Event, ObservedValue, Trace
 from gradsight.domain.values import Function, Instance, Unknown, constant
 from gradsight.engine.analysis import Analysis
-from gradsight.fixes import losses, rewrites
+from gradsight.fixes import rewrites
 from gradsight.ide import hover_backward, hover_loss
 from gradsight.ide.hover_facts import (
     is_loss,
@@ -27,6 +29,7 @@ from gradsight.ide.hover_facts import (
 from gradsight.ide.hover_phrases import cited, either, facts, shape_list, title_of
 from gradsight.ide.hover_text import Hover
 from gradsight.libraries.torch.losses import SPECS, Spec, spec_of
+from gradsight.syntax import navigation
 from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.text import Position, Span, UnreadableSource
 
@@ -126,7 +129,7 @@ def _on_call(traces: list[Trace], call: Site, events: list[Event]) -> list[str] 
 def _on_reduction(call: Site, events: list[Reduction]) -> list[str]:
     before, how = [event.before for event in events], events[0].operation
     name, verdict = (
-        losses.named(rewrites.receiver(call) if not rewrites.argument(call, 0) else None),
+        named(navigation.receiver(call) if not navigation.argument(call, 0) else None),
         verdict_on(before),
     )
     title = f".{how}()"
@@ -135,11 +138,11 @@ def _on_reduction(call: Site, events: list[Reduction]) -> list[str]:
     if verdict == "unknown":
         return [f"{title}: {'averages' if how == 'mean' else 'adds up'} {name}, whose shape is unknown"]
     many = next(value for value in before if shapes.has_many(value.shape))
-    action = f"{'averages' if how == 'mean' else 'adds up'} {losses.what_it_holds(many)}"
+    action = f"{'averages' if how == 'mean' else 'adds up'} {what_it_holds(many)}"
     after = shape_list([event.after for event in events])
     lines = [f"{title}: {action}, from shape {shape_list([many])} to {after}"]
     if verdict == "depends":
-        lines.append(f"It changes nothing {'on one GPU' if losses.is_gathered(many) else 'for a scalar'}.")
+        lines.append(f"It changes nothing {'on one GPU' if is_gathered(many) else 'for a scalar'}.")
     return lines
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from gradsight.diagnostics.losses import what_it_holds
 from gradsight.domain import shapes
 from gradsight.domain.blind_spots import BlindSpot, Obstacle
 from gradsight.domain.choices import tensor_behind
@@ -11,7 +12,6 @@ from gradsight.domain.events import Backward, NonTensorBackward
 from gradsight.domain.tensors import Snapshot, Tensor
 from gradsight.domain.trace import ObservedValue, Trace
 from gradsight.domain.values import Unknown
-from gradsight.fixes import losses
 from gradsight.ide.hover_facts import is_loss, is_reached, most_telling, observed_at, snapshots, verdict_on
 from gradsight.ide.hover_phrases import cited, facts, title_of
 from gradsight.ide.hover_text import Hover
@@ -91,16 +91,14 @@ def _lines(site: Site, seen: list[ObservedValue], values: list[Snapshot], traces
         verdict, headline = "depends", "one value for each sample that the mask selects"
         advice = [_advice(many, traces)]
     elif many is not None and verdict != "unknown":
-        headline = losses.what_it_holds(many) + (
-            " on some paths, scalar on others" if verdict == "depends" else ""
-        )
+        headline = what_it_holds(many) + (" on some paths, scalar on others" if verdict == "depends" else "")
         advice = [_advice(many, traces)]
     elif verdict == "scalar":
         headline, advice = "", ["A `.mean()` or `.sum()` on it changes nothing."]
     else:
         headline, *advice = _why_unknown(site, seen)
         if many is not None:
-            advice += [f"On some paths it holds {losses.what_it_holds(many)}.", _advice(many, traces)]
+            advice += [f"On some paths it holds {what_it_holds(many)}.", _advice(many, traces)]
     origin = [f"From {cited(leading.loss.chosen_at)}"] if leading.loss else []
     return [
         f"{title_of(site)}: {verdict}{', ' if headline else ''}{headline}",
