@@ -113,9 +113,17 @@ def test_a_line_that_no_run_reaches_says_so(workspace):
         ]
 
 
+def test_an_unknown_output_that_is_given_a_gradient_is_answered(workspace):
+    opened = workspace.open("import vendor\nout, seed = vendor.run(), torch.ones(3)\nout.backward(seed)")
+    assert "sight was lost at `vendor.run()`" in opened.hover("$out.backward")
+    assert opened.hover("($seed") is None
+
+
 def test_a_number_is_no_loss(workspace):
     opened = workspace.open("value = model(x).sum().item()\nvalue.backward()")
-    assert lines(opened, "$value.backward")[0].startswith("**value**: not a scalar tensor, but a `float`")
+    assert lines(opened, "$value.backward")[0].startswith(
+        "**value**: not a scalar tensor, but of type `float`"
+    )
 
 
 def test_neighbours_of_a_loss_get_nothing(workspace):

@@ -65,7 +65,7 @@ def _without_tensor(site: Site, span: Span, traces: list[Trace]) -> Hover:
         if event.at.site.file is site.file and site.node in ast.walk(event.at.site.node)
     }
     if types:
-        verdict = f"not a scalar tensor, but a `{min(types)}`, which has no `backward()`"
+        verdict = f"not a scalar tensor, but of type `{min(types)}`, which has no `backward()`"
     elif is_reached(traces, site.node):
         verdict = "unknown, it holds no tensor on the analysed runs"
     else:

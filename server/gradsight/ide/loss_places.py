@@ -46,9 +46,16 @@ def _differentiated(call: Site, traces: list[Trace]) -> list[ast.expr]:
     values = [seen.value for seen in observed_at(traces, receiver)]
     if values and all(map(_has_other_backward, values)):
         return []
-    if given and not isinstance(given[0], ast.Constant) and not any(map(tensor_behind, values)):
+    if given and not _is_gradient(given[0], traces) and not any(map(tensor_behind, values)):
         return given[:1]
     return [] if values and all(isinstance(value, Instance) for value in values) else [receiver]
+
+
+def _is_gradient(argument: ast.expr, traces: list[Trace]) -> bool:
+    """`None`, or a tensor that neither is a loss nor ever required grad."""
+    values = snapshots(observed_at(traces, argument))
+    is_plain = not any(value.grad or value.loss or value.tensor.cut for value in values)
+    return isinstance(argument, ast.Constant) or (bool(values) and is_plain)
 
 
 def _has_other_backward(owner: Value) -> bool:
