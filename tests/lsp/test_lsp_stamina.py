@@ -20,10 +20,10 @@ def never_ending(marker):
 import pathlib, time
 from gradsight.engine.analysis import Analysis
 def outcome(self, path, *rest, outcome=Analysis.outcome):
-    if self.project.mentions(path, "ENDLESS"):
+    if "ENDLESS" in self.project.text(path):
         with open({f"{marker}.starts"!r}, "a") as starts:
             starts.write(".")
-    while self.project.mentions(path, "ENDLESS"):
+    while "ENDLESS" in self.project.text(path):
         pathlib.Path({str(marker)!r}).touch()
         self.checkpoint()
         time.sleep(0.001)

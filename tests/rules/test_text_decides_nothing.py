@@ -14,13 +14,11 @@ EXPECTED = {
     "straight_through_on_two_lines_ok": [],
     "unrelated_step_elsewhere_bad": ["warning step-order"],
 }
-PENDING = {"aliased_loss_in_long_file_bad"}
-MARK = pytest.mark.xfail(strict=True, reason="source text still decides this")
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(path.stem, marks=[MARK] * (path.stem in PENDING)) for path in sorted(FOLDER.glob("*.py"))],
+    [path.stem for path in sorted(FOLDER.glob("*.py"))],
 )
 def test_program_gets_its_findings(name, workspace):
     assert workspace.open((FOLDER / f"{name}.py").read_text(), prelude="").summary == EXPECTED[name]

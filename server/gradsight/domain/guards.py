@@ -9,9 +9,11 @@ from __future__ import annotations
 import enum
 import weakref
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
-MAX_WORK = 70_000  # results of one operator between two calls of `Logic.restart`
+MAX_RESULTS = 70_000  # that are remembered for one operator
+MAX_OVERFLOWS = 12  # of those tables, within one statement or one rule
 FEW_NODES = 60_000
 FIRST_OWN_RANK = 2  # after ASSUMED and UNSURE
 
@@ -39,6 +41,7 @@ class Logic:
         self.nodes: dict[tuple[int, Guard, Guard], Guard] = {}
         self.conjunctions: Results = {}
         self.disjunctions: Results = {}
+        self.overflows = 0
         self.defaults: dict[int, bool] = {}  # by rank, for the variables that test an option
         self.origins: dict[int, Origin] = {}  # by rank
         self.names: dict[int, str] = {}  # by rank, of the options
@@ -47,6 +50,7 @@ class Logic:
     def restart(self) -> None:
         self.conjunctions.clear()
         self.disjunctions.clear()
+        self.overflows = 0
 
     def dissolve(self) -> None:
         """Free the guards now, which spares the collector most of its work. None may be used afterwards."""
@@ -132,6 +136,11 @@ class Guard:
     def select(self, then: Guard, otherwise: Guard) -> Guard:
         return then if then is otherwise else (self & then) | (~self & otherwise)
 
+    def is_larger_than(self, nodes: int) -> bool:
+        if self.paths < nodes // 8:  # spares counting for nearly all
+            return False
+        return next(islice(self._nodes(), nodes, None), None) is not None
+
     def ranks(self) -> set[int]:
         """The variables that this guard depends on."""
         return {node.rank for node in self._nodes()}
@@ -167,9 +176,12 @@ def _combine(top: Guard, rest: Guard, wins: Guard, yields: Guard, logic: Logic, 
         return found
     if top.negation is rest:
         return wins
-    if len(known) > MAX_WORK:
-        logic.restart()
-        raise TooComplex
+    if len(known) > MAX_RESULTS:
+        known.clear()
+        logic.overflows += 1
+        if logic.overflows > MAX_OVERFLOWS:
+            logic.restart()
+            raise TooComplex
     low, high = top.low, top.high
     other_low, other_high = (rest.low, rest.high) if rest.rank == rank else (rest, rest)
     if low is yields or other_low is wins:

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gradsight.domain.events import Backward, Overwritten, Refreed
-from gradsight.domain.guards import ASSUMED, FALSE, KNOWN, TRUE, Guard
+from gradsight.domain.guards import ASSUMED, FALSE, KNOWN, TRUE, UNSURE, Guard
 from gradsight.domain.tensors import Edge, Node, Saved, Tensor
 from gradsight.syntax.files import Site
 
+MAX_GRAD_NODES = 100
 _SMOOTH = ("tanh", "sigmoid", "exp", "softmax", "log_softmax", "sqrt")
 
 
@@ -40,6 +41,8 @@ def refresh(tensor: Tensor) -> None:
 def edges_to(tensor: Tensor, guard: Guard) -> list[Edge]:
     """The edge along which gradient flows into `tensor` on the runs of `guard`, if any."""
     refresh(tensor)
+    if tensor.grad.is_larger_than(MAX_GRAD_NODES):  # each later operation would pay for it
+        tensor.grad = UNSURE
     flows = guard & tensor.grad
     if not flows:
         return []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple, TypeVar
 
 from gradsight.domain.guards import FALSE, TRUE, Guard, Logic
@@ -17,13 +18,12 @@ class Entry:
     """One start of the analysis: the module, or a function called with stand-in arguments."""
 
     function: Site | None = None
-    top_name: str = ""  # of the top-level function or class
+    top_name: str = ""  # of the function or class that it starts from
     guard: Guard = TRUE
     complete: bool = True  # no training code was skipped, so what is absent between events did not happen
     finished: bool = True  # it did not run out of steps, so the same holds after the last event
-    stopped_at: Site | None = None  # where the module ran out, if the user should hear of it
+    may_differentiate: bool = True  # false where the index shows that it reaches no backward
     infers: bool = False  # it puts a module in evaluation mode
-    needs_caller: bool = False  # a caller's arguments would tell more about its loss
     events: list[Event] = field(default_factory=list)
 
     def all(self, kind: type[E]) -> list[E]:
@@ -65,6 +65,24 @@ class Assumption(NamedTuple):
     is_periodic: bool = False  # it tests a remainder, inside a loop
 
 
+class Reason(Enum):
+    """The bound that stopped the interpreter."""
+
+    STEPS = "it is too complex to analyse within the limit on steps"
+    DEPTH = "its calls nest too deeply"
+    CONDITIONS = "it depends on too many conditions"
+
+
+class Cutoff(NamedTuple):
+    """Code that a bound left out: one call, or all the rest of an entry."""
+
+    site: Site
+    reason: Reason
+    callers: tuple[Site, ...]
+    entry: Entry
+    ends_entry: bool = False
+
+
 class ObservedValue(NamedTuple):
     """A value that an expression had."""
 
@@ -87,7 +105,10 @@ class Trace:
     parallel_runs: set[Guard] = field(default_factory=set)  # on which a DataParallel splits the batch
     unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
     is_at_defaults: bool = False  # the script has so many options that most were not varied
-    is_screening: bool = False  # code with no sign of a fault was left out, and other code cut short
+    cutoffs: list[Cutoff] = field(default_factory=list)
+    steps: int = 0
+    inert: set[ast.AST] = field(default_factory=set)  # definitions that the index shows cannot matter
+    summaries_used: int = 0
     has_gradient_hooks: bool = False
     container_calls: set[Site] = field(default_factory=set)  # that run a whole Sequential
     lost_write: bool = False  # under a fix on trial, something used a value that the write had changed

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gradsight.diagnostics.findings import Finding, distinct
 from gradsight.domain.trace import Trace
-from gradsight.engine import reuse
+from gradsight.engine import reuse, roots
 from gradsight.engine.outcomes import Outcome, analyse_file
 from gradsight.project import tally
-from gradsight.project.callers import callers
 from gradsight.project.files import Project
 from gradsight.project.observations import Recorded
 from gradsight.project.tally import Work
@@ -45,7 +43,6 @@ class Analysis:
         self._traced: dict[Path, Recorded[Outcome]] = {}  # with their traces, and perhaps not judged yet
         self._near: set[Path] = set(self.watched)  # whose traces hover may read
         self._scripts: dict[Finding, Path] = {}
-        self._focused: tuple[ast.stmt, Trace | None] | None = None
         self._earlier_outcomes: dict[Path, Recorded[Outcome]] = {}
         self._earlier_traced: dict[Path, Recorded[Outcome]] = {}
         if earlier is not None:
@@ -105,22 +102,14 @@ class Analysis:
         )
 
     def _analysed(self, path: Path, watched: frozenset[Path] = frozenset()) -> Recorded[Outcome]:
-        known = self.project.record(lambda: analyse_file(self.project, path, watched, screening=True))
+        known = self.project.record(lambda: analyse_file(self.project, path, watched))
         tally.current().done.update({Work.ANALYSIS: 1, Work.STEP: known.value.coverage.steps})
         if known.value.is_judged:
             reuse.keep(self.project, path, known)
         return known
 
     def focused(self, path: Path, line: int) -> Trace | None:
-        """For hover on a line that screening may have left out: an analysis of the definition around it."""
-        trace = self.trace(path)
-        if trace is None or not trace.is_screening:
-            return None
-        body = self.project.file(path).tree.body
-        focus = next((node for node in body if node.lineno <= line <= (node.end_lineno or 0)), None)
-        if focus is not None and (self._focused is None or self._focused[0] is not focus):
-            self._focused = focus, analyse_file(self.project, path, self.watched, focus=focus).trace
-        return self._focused[1] if focus and self._focused else None
+        return None
 
     def script_of(self, finding: Finding) -> Path:
         """The file whose analysis showed the finding."""
@@ -132,8 +121,7 @@ class Analysis:
         return found
 
     def callers(self, path: Path) -> list[Path]:
-        known = self._outcomes.get(path) or (self._traced_outcome if self.watched else self._recorded)(path)
-        return callers(self.project, path, known.value.needs_callers)
+        return roots.roots_of(self.project, path)[1:]
 
     def read(self, path: Path) -> set[Path]:
         """The files whose text the answers about `path` rest on."""

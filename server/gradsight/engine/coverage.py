@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 from dataclasses import dataclass
 from enum import Enum
 
+from gradsight.domain.trace import Cutoff, Trace
+from gradsight.syntax.files import Site, SourceFile
+from gradsight.syntax.parsing import describe
 from gradsight.syntax.text import Span
+
+MAX_CUTOFFS = 10  # that are told for one file
 
 
 class Cause(Enum):
@@ -51,3 +57,48 @@ class Coverage:
     without_effects: int = 0  # of those not entered: the index shows that they cannot matter
     summaries_used: int = 0  # module calls that were answered from a summary
     stops: tuple[Stop, ...] = ()
+
+
+def coverage_of(file: SourceFile, trace: Trace) -> Coverage:
+    outline = file.outline
+    functions = [node for node in outline.parents if not isinstance(node, ast.ClassDef)]
+    left = [node for node in functions if node not in trace.calls]
+    return Coverage(
+        len(trace.entries),
+        trace.steps,
+        len(functions),
+        len(functions) - len(left),
+        sum(not trace.inert.isdisjoint([node, *outline.around(node)]) for node in left),
+        trace.summaries_used,
+        tuple(dict.fromkeys(Stop(cutoff.site.span, cutoff.reason.value) for cutoff in trace.cutoffs)),
+    )
+
+
+def shortfalls_of(file: SourceFile, trace: Trace) -> list[Shortfall]:
+    told: dict[object, Shortfall] = {}
+    entries = set(trace.entries)  # a library's trial call has an entry that is not on the trace
+    # That an entry ended says more than the calls that it left out before.
+    for cutoff in sorted(
+        (cutoff for cutoff in trace.cutoffs if cutoff.entry in entries),
+        key=lambda cutoff: not cutoff.ends_entry,
+    ):
+        # A module that ends early also leaves out the functions that it would have defined.
+        if cutoff.entry.may_differentiate or (cutoff.ends_entry and cutoff.entry.function is None):
+            told.setdefault(cutoff.entry, _told(file, cutoff))
+    found = list(dict.fromkeys(told.values()))[:MAX_CUTOFFS]
+    if file.syntax_error:
+        rest = "" if found else "; the rest of the file was checked"
+        found.append(Shortfall(Cause.SYNTAX_ERROR, describe(file.syntax_error) + rest))
+    return found
+
+
+def _told(file: SourceFile, cutoff: Cutoff) -> Shortfall:
+    """At the last place in the file itself on the way to the cut-off."""
+    way = (cutoff.entry.function, *cutoff.callers, cutoff.site)
+    own = next((site for site in reversed(way) if site and site.file.path == file.path), None)
+    own = own or Site(file, file.tree.body[0])
+    line = own.node.lineno
+    place = f"cell {file.notebook.cell_at(line).number}" if file.notebook else f"line {line}"
+    extent = f"from {place} on" if cutoff.ends_entry else f"in full at {place}"
+    inside = "" if cutoff.site.file.path == file.path else f" (in {cutoff.site.place()})"
+    return Shortfall(Cause.CUTOFF, f"not checked {extent}: {cutoff.reason.value}{inside}", own.span)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,16 +11,15 @@ from gradsight.diagnostics.findings import Finding
 from gradsight.domain.events import Backward
 from gradsight.domain.guards import UNSURE, TooComplex
 from gradsight.domain.trace import Trace
-from gradsight.engine.coverage import Cause, Coverage, Shortfall, not_checked
+from gradsight.engine.coverage import Cause, Coverage, Shortfall, coverage_of, not_checked, shortfalls_of
 from gradsight.engine.entries import interpret
+from gradsight.interp.budget import BUDGET, Budget
 from gradsight.interp.stack import with_deep_stack
 from gradsight.interp.state import Replaced
 from gradsight.libraries.library import Libraries
 from gradsight.project.files import Project
 from gradsight.rules.catalog import check_all
 from gradsight.syntax.faults import internal_error
-from gradsight.syntax.files import SourceFile
-from gradsight.syntax.parsing import describe
 from gradsight.syntax.text import Span, UnreadableSource
 
 NOT_CHECKED = "not checked"
@@ -35,7 +33,6 @@ class Outcome:
     is_watched: bool = False
     shortfalls: list[Shortfall] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
-    needs_callers: frozenset[str] = frozenset()
     lost_write: bool = False
     type_mixups: int = 0
     # The rest is filled in by `judged`.
@@ -76,23 +73,19 @@ def analyse_file(
     path: Path,
     watched: frozenset[Path] = frozenset(),
     replaced: frozenset[Replaced] = frozenset(),
-    screening: bool = False,
-    focus: ast.stmt | None = None,
+    budget: Budget = BUDGET,
 ) -> Outcome:
     """The outcome, which may not be judged yet."""
     outcome = Outcome(is_watched=bool(watched))
 
     def fill() -> None:
         file = project.file(path)
-        trace = outcome.trace = interpret(project, Libraries(), file, watched, replaced, screening, focus)
-        outcome.shortfalls = _shortfalls(file, trace)
-        outcome.needs_callers = frozenset(e.top_name for e in trace.entries if e.needs_caller and e.top_name)
+        trace = outcome.trace = interpret(project, Libraries(), file, watched, replaced, budget)
+        outcome.shortfalls, outcome.coverage = shortfalls_of(file, trace), coverage_of(file, trace)
         outcome.lost_write, outcome.type_mixups = trace.lost_write, trace.type_mixups
 
     if refusal := _refusal_of(fill):
         return Outcome(shortfalls=[refusal])
-    if outcome.trace and outcome.trace.is_screening and outcome.judged().findings:
-        return analyse_file(project, path, watched, replaced)  # only that knows under which conditions
     # Judging frees the guards of a tangled script.
     return outcome.judged() if outcome.trace and outcome.trace.logic.is_large else outcome
 
@@ -116,17 +109,3 @@ def _refusal_of(work: Callable[[], None]) -> Shortfall | None:
         if collects:
             gc.enable()
     return None
-
-
-def _shortfalls(file: SourceFile, trace: Trace) -> list[Shortfall]:
-    found = []
-    if (stop := trace.entries[0].stopped_at) is not None:
-        place = f"line {stop.node.lineno}"
-        if file.notebook:
-            place = f"cell {file.notebook.cell_at(stop.node.lineno).number}"
-        message = f"not checked from {place} on: it is too complex to analyse within the limit on steps"
-        found.append(Shortfall(Cause.CUTOFF, message, stop.span))
-    if file.syntax_error:
-        rest = "" if found else "; the rest of the file was checked"
-        found.append(Shortfall(Cause.SYNTAX_ERROR, describe(file.syntax_error) + rest))
-    return found

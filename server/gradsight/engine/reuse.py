@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cache
 from pathlib import Path
 
-import gradsight.engine.questions  # noqa: F401
 from gradsight.engine.coverage import Cause
 from gradsight.engine.outcomes import Outcome
 from gradsight.project import records, tally

@@ -1,35 +1,17 @@
-"""What the interpreter asks of the models. An answer of None or False means "not mine"."""
+"""What the interpreter asks of the libraries. An answer of None or False means "not mine"."""
 
 from __future__ import annotations
 
-import ast
-from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from gradsight.domain.values import Call, Class, Instance, Seq, Unknown, Value
+from gradsight.index.effects import Vocabulary
 
 if TYPE_CHECKING:
     from gradsight.interp.state import Interpreter
-    from gradsight.project.files import Project
-    from gradsight.syntax.files import FunctionNode, SourceFile
 
 
-class Suspects(Protocol):
-    """The functions, methods, classes and tables of a file in which a fault may show."""
-
-    def __contains__(self, node: object) -> bool: ...
-
-    def needs_depth(self, node: ast.AST) -> bool:
-        """Whether its fault may depend on what happens deep in its callees."""
-
-    def needs_options(self, cls: ast.ClassDef) -> bool:
-        """Whether its fault may be reported where the constructor's arguments are not at their defaults."""
-
-
-class Library(Protocol):
-    def owns(self, package: str) -> bool:
-        """Whether a top-level package is known by name and never read."""
-
+class Library(Vocabulary, Protocol):
     def external(self, run: Interpreter, dotted: str) -> Value | None: ...
 
     def undefined(self, name: str) -> Value | None:
@@ -61,24 +43,6 @@ class Library(Protocol):
 
     def stand_in(self, run: Interpreter, cls: Class) -> Value | None:
         """Some instance of a modelled class, for a parameter annotated with it."""
-
-    def is_bystander(self, project: Project, path: Path) -> bool:
-        """Whether running the file can make no tensor."""
-
-    def suspects(self, project: Project, file: SourceFile) -> Suspects | None:
-        """None where all of the file is worth analysing."""
-
-    def only_delegates(self, code: str, function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
-        """Whether it is a factory like `def resnet18(**kw): return build(18, **kw)`: costly, and no use."""
-
-    def is_plumbing(self, file: SourceFile, function: FunctionNode) -> bool:
-        """Whether a function has nothing to do with models, losses, optimizers or options."""
-
-    def may_train(self, code: str) -> bool:
-        """Whether this code deserves a full share of the work, which decides nothing else."""
-
-    def touches_gradients(self, code: str) -> bool:
-        """Whether this code may itself compute, apply or clear gradients."""
 
     def is_differentiated(self, cls: Class, method: str) -> bool:
         """Whether a framework backpropagates through what this method returns."""

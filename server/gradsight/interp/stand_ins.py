@@ -22,14 +22,14 @@ from gradsight.domain.values import (
     Unknown,
     Value,
 )
+from gradsight.index.effects import Effect
 from gradsight.interp.core import attributes, calls, expressions, imports
 from gradsight.interp.state import Frame, Interpreter
 from gradsight.project import inference
 from gradsight.syntax.files import Site
+from gradsight.syntax.outline import statements
 
 _PLAIN_TYPES = {"int": "int", "float": "float", "str": "str"}
-# A method that trains cannot stand in for set-up that ran earlier.
-_TRAINING_WORDS = ("backward", "step(", "zero_grad")
 
 
 def arguments(run: Interpreter, function: Function, skip: int, use_defaults: bool = True) -> Call:
@@ -40,7 +40,7 @@ def arguments(run: Interpreter, function: Function, skip: int, use_defaults: boo
         is_constructor = function.name == "__init__"
         value: Value
         if isinstance(default, Const) and (default.value is not None or is_constructor):
-            value = default if run.at_defaults else run.option(parameter.arg, default.value)
+            value = run.option(parameter.arg, default.value)
         elif default is None or isinstance(default, Const):
             value = _unknown_argument(run, function, parameter)
         else:
@@ -90,7 +90,7 @@ def _from_annotation(run: Interpreter, function: Function, parameter: ast.arg) -
             found = instance(run, cls, use_defaults=False)
     elif len(classes) == 1 and classes[0].site is None:
         found = run.library.stand_in(run, classes[0])
-    elif len(classes) == 1 and all(ast.unparse(node).endswith("Optional") for node in nodes[:-1]):
+    elif len(classes) == 1 and all(_is_optional(value) for value in named[:-1]):
         found = instance(run, classes[0], use_defaults=False)
     run.here = here
     return found
@@ -100,10 +100,13 @@ def _is_hidden(run: Interpreter, function: Function, node: ast.expr, named: Valu
     """Whether a name in an annotation may be a class that takes jedi to find: installed, or typing-only."""
     if isinstance(named, External):
         return inference.is_installed(run.project, named.dotted)
-    return (
-        isinstance(named, Unknown)
-        and ast.unparse(node).partition(".")[0] in function.scope.file.outline.imports
-    )
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    return isinstance(named, Unknown) and getattr(node, "id", "") in function.scope.file.outline.imports
+
+
+def _is_optional(named: Value) -> bool:
+    return isinstance(named, External) and named.dotted in ("typing.Optional", "typing_extensions.Optional")
 
 
 def _names_in(annotation: ast.AST | None) -> list[ast.expr]:
@@ -134,12 +137,6 @@ def instance(run: Interpreter, cls: Class, use_defaults: bool = True) -> Instanc
         made.payload.open()
     # Other methods, or code out of sight, may have run since.
     for name, value in list(made.attributes.items()):
-        if (
-            run.at_defaults
-            and isinstance(value, Const)
-            and (value.value is not None or not _setters(cls, str(name)))
-        ):
-            continue
         if isinstance(value, Const) and isinstance(name, str) and _setters(cls, name):
             del made.attributes[name]
         elif isinstance(value, Const) and value.value is None:
@@ -149,6 +146,10 @@ def instance(run: Interpreter, cls: Class, use_defaults: bool = True) -> Instanc
         elif isinstance(value, Dict) and not value.entries:
             value.is_open = True
     return made
+
+
+def class_sites(cls: Class) -> list[Site]:
+    return [base.site for base in cls.order if base.site]
 
 
 def _setters(cls: Class, name: str) -> list[Function]:
@@ -163,9 +164,9 @@ def _setters(cls: Class, name: str) -> list[Function]:
     ]
 
 
-def _assigned_at_start(cls: Class) -> set[str]:
-    start = cls.find("__init__")
-    return start.scope.file.assigned_attributes(start.node) if isinstance(start, Function) else set()
+def _adds_to(method: Function, name: str) -> bool:
+    parts = statements(method.node, nested=True)
+    return any(isinstance(part, ast.AugAssign) and getattr(part.target, "attr", "") == name for part in parts)
 
 
 def run_setup(run: Interpreter, owner: Instance, name: str) -> None:
@@ -176,18 +177,18 @@ def run_setup(run: Interpreter, owner: Instance, name: str) -> None:
         if frame.function in setters:
             return
         frame = frame.caller
-    if run.at_defaults and name in _assigned_at_start(owner.cls):
-        return  # the constructor chose to leave it out
     if len(setters) != 1 or ("setup", owner, setters[0], run.entry) in run.memo:
         return
     method = setters[0]
     run.memo["setup", owner, method, run.entry] = True
-    source = method.scope.file.text_of(method.node)
-    if any(word in source for word in _TRAINING_WORDS) or f".{name} +=" in source:
+    # A method that trains, or that adds to the attribute, is not the set-up that ran earlier.
+    if _adds_to(method, name) or run.call_graph.may(
+        Effect.GRADIENTS, [Site(method.scope.file, method.node)], class_sites(owner.cls)
+    ):
         return
-    pc, loop, modes, needs_caller = run.pc, run.loop, run.modes, run.entry.needs_caller
+    pc, loop, modes = run.pc, run.loop, run.modes
     run.pc, run.loop, run.modes = run.entry.guard & run.alive, None, Modes()
     calls.call_value(run, attributes.bind(run, method, owner), arguments(run, method, 1))
-    run.pc, run.loop, run.modes, run.entry.needs_caller = (pc & run.alive) or pc, loop, modes, needs_caller
+    run.pc, run.loop, run.modes = (pc & run.alive) or pc, loop, modes
     if isinstance(narrow(owner.attributes.get(name, MISSING), run.pc), Const):
         del owner.attributes[name]  # it may just as well not have run

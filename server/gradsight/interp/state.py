@@ -17,10 +17,21 @@ from gradsight.domain.guards import FALSE, TRUE, Guard, Logic, Origin, TooComple
 from gradsight.domain.symbols import Symbol
 from gradsight.domain.tape import Modes, any_of, refresh
 from gradsight.domain.tensors import Snapshot, Tensor, next_serial
-from gradsight.domain.trace import Assumption, E, Entry, LoopPass, Moment, ObservedValue, Trace
+from gradsight.domain.trace import (
+    Assumption,
+    Cutoff,
+    E,
+    Entry,
+    LoopPass,
+    Moment,
+    ObservedValue,
+    Reason,
+    Trace,
+)
 from gradsight.domain.values import (
     MISSING,
     Choice,
+    Class,
     Const,
     Dict,
     Function,
@@ -30,8 +41,12 @@ from gradsight.domain.values import (
     Unknown,
     Value,
 )
+from gradsight.index.effects import Effect
+from gradsight.interp.budget import Budget
 from gradsight.interp.library import Library
+from gradsight.project.call_graph import CallGraph
 from gradsight.project.files import Project
+from gradsight.project.resolver import Resolver
 from gradsight.syntax.files import Located, Site, SourceFile
 from gradsight.syntax.text import Position
 
@@ -40,9 +55,10 @@ if TYPE_CHECKING:
     from gradsight.interp.core.postponed import Postponed
 
 MAX_COMBINATIONS = 24
+MAX_CHOICE_NODES = 200
 MAX_PATHS = 16
 MAX_CHECKED_PATHS = 4
-NODES_PER_STEP = 6
+NODES_PER_STEP = 4
 MAX_OBSERVED = 24
 # With more, a script has too many set-ups to try. Only the options that its own loops test are varied.
 MAX_OPTIONS = 120
@@ -84,12 +100,6 @@ class Frame:
     methods: list[Function] | None = None  # in a class body: the functions defined so far
 
 
-@dataclass(slots=True)
-class Patience:
-    calls_until: int  # past this step, no further call into such code is followed
-    last_step_outside: int
-
-
 class ControlState(NamedTuple):
     """Where an analysis stands. Each field is the attribute of the same name."""
 
@@ -105,10 +115,14 @@ class ControlState(NamedTuple):
 
 
 class Interpreter:
-    def __init__(self, project: Project, library: Library, script: SourceFile) -> None:
+    def __init__(self, project: Project, library: Library, script: SourceFile, budget: Budget) -> None:
         self.project = project
         self.library = library
         self.script = script
+        self.budget = budget
+        self.resolver = Resolver(project, script.path, library.packages)
+        self.call_graph = CallGraph(self.resolver, library)
+        self.live_classes: dict[Class, None] = {}  # the user's, which have instances
         self.logic = Logic()
         self.trace = Trace(self.logic)
         self.symbols = Symbol(self.logic)  # the root of all symbols that are looked up by key
@@ -123,8 +137,6 @@ class Interpreter:
         self.here = Site(script, ast.Pass(lineno=1, col_offset=0, end_lineno=1, end_col_offset=0))
         self.context = TRUE
         self.loop: LoopPass | None = None
-        self.epoch: Site | None = None  # a loop around the training loop that only does its first pass again
-        self.sampled_training: Site | None = None  # the last loop that trained, if it skipped passes
         self.changes: list[Change] = []  # made inside the loops that are running
         self.backward_calls = 0
 
@@ -133,14 +145,12 @@ class Interpreter:
         self.options = 0
         self.allowance = 0  # past this step, the running call follows no further call
         self.last_step = 0
-        self.patience: Patience | None = None  # inside code that knows no model
-        self.tiresome: set[ast.AST] = set()  # the functions that have outlasted it
+        self.is_inert = False  # inside a call that can only compute plain values, where no cut-off matters
         self.guard_nodes = 0
         self.abandoned_calls = 0
 
         self.modules: dict[Path, Module] = {}
         self.importing = 0
-        self.at_defaults = False  # while screening: a stand-in instance is just as its constructor leaves it
         self.tests = 0  # conditions evaluated
         self.postponed: list[Postponed] = []
         self.registrations = 0  # modules that were run for what they register
@@ -177,6 +187,9 @@ class Interpreter:
         made, self.guard_nodes = len(self.logic.nodes) - self.guard_nodes, len(self.logic.nodes)
         self.steps += 1 + made // NODES_PER_STEP
         self.statements += 1
+        if self.guard_nodes > self.budget.guard_nodes:
+            raise TooComplex
+        self.logic.overflows = 0
         if not self.statements % STATEMENTS_PER_CHECKPOINT:
             self.project.checkpoint()
 
@@ -186,10 +199,33 @@ class Interpreter:
         if self.steps > self.last_step:
             raise TooComplex
 
+    def share(self, steps: int) -> None:
+        """What runs next gets these steps for calls, and half as many again for its own statements."""
+        self.allowance = self.steps + steps
+        self.last_step = self.allowance + steps // 2
+
+    def cut_off(self, reason: Reason, ends_entry: bool = False) -> None:
+        """An entry that is out of steps leaves out many calls, and the first says it all."""
+        if ends_entry or not (self.is_inert or ("cut off", self.entry, reason) in self.memo):
+            self.memo["cut off", self.entry, reason] = True
+            self.trace.cutoffs.append(Cutoff(self.here, reason, self.frame.callers, self.entry, ends_entry))
+
+    def effects(self, *code: Site) -> Effect:
+        """All that the index shows that running some code now may do."""
+        return self.call_graph.effects(code, self._live_sites())
+
+    def may(self, wanted: Effect, *code: Site) -> bool:
+        return self.call_graph.may(wanted, code, self._live_sites())
+
+    def _live_sites(self) -> dict[Site, None]:
+        return {base.site: None for cls in self.live_classes for base in cls.order if base.site}
+
     def skip(self, function: Function) -> None:
         """What a function does to its arguments is forgotten anyway. It may also train with globals."""
-        if self.library.touches_gradients(function.scope.file.code_of(function.node)):
-            self.entry.complete = False
+        key = ("trains", function.node, len(self.live_classes))
+        if self.entry.complete and key not in self.memo:
+            self.memo[key] = self.may(Effect.GRADIENTS, Site(function.scope.file, function.node))
+        self.entry.complete = self.entry.complete and not self.memo[key]
 
     def site(self, node: Located) -> Site:
         return Site(self.frame.scope.file, node)
@@ -243,9 +279,7 @@ class Interpreter:
             self.trace.assumptions[guard] = Assumption(guard, site, holds, wording, self.is_periodic(site))
 
     def is_periodic(self, test: Site) -> bool:
-        if self.loop is None or "%" not in test.file.code_of(test.node):
-            return False
-        return any(isinstance(node, ast.Mod) for node in ast.walk(test.node))
+        return self.loop is not None and any(isinstance(node, ast.Mod) for node in ast.walk(test.node))
 
     def covers(self, born: Guard) -> bool:
         """Whether every run that can see an object made on the runs of `born` is at this point."""
@@ -262,11 +296,12 @@ class Interpreter:
         if old is None or old is new or born is self.pc or self.covers(born):
             table[key] = new
         else:
-            table[key] = join([(self.pc, new), (~self.pc & born & self.alive, old)])
+            table[key] = join([(self.pc, new), (~self.pc & born & self.alive, _untangled(old))])
 
     def fail(self) -> None:
         """The runs at this point raise."""
-        self.raised |= self.pc
+        if self.try_depth:
+            self.raised |= self.pc
         self.alive &= ~self.pc
         self.pc = FALSE
 
@@ -293,7 +328,7 @@ class Interpreter:
             if self.pc is not guard:
                 after &= ~guard | self.pc
         self.pc = after
-        joined = join(fuse(parts, first_new))
+        joined = _untangled(join(fuse(parts, first_new)))
         return self.unknown() if joined is MISSING else joined
 
     def spread(self, values: list[Value], action: Callable[[list[Value]], Value]) -> Value:
@@ -327,18 +362,25 @@ class Interpreter:
 
     def observe(self, node: ast.AST, value: Value) -> None:
         kind, file = type(value), self.frame.scope.file
-        if kind not in _OBSERVED and kind is not Choice:
-            return
         if file is not self._observed_file:  # hashing a path runs Python code
             if file.path not in self.watched:
                 return
             self._observed_file = file
+        seen = self.trace.observed.setdefault(node, [])  # which also says that a run got here
+        if kind not in _OBSERVED and kind is not Choice:
+            return
         parts = options(value, self.pc)
         if kind is Choice and _OBSERVED.isdisjoint([type(option) for _, option in parts]):
             return
-        seen = self.trace.observed.setdefault(node, [])
         for guard, option in parts if len(seen) < MAX_OBSERVED else ():
             seen.append(_new_tuple(ObservedValue, (guard, option, snapshot(option), self.entry)))
+
+
+def _untangled(value: Value) -> Value:
+    """Unknown in the place of options that a tangled guard tells apart, since it would tangle all others."""
+    if type(value) is Choice and any(guard.is_larger_than(MAX_CHOICE_NODES) for guard, _ in value.options):
+        return widen(value.options)
+    return value
 
 
 def snapshot(value: Value | None) -> Snapshot | None:

@@ -1,4 +1,4 @@
-"""The models, as the interpreter sees them."""
+"""The libraries, as the interpreter sees them."""
 
 from __future__ import annotations
 
@@ -33,10 +33,9 @@ from gradsight.libraries import (  # noqa: F401  (importing a model registers it
     hugging_face,
     lightning,
     registry,
-    signs,
     standard,
-    suspects,
     unknown_calls,
+    vocabulary,
 )
 from gradsight.libraries.torch import (  # noqa: F401
     backward,
@@ -57,19 +56,7 @@ from gradsight.libraries.torch import (  # noqa: F401
 )
 from gradsight.libraries.torch.operands import as_tensor, is_tensor, tensor_or_any
 from gradsight.libraries.torch.sizes import from_size, shape_value
-from gradsight.syntax.files import FunctionNode, SourceFile
 
-_PACKAGES = frozenset(
-    {"torch", "numpy", "tqdm", "transformers", "accelerate", "lightning", "pytorch_lightning"}
-)
-
-_CONVENTIONS = {
-    "torch": "torch",
-    "nn": "torch.nn",
-    "F": "torch.nn.functional",
-    "optim": "torch.optim",
-    "Variable": "torch.autograd.Variable",
-}
 _GRADIENT_HOOKS = frozenset({"register_hook", "register_backward_hook", "register_full_backward_hook"})
 _TENSOR_METHODS = frozenset({"detach", "clone", "item", "mean", "sum", "squeeze", "unsqueeze", "any"})
 
@@ -79,25 +66,13 @@ class Libraries:
     inherit = staticmethod(unknown_calls.inherit)
     operator = staticmethod(tensors.operator)
     is_differentiated = staticmethod(entry_calls.is_differentiated)
-    may_train = staticmethod(signs.may_train)
-    touches_gradients = staticmethod(signs.touches_gradients)
-    is_bystander = staticmethod(suspects.is_bystander)
-    suspects = staticmethod(suspects.of_file)
-    only_delegates = staticmethod(signs.only_delegates)
     run_entry = staticmethod(entry_calls.run_entry)
-
-    def __init__(self) -> None:
-        self._plumbing: dict[SourceFile | FunctionNode, bool] = {}
-
-    def is_plumbing(self, file: SourceFile, function: FunctionNode) -> bool:
-        if file not in self._plumbing:
-            self._plumbing[file] = signs.is_plumbing("\n".join(file.code_lines))
-        if function not in self._plumbing:
-            self._plumbing[function] = self._plumbing[file] or signs.is_errand(file.code_of(function))
-        return self._plumbing[function]
-
-    def owns(self, package: str) -> bool:
-        return package in _PACKAGES
+    packages = vocabulary.OWNED_PACKAGES
+    implicit_methods = vocabulary.IMPLICIT_METHODS
+    effect_of_attribute = staticmethod(vocabulary.effect_of_attribute)
+    effect_of_external = staticmethod(vocabulary.effect_of_external)
+    effect_of_undefined = staticmethod(vocabulary.effect_of_undefined)
+    effect_of_method = staticmethod(vocabulary.effect_of_method)
 
     def external(self, run: Interpreter, dotted: str) -> Value | None:
         run.trace.type_mixups += dotted.endswith(".clone")  # a fix may have taken a module for a tensor
@@ -117,11 +92,8 @@ class Libraries:
         return None if name in creation.DTYPES else tensors.operation_named(name)
 
     def undefined(self, name: str) -> Value | None:
-        return (
-            registry.find(_CONVENTIONS[name]) or External(_CONVENTIONS[name])
-            if name in _CONVENTIONS
-            else None
-        )
+        dotted = vocabulary.CONVENTIONS.get(name)
+        return None if dotted is None else registry.find(dotted) or External(dotted)
 
     def class_of(self, value: Value) -> Class | None:
         if isinstance(value, Tensor) and value.is_parameter:

@@ -9,8 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from itertools import chain
 from pathlib import Path
 
-from gradsight.project.callers import MAX_PROJECT_ENTRIES
-from gradsight.project.discovery import nearby_files
+from gradsight.project.discovery import MAX_PROJECT_ENTRIES, nearby_files
 
 POLL_SECONDS = 1.0
 # A large project or a slow disk is looked at less often.

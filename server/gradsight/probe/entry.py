@@ -10,8 +10,7 @@ from gradsight.engine.analysis import Analysis
 from gradsight.engine.settings import Settings
 from gradsight.probe.request import DEFAULT_TIMEOUT, Request
 from gradsight.probe.static import predicts_crash
-from gradsight.project.callers import MAX_PROJECT_ENTRIES
-from gradsight.project.discovery import nearby_files
+from gradsight.project.discovery import MAX_PROJECT_ENTRIES, nearby_files
 from gradsight.project.files import Project
 from gradsight.syntax.files import SourceFile, own_nodes
 from gradsight.syntax.magics import as_script

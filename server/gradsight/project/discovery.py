@@ -14,6 +14,7 @@ from gradsight.project.environment import is_environment
 
 SUFFIXES = (".py", ".ipynb")
 MAX_FOLDER_ENTRIES = 1_000
+MAX_PROJECT_ENTRIES = 20_000
 _SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 
 
@@ -47,29 +48,39 @@ def _is_skipped(folder: Path) -> bool:
 def python_files(
     folder: Path,
     is_excluded: Callable[[Path, bool], bool] = lambda path, is_folder: False,
-    on_error: Callable[[OSError], None] | None = None,
+    on_error: Callable[[OSError], None] = lambda error: None,
+    most_entries: int | None = None,
+    follows_git: bool = True,
 ) -> Iterator[Path]:
-    """The .py files and notebooks under `folder`, in a fixed order.
+    """The .py files and notebooks under `folder`, the shallowest first.
 
     Hidden folders, environments and what git ignores are left out. Links to folders are not followed.
+    `most_entries` bounds a search that nobody asked for, since a project may hold a data set of any size.
     """
-    inherited = {folder: _ignored_from_above(folder)}
-    for name, folders, files in os.walk(folder, onerror=on_error):
-        parent = Path(name)
-        ignored = inherited.pop(parent, [])
-        if ".git" in folders or ".git" in files:
+    todo, seen = deque([(folder, _ignored_from_above(folder) if follows_git else [])]), 0
+    while todo and (most_entries is None or seen < most_entries):
+        parent, ignored = todo.popleft()
+        try:
+            with os.scandir(parent) as listing:
+                listed = islice(listing, most_entries and MAX_FOLDER_ENTRIES)
+                entries = {entry.name: entry for entry in listed}
+        except OSError as error:
+            on_error(error)
+            continue
+        seen += len(entries) + 1
+        if follows_git and ".git" in entries:
             ignored = _patterns_in(parent, ".git/info/exclude")
-        if ".gitignore" in files:
+        if follows_git and ".gitignore" in entries:
             ignored = [*ignored, *_patterns_in(parent, ".gitignore")]
-        folders[:] = [
-            child.name
-            for child in (parent / child for child in sorted(folders))
-            if not (_is_skipped(child) or _is_ignored(ignored, child, True) or is_excluded(child, True))
-        ]
-        inherited.update({parent / child: ignored for child in folders})
-        for path in (parent / file for file in sorted(files) if file.endswith(SUFFIXES)):
-            # Not every entry is a file: Emacs's locks, for one, are links to nowhere.
-            if not (_is_ignored(ignored, path, False) or is_excluded(path, False)) and os.path.isfile(path):
+        for name, entry in sorted(entries.items()):
+            is_folder = entry.is_dir(follow_symlinks=False)
+            if not (is_folder or name.endswith(SUFFIXES)):
+                continue
+            if _is_ignored(ignored, path := parent / name, is_folder) or is_excluded(path, is_folder):
+                continue
+            if is_folder and not _is_skipped(path):
+                todo.append((path, ignored))
+            elif os.path.isfile(path):  # Emacs's locks, for one, are links to nowhere
                 yield path
 
 
@@ -98,15 +109,6 @@ def _ignored_from_above(folder: Path) -> list[Patterns]:
 
 
 def nearby_files(folder: Path, most_entries: int) -> Iterator[Path]:
-    """The .py files, shallowest first and within a bound, since a project may hold a data set of any size."""
-    todo = deque([folder])
-    while todo and most_entries > 0:
-        try:
-            with os.scandir(todo.popleft()) as listing:
-                entries = sorted(islice(listing, MAX_FOLDER_ENTRIES), key=lambda entry: entry.name)
-        except OSError:
-            continue
-        most_entries -= len(entries) + 1
-        yield from (Path(entry) for entry in entries if entry.name.endswith(".py"))
-        folders = (Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False))
-        todo += [child for child in folders if not _is_skipped(child)]
+    """The files that Python could import, which include those that git ignores."""
+    found = python_files(folder, most_entries=most_entries, follows_git=False)
+    return (path for path in found if path.suffix == ".py")

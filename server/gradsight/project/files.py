@@ -11,10 +11,11 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from gradsight.index.files import FileIndex
 from gradsight.project.cache import Cache
 from gradsight.project.discovery import MAX_FOLDER_ENTRIES, nearby_files
 from gradsight.project.environment import site_packages
-from gradsight.project.observations import Observations, Observer
+from gradsight.project.observations import Observations, Observer, question, question_about_traces
 from gradsight.project.parsed import ParsedFiles
 from gradsight.syntax.files import SourceFile
 from gradsight.syntax.limits import MAX_CODE_BYTES
@@ -86,9 +87,10 @@ class Project(Observer):
         self.watched: frozenset[Path] = frozenset()  # files whose very nodes hover looks up in a trace
         self.checkpoint: Callable[[], None] = lambda: None  # called often; it may raise to end the work
         self._parsed: ParsedFiles = earlier._parsed if earlier else ParsedFiles()
-        self.installed_names: dict[object, Definition | None] = earlier.installed_names if earlier else {}
-        self.imported_words: dict[Path, tuple[object, frozenset[str]]] = (
-            earlier.imported_words if earlier else {}
+        # For each file, with the hash of its text or the stamp that it was made from.
+        self.indexes: dict[Path, tuple[int, FileIndex]] = earlier.indexes if earlier else {}
+        self.imported_names: dict[Path, tuple[object, frozenset[str]]] = (
+            earlier.imported_names if earlier else {}
         )
         self._on_disk: dict[Path, str] = {}
         self._modules: dict[tuple[Path, str], Path | None] = {}
@@ -111,6 +113,7 @@ class Project(Observer):
             raise UnreadableSource(text.cause)
         return text
 
+    @question
     def _text(self, path: Path) -> str | _Unreadable:
         try:
             if path in self.unsaved:
@@ -121,15 +124,16 @@ class Project(Observer):
         except UnreadableSource as error:
             return _Unreadable(str(error))
 
-    def mentions(self, path: Path, word: str) -> bool:
-        text = self.observe(Project._text, path)
-        return isinstance(text, str) and word in text
-
     def file(self, path: Path) -> SourceFile:
         text = self.text(path)
-        self.checkpoint()
-        return self.observe(Project._watched_file, path) or self._parsed.get(path, text, self.watched)
+        return self.observe(Project._watched_file, path) or self.parsed(path, text)
 
+    def parsed(self, path: Path, text: str) -> SourceFile:
+        """For a result that keeps none of the tree's nodes."""
+        self.checkpoint()
+        return self._parsed.get(path, text, self.watched)
+
+    @question_about_traces
     def _watched_file(self, path: Path) -> SourceFile | None:
         text = self._text(path) if path in self.watched else None
         with suppress(UnreadableSource):
@@ -138,7 +142,7 @@ class Project(Observer):
 
     def texts_in(self, observations: Observations) -> set[Path]:
         """The files whose text is among some observations."""
-        return {question[1] for question in observations if question[0] is Project._text}
+        return {asked[1] for asked in observations if asked[0] is Project._text}
 
     @cached_property
     def site_packages(self) -> list[Path]:
@@ -147,6 +151,7 @@ class Project(Observer):
     def is_installed(self, path: Path) -> bool:
         return self.observe(Project._installed_in, path) is not None
 
+    @question
     def _installed_in(self, path: Path) -> Path | None:
         return next((folder for folder in self.site_packages if _is_within(path, folder)), None)
 
@@ -168,6 +173,7 @@ class Project(Observer):
             return None
         return self.observe(Project._find_import, name, importer, script)
 
+    @question
     def _find_import(self, name: str, importer: Path, script: Path) -> Path | None:
         home = self.observe(Project._installed_in, importer)
         if home is not None and not self.is_installed(script):
@@ -181,6 +187,7 @@ class Project(Observer):
         """The module `name` in `folder`: a file, or a folder for a namespace package."""
         return self.observe(Project._find_in, folder, name)
 
+    @question
     def _find_in(self, folder: Path, name: str) -> Path | None:
         if (folder, name) not in self._modules:
             entries, found = self.observe(Project._entries, folder), None
@@ -206,6 +213,7 @@ class Project(Observer):
         """What a relative import that reaches `folder` starts from."""
         return self.observe(Project._package_at, folder)
 
+    @question
     def _package_at(self, folder: Path) -> Path:
         return folder / "__init__.py" if self._exists(folder / "__init__.py") else folder
 

@@ -12,7 +12,6 @@ from gradsight.syntax.magics import parse_notebook
 from gradsight.syntax.notebooks import Notebook, is_notebook
 from gradsight.syntax.outline import Outline, statements
 from gradsight.syntax.parsing import parse
-from gradsight.syntax.prose import without_prose, wrapped
 from gradsight.syntax.text import Position, Span, split_lines
 
 Located = ast.expr | ast.stmt | ast.keyword | ast.arg
@@ -66,16 +65,6 @@ class SourceFile:
         return Outline(self.tree)
 
     @cached_property
-    def code_lines(self) -> list[str]:
-        """The lines without their prose, for a quick look at what code mentions."""
-        if self.broken_lines or self.notebook:  # an open string must not swallow the code after it
-            return wrapped([without_prose(line) for line in self.lines])
-        return wrapped(without_prose("\n".join(self.lines)).split("\n"))
-
-    def code_of(self, node: Located) -> str:
-        return "\n".join(self.code_lines[node.lineno - 1 : node.end_lineno])
-
-    @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
         parents: dict[ast.AST, ast.AST] = {}
         todo: list[ast.AST] = [self.tree]
@@ -94,10 +83,8 @@ class SourceFile:
 
     def yields(self, function: FunctionNode) -> bool:
         if function not in self._generators:
-            lines = self.lines[function.lineno - 1 : function.end_lineno]
-            self._generators[function] = any("yield" in line for line in lines) and any(
-                isinstance(node, ast.Yield | ast.YieldFrom) for node in own_nodes(function)
-            )
+            parts = own_nodes(function)
+            self._generators[function] = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in parts)
         return self._generators[function]
 
     def assigned_attributes(self, method: FunctionNode) -> set[str]:

@@ -7,7 +7,6 @@ import re
 import sys
 from itertools import accumulate, islice
 
-from gradsight.syntax.prose import without_prose
 from gradsight.syntax.text import UnreadableSource
 
 MAX_CODE_BYTES = 4_000_000
@@ -25,6 +24,12 @@ TOO_LARGE = f"it is larger than {MAX_CODE_BYTES // 1_000_000} MB"
 TOO_DEEP = f"a chain of operators, calls or `elif`s is nested more than {MAX_TREE_DEPTH:,} deep"
 
 
+_LONG_STRING = r'"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*(?:""")?'
+_SHORT_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
+_STRINGS = [form for double in (_LONG_STRING, _SHORT_STRING) for form in (double, double.replace('"', "'"))]
+_COMMENT_OR_STRING = re.compile("|".join([r"#[^\n]*", *_STRINGS]), re.S)
+
+
 def check_text(text: str) -> None:
     if len(text) > MAX_CODE_BYTES:
         raise UnreadableSource(TOO_LARGE)
@@ -37,13 +42,18 @@ def check_text(text: str) -> None:
         raise UnreadableSource(TOO_DEEP)
 
 
+def _fields(text: str, found: re.Match[str]) -> str:
+    """Of strings and comments, only an f-string can hold code."""
+    return found[0] if found[0][0] != "#" and text[found.start() - 1] in "fF" else ""
+
+
 def _may_overflow_stack(text: str) -> bool:
     """Python 3.10 builds a tree by recursion in C, with no check: a long enough sum kills the process."""
     if sum(map(text.count, _LINKS)) < _SAFE_DEPTH:
         return False
     links, inner = 0, 0  # in the expression so far, and in the deepest of its brackets
     deepest, around = 0, list[tuple[int, int, int]]()
-    for sign in _CHAIN_SIGN.findall(without_prose(text)):
+    for sign in _CHAIN_SIGN.findall(_COMMENT_OR_STRING.sub(lambda found: _fields(text, found), text)):
         if sign in "([{":
             around.append((links + 1, inner, deepest))
             links = inner = deepest = 0

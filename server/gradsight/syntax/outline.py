@@ -43,10 +43,9 @@ def _inner(node: ast.AST) -> list[ast.AST]:
 class Outline:
     def __init__(self, tree: ast.Module) -> None:
         self.declarations: dict[str, Declaration] = {}  # at the top level
-        self.imports: dict[str, Imported] = {}  # in any scope
+        self.imports: dict[str, list[Imported]] = {}  # by the name that they bind, in any scope
         self.star_imports: list[Imported] = []
         self.everything_imported: list[Imported] = []
-        self.import_lines: set[int] = set()
         self.parents: dict[ast.AST, ast.AST] = {}  # the scope around each function and class
         self._read(tree, tree)
 
@@ -70,18 +69,19 @@ class Outline:
             yield statement
 
     def _add(self, node: ast.Import | ast.ImportFrom) -> None:
-        self.import_lines.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
         for alias in node.names:
             if isinstance(node, ast.Import):
                 parts = tuple(alias.name.split("."))
-                self.everything_imported += [Imported(0, parts), Imported(0, parts[:1])]
-                self.imports.setdefault(
-                    alias.asname or parts[0], Imported(0, parts if alias.asname else parts[:1])
-                )
+                self.everything_imported.append(Imported(0, parts))
+                self._bind(alias.asname or parts[0], Imported(0, parts if alias.asname else parts[:1]))
                 continue
             module = tuple(node.module.split(".")) if node.module else ()
             self.everything_imported.append(Imported(node.level, module, alias.name))
             if alias.name == "*":
                 self.star_imports.append(Imported(node.level, module))
             else:
-                self.imports.setdefault(alias.asname or alias.name, Imported(node.level, module, alias.name))
+                self._bind(alias.asname or alias.name, Imported(node.level, module, alias.name))
+
+    def _bind(self, name: str, origin: Imported) -> None:
+        if origin not in self.imports.setdefault(name, []):
+            self.imports[name].append(origin)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from gradsight.domain.choices import Options, is_bound, join, narrow, tensor_behind
 from gradsight.domain.guards import FALSE, TRUE, TooComplex
 from gradsight.domain.tape import any_of
+from gradsight.domain.trace import Reason
 from gradsight.domain.values import (
     MISSING,
     NONE,
@@ -15,6 +16,7 @@ from gradsight.domain.values import (
     Call,
     Choice,
     Class,
+    Const,
     Dict,
     External,
     Function,
@@ -24,16 +26,14 @@ from gradsight.domain.values import (
     Unknown,
     Value,
 )
-from gradsight.interp import patience
+from gradsight.index.effects import Effect
 from gradsight.interp.builtins import containers
 from gradsight.interp.core import attributes, expressions, imports, iteration, statements
 from gradsight.interp.state import Frame, Interpreter, Table
+from gradsight.syntax.files import Site
 
-MAX_DEPTH = 40
 MAX_RECURSION = 3
 MAX_ABANDONED = 3
-# A call may spend this share of what its caller has left, so one costly callee cannot starve the rest.
-CALLEE_SHARE = 0.85
 
 
 def call_value(run: Interpreter, callee: Value, call: Call) -> Value:
@@ -66,7 +66,6 @@ def _call(run: Interpreter, callee: Value, call: Call) -> Value:
         if callee.lookup is not None and (found := callee.lookup(call)) is not None:
             callee.found = found
             return call_value(run, found, call)
-        run.entry.needs_caller |= callee.from_caller and len(call.args) > 1
     return run.library.call_unknown(run, callee, call)
 
 
@@ -118,17 +117,51 @@ def instantiate(run: Interpreter, cls: Class, call: Call) -> Value:
 
 def blank_instance(run: Interpreter, cls: Class) -> Instance:
     instance = Instance(cls, run.pc, run.here)
+    if cls.site is not None:
+        run.live_classes[cls] = None
     if kind := next((base.payload_kind for base in cls.order if base.payload_kind), ""):
         instance.payload = containers.new_dict(run) if kind == "dict" else containers.new_list(run, kind=kind)
     return instance
 
 
 def _call_function(run: Interpreter, function: Function, call: Call) -> Value:
-    if run.steps <= run.allowance and not _too_deep(run.frame, function):
-        result = patience.follow(run, function, call, lambda: _enter(run, function, call))
-        if result is not None:
-            return result
+    if run.is_inert or not (run.budget.skips_inert_code and _is_inert(run, function, call)):
+        return _follow(run, function, call)
+    allowance, run.allowance = run.allowance, min(run.allowance, run.steps + run.budget.inert_call)
+    run.is_inert = True
+    try:
+        return _follow(run, function, call)
+    finally:
+        run.allowance, run.is_inert = allowance, False
+
+
+def _is_inert(run: Interpreter, function: Function, call: Call) -> bool:
+    """Whether it can only compute plain values. The index does not know what a closure has captured."""
+    if function.scope.parent is not None or not all(map(_is_plain, call.values)):
+        return False
+    if (key := ("inert", function.node)) not in run.memo:
+        run.memo[key] = not run.call_graph.may(Effect.ANY, [Site(function.scope.file, function.node)])
+    return bool(run.memo[key])
+
+
+def _is_plain(value: Value) -> bool:
+    return isinstance(value, Const) or (isinstance(value, Unknown) and value.kind in ("int", "float", "str"))
+
+
+def _follow(run: Interpreter, function: Function, call: Call) -> Value:
+    if run.steps > run.allowance:
+        run.cut_off(Reason.STEPS)
+    elif _may_enter(run, run.frame, function):
+        return _enter(run, function, call)
+    return _skip(run, function, call)
+
+
+def _skip(run: Interpreter, function: Function, call: Call) -> Value:
     run.skip(function)
+    if function.owner is not None and isinstance(receiver := call.get(0), Instance):
+        for name in run.call_graph.facts(function.node).stores:
+            if isinstance(receiver.attributes.get(name), Const):
+                run.store(receiver.attributes, name, run.unknown(), receiver.born)
     return run.library.call_unknown(run, function, call)
 
 
@@ -148,7 +181,7 @@ def _enter(run: Interpreter, function: Function, call: Call) -> Value:
             left |= entered & ~run.pc
             run.frame = inner
 
-        if not _too_deep(frame, function):
+        if _may_enter(run, frame, function):
             _run_body(run, function, dict(names), hand_over)
         run.pc = before & run.alive & ~left
 
@@ -166,17 +199,20 @@ def _run_or_abandon(run: Interpreter, function: Function, call: Call, names: Tab
         run.abandoned_calls += 1
     run.resume(flow)
     run.allowance = allowance
-    run.skip(function)
-    return run.library.call_unknown(run, function, call)
+    run.cut_off(Reason.CONDITIONS)
+    return _skip(run, function, call)
 
 
-def _too_deep(frame: Frame | None, function: Function) -> bool:
+def _may_enter(run: Interpreter, frame: Frame | None, function: Function) -> bool:
+    """Recursion is sampled like a loop, which is no cut-off."""
     repeats = depth = 0
     while frame is not None:
         depth += 1
         repeats += frame.function is not None and frame.function.node is function.node
         frame = frame.caller
-    return depth > MAX_DEPTH or repeats >= MAX_RECURSION
+    if repeats < MAX_RECURSION and depth > run.budget.depth:
+        run.cut_off(Reason.DEPTH)
+    return repeats < MAX_RECURSION and depth <= run.budget.depth
 
 
 def _run_body(
@@ -194,7 +230,7 @@ def _run_body(
         next(iter(names.values()), None),
         on_yield=on_yield,
     )
-    run.allowance = run.steps + int((allowance - run.steps) * CALLEE_SHARE)
+    run.allowance = run.steps + int((allowance - run.steps) * run.budget.callee_share)
     if isinstance(node, ast.Lambda):
         result = expressions.evaluate(run, node.body)
     else:

@@ -23,9 +23,6 @@ from gradsight.syntax.files import FunctionNode
 MAX_ANCESTORS = 64
 
 
-DECORATOR_STEPS = 600  # some build documentation from signatures, at any length
-
-
 def make_function(run: Interpreter, node: FunctionNode) -> Function:
     spec, frame = node.args, run.frame
     positional = [*spec.posonlyargs, *spec.args]
@@ -55,9 +52,7 @@ def define_class(run: Interpreter, node: ast.ClassDef) -> None:
     known = [base for base in bases if isinstance(base, Class)]
     cls.opaque = len(known) < len(bases) or any(base.opaque for base in known)
     cls.opaque |= any(part.lineno in outer.scope.file.broken_lines for part in node.body)
-    # Keeping each class's last mention gives Python's order for all but contrived hierarchies.
-    mentions = [ancestor for base in known for ancestor in base.order]
-    cls.ancestors = list(dict.fromkeys(reversed(mentions)))[::-1]
+    cls.ancestors = _linearization(known)
     if len(cls.ancestors) > MAX_ANCESTORS:
         cls.ancestors, cls.opaque = cls.ancestors[:MAX_ANCESTORS], True
     body = Scope(outer.scope.file, outer.scope, run.pc, cls.attributes)
@@ -79,6 +74,19 @@ def define_class(run: Interpreter, node: ast.ClassDef) -> None:
     _define(run, node, cls)
 
 
+def _linearization(bases: list[Class]) -> list[Class]:
+    """Python's C3 order. Where Python would refuse the bases, the leftmost goes first."""
+    if len(bases) == 1:
+        return bases[0].order
+    order: list[Class] = []
+    lines = [*(base.order for base in bases), bases]
+    while (lines := [line for line in lines if line]) and len(order) <= MAX_ANCESTORS:
+        later = {cls for line in lines for cls in line[1:]}
+        order.append(next((line[0] for line in lines if line[0] not in later), lines[0][0]))
+        lines = [[cls for cls in line if cls is not order[-1]] for line in lines]
+    return order
+
+
 def _base(run: Interpreter, node: ast.expr) -> Value:
     base = expressions.evaluate(run, node.value if isinstance(node, ast.Subscript) else node)
     if isinstance(base, External):
@@ -89,9 +97,8 @@ def _base(run: Interpreter, node: ast.expr) -> Value:
 def _define(
     run: Interpreter, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, raw: Value
 ) -> None:
-    value, allowance = raw, run.allowance
+    value = raw
     for expression in reversed(node.decorator_list):
-        run.allowance = min(allowance, run.steps + DECORATOR_STEPS)
         decorator = expressions.evaluate(run, expression)
         run.at(expression)
         # A decorator that is out of sight is taken to leave the function as it is.
@@ -99,7 +106,6 @@ def _define(
             result = calls.call_value(run, decorator, Call([value]))
             if not any(_is_opaque(option) for _, option in options(result)):
                 value = result
-    run.allowance = allowance
     statements.bind_name(run, node.name, value)
     if run.frame.scope.file is run.script and run.pc:
         run.definitions.setdefault(node, DefinedValue(raw, value, run.pc))

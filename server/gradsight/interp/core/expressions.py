@@ -40,6 +40,7 @@ from gradsight.interp.core import (
     statements,
 )
 from gradsight.interp.state import Interpreter
+from gradsight.syntax.broken_statements import may_define
 
 OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add",
@@ -136,7 +137,7 @@ def _name(run: Interpreter, node: ast.Name) -> Value:
         file = run.frame.scope.file
         key = ("undefined", file.path, node.id)
         if key not in run.memo:
-            kind = "broken" if broken_code.may_define(file, node.id) else ""
+            kind = "broken" if may_define(file, node.id) else ""
             run.memo[key] = Unknown(run.symbols.child(key), kind, shape=ANY_BATCH)
         value = run.memo[key]
     if run.watched:

@@ -11,15 +11,18 @@ from pathlib import Path
 from gradsight.domain.choices import narrow
 from gradsight.domain.guards import FALSE, TRUE, TooComplex
 from gradsight.domain.tape import Modes
+from gradsight.domain.trace import Cutoff, Reason
 from gradsight.domain.values import MISSING, Const, External, Scope, Value
+from gradsight.index.effects import Effect
 from gradsight.interp.core import postponed, statements
 from gradsight.interp.state import Frame, Interpreter
 from gradsight.project import inference
-from gradsight.project.names import MAX_STAR_IMPORTS
+from gradsight.project.indexes import index_of
+from gradsight.project.resolver import MAX_STAR_IMPORTS
 from gradsight.syntax.files import SourceFile
+from gradsight.syntax.outline import Imported
 from gradsight.syntax.text import UnreadableSource
 
-IMPORT_STEPS = 10_000
 MAX_REGISTRATIONS = 24
 MAX_IMPORT_DEPTH = 30
 
@@ -60,21 +63,13 @@ def module_scope(file: SourceFile, name: str) -> Scope:
 
 def exec_import(run: Interpreter, node: ast.Import) -> None:
     for alias in node.names:
-        top, *rest = alias.name.split(".")
-        package = _top_level(run, top)
-        module = _descend(run, package, rest)
-        statements.bind_name(run, alias.asname or top, module if alias.asname else package)
+        parts = tuple(alias.name.split("."))
+        found = _imported(run, Imported(0, parts))
+        statements.bind_name(run, alias.asname or parts[0], found[-1 if alias.asname else 0])
 
 
 def exec_import_from(run: Interpreter, node: ast.ImportFrom) -> None:
-    parts = node.module.split(".") if node.module else []
-    parents = run.frame.scope.file.path.parents
-    if not node.level:
-        module = _descend(run, _top_level(run, parts[0]), parts[1:])
-    elif node.level < len(parents):
-        module = _descend(run, module_at(run, run.project.package_at(parents[node.level - 1])), parts)
-    else:
-        module = External("")
+    module = _imported(run, Imported(node.level, tuple(node.module.split(".")) if node.module else ()))[-1]
     for alias in node.names:
         if alias.name == "*":
             run.frame.scope.star_imports.append(module)
@@ -84,24 +79,18 @@ def exec_import_from(run: Interpreter, node: ast.ImportFrom) -> None:
         statements.bind_name(run, alias.asname or alias.name, LazyImport(module, alias.name))
 
 
-def _top_level(run: Interpreter, name: str) -> Value:
-    if run.library.owns(name):
-        return External(name)
-    path = run.project.find_import(name, run.frame.scope.file.path, run.script.path)
-    return module_at(run, path) if path else External(name)
-
-
-def _descend(run: Interpreter, module: Value, parts: list[str]) -> Value:
-    for part in parts:
-        if isinstance(module, External):
-            module = External(f"{module.dotted}.{part}")
-        elif isinstance(module, Module):
-            module = _submodule(run, module, part) or External(f"{module.path.stem}.{part}")
-    return module
+def _imported(run: Interpreter, origin: Imported) -> list[Value]:
+    """The packages on the way to a module, and the module."""
+    parts = ("", *origin.module) if origin.level else origin.module
+    paths = run.resolver.modules(run.frame.scope.file.path, origin)
+    return [
+        module_at(run, path) if path else External(".".join(parts[: count + 1]))
+        for count, path in enumerate(paths)
+    ]
 
 
 def _submodule(run: Interpreter, package: Module, name: str) -> Module | None:
-    path = run.project.find_in(package.folder, name) if package.folder else None
+    path = run.resolver.submodule(package.path, name)
     return module_at(run, path) if path else None
 
 
@@ -175,20 +164,20 @@ def load(run: Interpreter, module: Module) -> Scope | None:
 def run_at_import(run: Interpreter, frame: Frame, action: Callable[[], None]) -> None:
     """It would have run before everything else, so nothing about the present applies to it."""
     flow = run.flow()
-    budget = (run.steps, run.allowance, run.last_step, run.patience)
+    budget = (run.steps, run.allowance, run.last_step)
     run.frame = frame
     run.pc, run.alive, run.raised, run.loop, run.modes, run.try_depth = TRUE, TRUE, FALSE, None, Modes(), 0
-    run.allowance, run.patience = run.steps + IMPORT_STEPS, None
-    run.last_step = run.allowance + IMPORT_STEPS
+    run.share(run.budget.entry)
     run.importing += 1
     try:
         action()
     except TooComplex:
-        pass  # the names that it did not reach stay unknown
+        reason = Reason.STEPS if run.steps > run.last_step else Reason.CONDITIONS
+        run.trace.cutoffs.append(Cutoff(run.here, reason, (*flow.frame.callers, flow.here), run.entry))
     finally:
         run.importing -= 1
         run.resume(flow)
-        run.steps, run.allowance, run.last_step, run.patience = budget
+        run.steps, run.allowance, run.last_step = budget
 
 
 def run_registrations(run: Interpreter, key: str) -> None:
@@ -196,12 +185,11 @@ def run_registrations(run: Interpreter, key: str) -> None:
     if run.importing or ("registered", key) in run.memo:
         return
     run.memo["registered", key] = True
-    signs = (f"class {key}", f"def {key}(", f'"{key}"', f"'{key}'")
 
     def may_register(module: Module) -> bool:
         if module.started or module.path.suffix != ".py" or run.project.is_installed(module.path):
             return False
-        return bool(module.folder) or any(run.project.mentions(module.path, sign) for sign in signs)
+        return bool(module.folder) or key.lower() in index_of(run.project, module.path).registered_keys
 
     while run.registrations < MAX_REGISTRATIONS:
         module = next(filter(may_register, list(run.modules.values())), None)
@@ -214,12 +202,12 @@ def run_registrations(run: Interpreter, key: str) -> None:
 
 def installed_loss(run: Interpreter, dotted: str) -> Value | None:
     """The class or function behind a name of an installed package, if its file deals with losses."""
-    if run.library.owns(dotted.partition(".")[0]):
+    if dotted.partition(".")[0] in run.library.packages:
         return None
     found = inference.installed_definition(run.project, dotted)
-    if found is None or not run.project.mentions(found.path, "torch"):
+    if found is None:
         return None
     # Only to bound the work: the rest of a large package is not worth reading.
-    if not any(run.project.mentions(found.path, word) for word in ("loss", "Loss", "reduction")):
+    if not run.call_graph.effects_in_file(found.path) & (Effect.LOSS | Effect.REDUCTION):
         return None
     return member(run, module_at(run, found.path), found.name)

@@ -1,7 +1,8 @@
 """Running loops in a bounded number of passes.
 
 A short, cheap loop runs in full. Any other runs its first and last pass, and what the skipped
-passes would have changed (counters, growing lists and shapes) becomes unknown.
+passes would have changed (counters, growing lists and shapes) becomes unknown. A very costly loop runs only
+its first pass, or nested loops would double the work with each level.
 """
 
 from __future__ import annotations
@@ -15,8 +16,7 @@ from gradsight.domain.events import Backward
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.tensors import Tensor, next_serial
 from gradsight.domain.trace import LoopPass
-from gradsight.domain.values import Const, Dict, Seq, Unknown, Value
-from gradsight.interp import epochs
+from gradsight.domain.values import MISSING, Const, Dict, Seq, Unknown, Value
 from gradsight.interp.core import iteration
 from gradsight.interp.state import Interpreter
 from gradsight.syntax.files import Site
@@ -24,7 +24,8 @@ from gradsight.syntax.files import Site
 FULL_RUN_STEPS = 2_500  # a loop over like items that would cost more is sampled
 FULL_TRAINING_PASSES = 4
 MIDDLE_PASS_STEPS = 1_500
-EPOCH_STEPS = 4_000
+COSTLY_PASS_STEPS = 10_000  # after such a pass, a loop that does not train is not run again
+COSTLY_EPOCH_STEPS = 60_000  # ... nor one around a training loop, which has shown what repeats
 MAX_PASSES = 64
 LONG_RUN_STEPS = 15_000
 
@@ -35,7 +36,7 @@ class _Loop:
         self.outer = run.loop
         self.first_step, self.backward_calls = run.steps, run.backward_calls
         self.first_change = self.pass_change = len(run.changes)
-        self.first_test, self.first_event = run.tests, len(run.entry.events)
+        self.first_test = run.tests
         self.passes = 0
         self.sampled = False
 
@@ -48,11 +49,22 @@ class _Loop:
         return self.run.backward_calls > self.backward_calls
 
     @property
-    def repeats_inside(self) -> bool:
-        """Whether a loop in its body has trained."""
+    def is_too_costly_to_repeat(self) -> bool:
+        if not self.trains:
+            return self.cost > COSTLY_PASS_STEPS
+        if self.cost <= COSTLY_EPOCH_STEPS:
+            return False
         backwards = self.run.entry.all(Backward)
         inner = backwards[-1].at.loop if backwards else None
         return inner is not None and inner.loop != self.site
+
+    def skip_the_rest(self) -> None:
+        """Not even the last pass runs, so no number that this one has stored is the final one."""
+        self.sampled, self.passes = True, self.passes + 1
+        for change in self.run.changes[self.pass_change :]:
+            if isinstance(change, tuple) and (numbers := _numbers(change[0].get(change[1], MISSING))):
+                is_whole = all(type(number) is int for number in numbers)
+                change[0][change[1]] = self.run.unknown("int" if is_whole else "float")
 
     def run_pass(self, guard: Guard, body: Callable[[], None]) -> None:
         run = self.run
@@ -71,8 +83,6 @@ class _Loop:
     def finish(self) -> None:
         if self.sampled:
             self._widen(self.pass_change, is_last=True)
-        if self.trains:
-            self.run.sampled_training = self.site if self.sampled and self.passes > 1 else None
         if self.outer is None:
             del self.run.changes[self.first_change :]
 
@@ -132,27 +142,19 @@ def over(run: Interpreter, site: Site, source: Value, body: Callable[[Value], No
         if loop.sampled and loop.passes and seq.uniform:
             item = _varying(item, next_serial())
         loop.run_pass(guard, partial(body, item))
-        is_epoch = loop.passes == 1 and todo and loop.trains and loop.repeats_inside
-        if is_epoch and run.trace.is_at_defaults and loop.cost > EPOCH_STEPS:
-            todo, loop.sampled = [], True  # the inner loop has shown what repeats
-        elif is_epoch and len(todo) > 1 and seq.uniform and not epochs.tests_counter(site):
-            loop.sampled = True
-            if epochs.only_continues(run, site, run.entry.events[loop.first_event :]):
-                todo, loop.passes = [], 2
-            else:
-                todo, run.epoch = todo[-1:], site
-        elif len(todo) > 1 and _skips_ahead(loop, seq):
+        if todo and loop.passes == 1 and (seq.uniform or seq.gap) and loop.is_too_costly_to_repeat:
+            loop.skip_the_rest()
+            break
+        if len(todo) > 1 and _skips_ahead(loop, seq):
             # A pass that tests nothing is like every other.
-            is_repeat = run.tests == loop.first_test or (
-                loop.outer is not None and loop.outer.loop == run.epoch
-            )
             keeps_second = (
-                loop.passes == 1 and loop.trains and loop.cost < MIDDLE_PASS_STEPS and not is_repeat
+                loop.passes == 1
+                and loop.trains
+                and loop.cost < MIDDLE_PASS_STEPS
+                and run.tests > loop.first_test
             )
             todo = [todo[0], todo[-1]] if keeps_second else todo[-1:]
             loop.sampled = True
-    if run.epoch == site:
-        run.epoch = None
     loop.finish()
     return seq
 
@@ -163,10 +165,7 @@ def _skips_ahead(loop: _Loop, seq: Seq) -> bool:
         return True
     if loop.trains and len(seq.items) > FULL_TRAINING_PASSES:
         return True
-    return seq.uniform and (
-        seq.gap is not None
-        or loop.cost * len(seq.items) > (200 if loop.run.at_defaults else FULL_RUN_STEPS) * loop.passes
-    )
+    return seq.uniform and (seq.gap is not None or loop.cost * len(seq.items) > FULL_RUN_STEPS * loop.passes)
 
 
 def _varying(item: Value, number: int, depth: int = 0) -> Value:
@@ -188,6 +187,9 @@ def repeat(run: Interpreter, site: Site, test: Callable[[], Guard], body: Callab
             is_cheap = loop.cost < FULL_RUN_STEPS and loop.passes < MAX_PASSES // 4
             loop.sampled = holds is not TRUE or loop.trains or not is_cheap
         loop.run_pass(TRUE, body)
+        if loop.passes == 1 and loop.is_too_costly_to_repeat:
+            loop.skip_the_rest()
+            break
         if loop.sampled and (loop.passes > 2 or not loop.trains or loop.cost > 2 * MIDDLE_PASS_STEPS):
             break
     loop.finish()

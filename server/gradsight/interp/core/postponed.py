@@ -1,73 +1,56 @@
-"""Running a library module without making what nothing uses: its functions, classes and long tables wait."""
+"""Running an imported module without making what nothing uses: each function and class is a thunk."""
 
 from __future__ import annotations
 
 import ast
 from collections import Counter
-from collections.abc import Container
 from dataclasses import dataclass
 
 from gradsight.domain.values import Value
+from gradsight.index.registrations import registered_keys
 from gradsight.interp.core import imports, statements
 from gradsight.interp.state import Frame, Interpreter
 from gradsight.syntax.outline import Declaration
 
-LONG_LINES = 4
-CATALOGUE_LINES = 100  # a longer table among models lists checkpoints or labels, and becomes unknown
 # A decorator may fill a registry. A small one is split into its entries, so all of them must be there.
 MAX_EAGER_DECORATED = 6
 
 
 @dataclass(eq=False, slots=True)
 class Postponed(Value):
-    """A statement at the top of a module that runs once its name is used, or a registry lacks its key."""
+    """A definition at the top of a module that runs once its name is used, or a registry lacks its key."""
 
-    node: ast.stmt
+    node: Declaration
     frame: Frame
     is_one_of_many: bool
     value: Value | None = None
     started: bool = False
+    keys: frozenset[str] | None = None  # under which it may register itself
 
 
-def exec_module(run: Interpreter, body: list[ast.stmt], wanted: Container[object] = ()) -> None:
-    names, scope = [_name(node) for node in body], run.frame.scope
-    times_bound = Counter(names)
-    is_zoo = sum(bool(getattr(node, "decorator_list", ())) for node in body) > MAX_EAGER_DECORATED
-    for name, node in zip(names, body, strict=True):
-        lines = (node.end_lineno or 0) - node.lineno + 1
-        if isinstance(node, Declaration):
-            can_wait = is_zoo or not (isinstance(node, ast.ClassDef) and node.decorator_list)
-        elif isinstance(node, ast.Expr):
-            can_wait = is_zoo and isinstance(node.value, ast.Call)
-        else:
-            can_wait = bool(name) and lines >= LONG_LINES
-        if not can_wait or not run.pc or node in wanted:
-            statements.exec_block(run, [node])
-        elif (
-            not isinstance(node, Declaration)
-            and name
-            and lines > CATALOGUE_LINES
-            and (is_zoo or scope.file is run.script)
+def exec_module(run: Interpreter, body: list[ast.stmt]) -> None:
+    scope = run.frame.scope
+    times_bound = Counter(node.name for node in body if isinstance(node, Declaration))
+    is_one_of_many = sum(bool(getattr(node, "decorator_list", ())) for node in body) > MAX_EAGER_DECORATED
+    for node in body:
+        if (
+            isinstance(node, Declaration)
+            and run.pc
+            and times_bound[node.name] == 1
+            and node.name not in scope.names
+            and (is_one_of_many or not (isinstance(node, ast.ClassDef) and node.decorator_list))
         ):
-            statements.bind_name(run, name, run.unknown())
-        elif name and (times_bound[name] > 1 or name in scope.names):
-            statements.exec_block(run, [node])
+            run.postponed.append(Postponed(node, run.frame, is_one_of_many))
+            statements.bind_name(run, node.name, imports.LazyImport(run.postponed[-1], node.name))
         else:
-            run.postponed.append(Postponed(node, run.frame, is_zoo))
-            statements.bind_name(run, name, imports.LazyImport(run.postponed[-1], name))
-
-
-def _name(node: ast.stmt) -> str:
-    if isinstance(node, ast.Assign):
-        return getattr(node.targets[0], "id", "") if len(node.targets) == 1 else ""
-    return getattr(node.target, "id", "") if isinstance(node, ast.AnnAssign) else getattr(node, "name", "")
+            statements.exec_block(run, [node])
 
 
 def catch_up(run: Interpreter, postponed: Postponed) -> Value | None:
-    """What the statement gives its name."""
+    """What the definition gives its name."""
     if not postponed.started:
         postponed.started = True
-        names, name = postponed.frame.scope.names, _name(postponed.node)
+        names, name = postponed.frame.scope.names, postponed.node.name
         since = names.get(name)
         imports.run_at_import(run, postponed.frame, lambda: statements.exec_block(run, [postponed.node]))
         postponed.value = None if names.get(name) is since else names[name]
@@ -77,15 +60,12 @@ def catch_up(run: Interpreter, postponed: Postponed) -> Value | None:
 
 
 def catch_up_registrations(run: Interpreter, key: str) -> None:
-    """Run what may put `key` into a registry: by a decorator, a base class or a call."""
+    """Run what may put `key` into a registry: by a decorator or a base class."""
     for waiting in list(run.postponed):
-        node, file = waiting.node, waiting.frame.scope.file
-        if not waiting.started and not isinstance(node, ast.Assign | ast.AnnAssign):
-            decorators = getattr(node, "decorator_list", ())
-            first, last = (
-                (decorators[0].lineno, node.lineno) if decorators else (node.lineno, node.end_lineno)
-            )
-            header = "\n".join(file.lines[first - 1 : last])
-            is_named = key.lower() == _name(node).lower() or f'"{key}"' in header or f"'{key}'" in header
-            if is_named or (decorators and not waiting.is_one_of_many and key in file.text):
-                catch_up(run, waiting)
+        if waiting.started:
+            continue
+        if waiting.keys is None:
+            waiting.keys = registered_keys(waiting.node)
+        # A decorator may also compute its key, which is worth a try where there are few.
+        if key.lower() in waiting.keys or (waiting.node.decorator_list and not waiting.is_one_of_many):
+            catch_up(run, waiting)

@@ -34,7 +34,6 @@ def differentiate(
     for tensor, _ in pairs:
         if kind != "implied" or (tensor.loss and shapes.is_single(tensor.shape)):
             _mark_terms(run, tensor)
-        run.entry.needs_caller |= kind != "implied" and shapes.rank(tensor.shape) is None
     run.backward_calls += 1
     return run.emit(event)
 

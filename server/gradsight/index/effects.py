@@ -1,0 +1,45 @@
+"""What running some code may do, as far as findings go."""
+
+from __future__ import annotations
+
+from enum import Flag, auto
+from typing import Protocol
+
+
+class Effect(Flag):
+    NONE = 0
+    TENSORS = auto()  # it makes or uses a tensor or a module
+    OPTIONS = auto()  # it defines command-line options
+    REDUCTION = auto()  # a mean or a sum
+    LOSS = auto()  # one of torch's
+    BACKWARD = auto()
+    STEP = auto()
+    CLEAR = auto()
+    GRADIENT_ACCESS = auto()  # to a `.grad`
+
+    GRADIENTS = BACKWARD | STEP | CLEAR | GRADIENT_ACCESS
+    ANY = TENSORS | OPTIONS | REDUCTION | LOSS | GRADIENTS
+
+
+class Vocabulary(Protocol):
+    """The index holds names. The libraries say what they mean."""
+
+    @property
+    def implicit_methods(self) -> frozenset[str]:
+        """Those that a library calls on the user's classes, such as `forward`."""
+
+    @property
+    def packages(self) -> frozenset[str]:
+        """The top-level packages that are known by name and never read."""
+
+    def effect_of_attribute(self, name: str) -> Effect:
+        """Of using this attribute of an object whose type is not known."""
+
+    def effect_of_external(self, dotted: str) -> Effect:
+        """Of using a name from outside the project."""
+
+    def effect_of_undefined(self, dotted: str) -> Effect:
+        """Of using a name that nothing defines, as a pasted fragment does."""
+
+    def effect_of_method(self, name: str) -> Effect:
+        """Of what a library does around a method of this name."""

@@ -1,0 +1,75 @@
+"""What a piece of code refers to and stores, from one pass over its syntax tree."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+ANY_ATTRIBUTE = "*"  # read by a name that is computed, as in `getattr(self, name)`
+_LEAVES = frozenset({ast.Constant, ast.Load, ast.Store, ast.Del, str, int, bool, type(None)})
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Nested functions count as part of the code. Annotations of variables and parameters do too."""
+
+    references: frozenset[str] = frozenset()  # dotted names that are read: `np.random.rand`, `helper`
+    attributes: frozenset[str] = frozenset()  # read on anything: `step` in `self.optimizers[0].step()`
+    stores: frozenset[str] = frozenset()  # attributes that are assigned
+    functions: frozenset[str] = frozenset()  # that it defines
+
+
+def facts_of(nodes: Iterable[ast.AST], outer_names: frozenset[str] | None = None) -> Facts:
+    """With `outer_names`, a name that the code binds is taken as local unless it is one of those."""
+    references: set[str] = set()
+    attributes: set[str] = set()
+    stores: set[str] = set()
+    bound: set[str] = set()
+    functions: set[str] = set()
+    todo = [node for node in nodes if type(node) not in _LEAVES]
+    while todo:
+        node = todo.pop()
+        if type(node) is ast.Name:
+            (references if type(node.ctx) is ast.Load else bound).add(node.id)
+        elif type(node) is ast.Attribute:
+            if type(node.ctx) is not ast.Load:
+                stores.add(node.attr)
+                todo.append(node.value)
+                continue
+            root, path = _chain(node)
+            attributes.update(path)
+            if type(root) is ast.Name:
+                references.add(".".join([root.id, *path]))
+            elif type(root) not in _LEAVES:
+                todo.append(root)
+        else:
+            if type(node) is ast.arg:
+                bound.add(node.arg)
+            elif type(node) is ast.FunctionDef:
+                functions.add(node.name)
+            elif type(node) is ast.Call and type(node.func) is ast.Name and len(node.args) > 1:
+                if node.func.id in ("getattr", "setattr"):
+                    (attributes if node.func.id == "getattr" else stores).add(_named_by(node.args[1]))
+            for part in vars(node).values():
+                if type(part) is list:
+                    todo += [child for child in part if type(child) not in _LEAVES]
+                elif type(part) not in _LEAVES:
+                    todo.append(part)
+    if outer_names is not None:
+        local = bound - outer_names
+        references = {dotted for dotted in references if dotted.partition(".")[0] not in local}
+    return Facts(frozenset(references), frozenset(attributes), frozenset(stores), frozenset(functions))
+
+
+def _chain(node: ast.expr) -> tuple[ast.expr, list[str]]:
+    """`f().a.b` as the call and `["a", "b"]`."""
+    path = []
+    while type(node) is ast.Attribute:
+        path.append(node.attr)
+        node = node.value
+    return node, path[::-1]
+
+
+def _named_by(name: ast.expr) -> str:
+    return name.value if isinstance(name, ast.Constant) and isinstance(name.value, str) else ANY_ATTRIBUTE

@@ -1,0 +1,110 @@
+"""The index of one file. It is plain data that depends on the file's text alone, so it can be cached."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gradsight.index.facts import Facts, facts_of
+from gradsight.index.registrations import registered_keys
+from gradsight.syntax.files import SourceFile
+from gradsight.syntax.outline import Imported, statements
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+@dataclass
+class TopLevelName:
+    """A function, class or variable. Several definitions of one name count together."""
+
+    facts: Facts  # of a class: without its methods; of a variable: the references of what is put in it
+    methods: dict[str, Facts] = field(default_factory=dict)
+
+
+@dataclass
+class FileIndex:
+    imports: dict[str, tuple[Imported, ...]] = field(default_factory=dict)  # by the name bound, in any scope
+    star_imports: tuple[Imported, ...] = ()
+    everything_imported: tuple[Imported, ...] = ()
+    names: dict[str, TopLevelName] = field(default_factory=dict)
+    top_level: Facts = field(default_factory=Facts)  # of the statements outside functions and classes
+    registered_keys: frozenset[str] = frozenset()
+
+    def all_facts(self) -> Iterator[Facts]:
+        yield self.top_level
+        for name in self.names.values():
+            yield name.facts
+            yield from name.methods.values()
+
+
+def index_file(file: SourceFile) -> FileIndex:
+    outline, top = file.outline, list(statements(file.tree))
+    sources: dict[str, list[ast.AST]] = {}  # for a variable, the expressions that go into it
+    code: dict[str, list[ast.AST]] = {}
+    methods: dict[str, dict[str, list[ast.AST]]] = {}
+    loose: list[ast.AST] = []
+    for statement in top:
+        if isinstance(statement, ast.ClassDef):
+            code.setdefault(statement.name, []).extend(_header(statement))
+            for part in statement.body:
+                if isinstance(part, _Function):
+                    methods.setdefault(statement.name, {}).setdefault(part.name, []).append(part)
+                else:
+                    code[statement.name].append(part)
+        elif isinstance(statement, _Function):
+            code.setdefault(statement.name, []).append(statement)
+        else:
+            loose += (parts := _header(statement))
+            for name in _variables(statement):
+                sources.setdefault(name, []).extend(parts)
+    for name, function in _changed_by_functions(file, set(sources)):
+        sources.setdefault(name, []).append(function)
+    outer = frozenset((*sources, *code, *outline.imports))
+    names = {name: TopLevelName(Facts(facts_of(parts, outer).references)) for name, parts in sources.items()}
+    for name, parts in code.items():
+        own = {method: facts_of(nodes, outer) for method, nodes in methods.get(name, {}).items()}
+        names[name] = TopLevelName(facts_of([*parts, *sources.get(name, ())], outer), own)
+    return FileIndex(
+        {name: tuple(origins) for name, origins in outline.imports.items()},
+        tuple(outline.star_imports),
+        tuple(dict.fromkeys(outline.everything_imported)),
+        names,
+        facts_of(loose),
+        frozenset(key for statement in top for key in registered_keys(statement)),
+    )
+
+
+def _header(statement: ast.AST) -> list[ast.AST]:
+    """A statement's own parts, without the statements in its blocks."""
+    blocks = ast.stmt | ast.ExceptHandler | ast.match_case
+    return [part for part in ast.iter_child_nodes(statement) if not isinstance(part, blocks)]
+
+
+def _variables(statement: ast.AST) -> set[str]:
+    """The names that a statement binds, or puts something into, as `TABLE["a"] = f` and `HOOKS.add(f)` do."""
+    targets = [*getattr(statement, "targets", ()), getattr(statement, "target", None)]
+    targets += [item.optional_vars for item in getattr(statement, "items", ())]
+    if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
+        targets.append(call.func.value if isinstance(call.func, ast.Attribute) and call.args else None)
+    found = set()
+    for target in targets:
+        if isinstance(target, ast.Name):
+            found.add(target.id)
+        elif isinstance(target, ast.Tuple | ast.List):
+            targets += target.elts
+        elif isinstance(target, ast.Attribute | ast.Subscript | ast.Starred):
+            targets.append(target.value)
+    return found
+
+
+def _changed_by_functions(file: SourceFile, variables: set[str]) -> Iterator[tuple[str, ast.AST]]:
+    """The top-level variables that each function may put something into."""
+    for function in file.outline.parents:
+        names: set[str] = set()
+        for statement in statements(function) if isinstance(function, _Function) else ():
+            if isinstance(statement, ast.Global):
+                names.update(statement.names)
+            elif variables and not isinstance(getattr(statement, "targets", [None])[0], ast.Name):
+                names |= _variables(statement) & variables
+        yield from ((name, function) for name in names)

@@ -1,0 +1,139 @@
+"""The effects of code and of all that it may call, from the index alone.
+
+Names are followed through imports. A method call on an object of unknown type, such as `self.act(x)`, may go
+to the method of that name in any class that the code refers to or that has instances already. This is rapid
+type analysis: it finds too much rather than too little.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from gradsight.index.effects import Effect, Vocabulary
+from gradsight.index.facts import ANY_ATTRIBUTE, Facts, facts_of
+from gradsight.project.indexes import index_of
+from gradsight.project.resolver import Resolver, Target
+from gradsight.syntax.files import Site
+
+Code = tuple[Path, Facts]
+
+
+class _Links(NamedTuple):
+    effect: Effect  # of the code itself
+    targets: tuple[Target, ...]
+
+
+class CallGraph:
+    def __init__(self, resolver: Resolver, vocabulary: Vocabulary) -> None:
+        self._resolver, self._vocabulary = resolver, vocabulary
+        self._facts: dict[ast.AST, Facts] = {}
+        self._links: dict[Code, _Links] = {}
+        self._targets: dict[tuple[Path, str], list[Target]] = {}
+
+    def facts(self, node: ast.AST) -> Facts:
+        if node not in self._facts:
+            self._facts[node] = facts_of([node])
+        return self._facts[node]
+
+    def may(self, wanted: Effect, code: Iterable[Site], live: Iterable[Site] = ()) -> bool:
+        """Whether running `code` may have one of the effects. `live` are the classes that have instances."""
+        return bool(self._search(code, live, wanted) & wanted)
+
+    def effects(self, code: Iterable[Site], live: Iterable[Site] = ()) -> Effect:
+        return self._search(code, live, Effect.NONE)
+
+    def own_effects(self, code: Site) -> Effect:
+        """Without those of its callees."""
+        return self._links_of(code.file.path, self.facts(code.node)).effect
+
+    def effects_in_file(self, path: Path) -> Effect:
+        """Of a file's own code, without what that calls."""
+        found = Effect.NONE
+        for facts in index_of(self._resolver.project, path).all_facts():
+            found |= self._links_of(path, facts).effect
+        return found
+
+    def _search(self, code: Iterable[Site], live: Iterable[Site], enough: Effect) -> Effect:
+        search = _Search(self._vocabulary.implicit_methods)
+        for cls in live:
+            for part in getattr(cls.node, "body", ()):
+                if isinstance(part, ast.FunctionDef | ast.AsyncFunctionDef):
+                    search.offer(part.name, (cls.file.path, self.facts(part)), is_built_here=False)
+        for site in code:
+            search.add((site.file.path, self.facts(site.node)))
+        found = Effect.NONE
+        while search.todo and not found & enough:
+            path, facts = search.todo.pop()
+            links = self._links_of(path, facts)
+            found |= links.effect
+            search.call(facts.attributes)
+            for target in links.targets:
+                if target not in search.targets:
+                    search.targets.add(target)
+                    self._enter(search, target)
+        return found
+
+    def _enter(self, search: _Search, target: Target) -> None:
+        assert target.path is not None
+        index = index_of(self._resolver.project, target.path)
+        if not target.name:  # the module is handed around, or searched by `getattr`
+            search.add((target.path, Facts(frozenset((*index.names, *index.imports)))))
+            return
+        name = index.names[target.name]
+        search.add((target.path, name.facts))
+        for method, facts in name.methods.items():
+            search.offer(method, (target.path, facts), is_built_here=True)
+
+    def _links_of(self, path: Path, facts: Facts) -> _Links:
+        if (links := self._links.get((path, facts))) is None:
+            vocabulary, effect, targets = self._vocabulary, Effect.NONE, dict[Target, None]()
+            for name in facts.attributes:
+                effect |= vocabulary.effect_of_attribute(name)
+            for name in facts.functions:
+                effect |= vocabulary.effect_of_method(name)
+            for dotted in sorted(facts.references):
+                if (path, dotted) not in self._targets:
+                    self._targets[path, dotted] = self._resolver.targets(path, dotted)
+                if not self._targets[path, dotted]:
+                    effect |= vocabulary.effect_of_undefined(dotted)
+                for target in self._targets[path, dotted]:
+                    if target.path is None:
+                        effect |= vocabulary.effect_of_external(target.name)
+                    else:
+                        targets[target] = None
+            links = self._links[path, facts] = _Links(effect, tuple(targets))
+        return links
+
+
+class _Search:
+    """The code that is found so far, and the methods that wait for their name to be used."""
+
+    def __init__(self, implicit: frozenset[str]) -> None:
+        self.todo: list[Code] = []
+        self.targets: set[Target] = set()
+        self._added: set[Code] = set()
+        self._implicit = implicit
+        self._used: set[str] = set()
+        self._waiting: dict[str, list[Code]] = {}
+
+    def add(self, code: Code) -> None:
+        if code not in self._added:
+            self._added.add(code)
+            self.todo.append(code)
+
+    def offer(self, name: str, code: Code, is_built_here: bool) -> None:
+        is_special = name.startswith("__") and name.endswith("__") and (is_built_here or name != "__init__")
+        if is_special or name in self._implicit or name in self._used or ANY_ATTRIBUTE in self._used:
+            self.add(code)
+        else:
+            self._waiting.setdefault(name, []).append(code)
+
+    def call(self, names: frozenset[str]) -> None:
+        new = names - self._used
+        self._used |= new
+        for name in sorted(self._waiting.keys() if ANY_ATTRIBUTE in new else self._waiting.keys() & new):
+            for code in self._waiting.pop(name):
+                self.add(code)

@@ -1,0 +1,113 @@
+"""The files that can run a file's code, from the index alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from gradsight.index.files import FileIndex
+from gradsight.project.discovery import MAX_PROJECT_ENTRIES, python_files
+from gradsight.project.files import Project
+from gradsight.project.indexes import index_of
+from gradsight.project.resolver import Resolver
+
+
+class Importers:
+    """A file runs the files whose names it uses, and so on.
+
+    One that trains may run all that it imports, since trainers take models and losses from registries.
+    """
+
+    def __init__(self, project: Project, owned: frozenset[str], trains: Callable[[FileIndex], bool]) -> None:
+        self._project, self._owned, self._trains = project, owned, trains
+        self._edges: dict[Hashable, tuple[list[Path], list[Path], bool]] = {}
+        self._by_folder: dict[tuple[Path, Path], tuple[list[Path], list[Path], bool]] = {}
+        self._reach: dict[Path, dict[Path, int]] = {}
+
+    def of(self, path: Path) -> list[Path]:
+        """Those that need the fewest imports come first."""
+        found = [(self._reach_of(other).get(path), other) for other in self._candidates(path) - {path}]
+        return [other for _, other in sorted((hops, other) for hops, other in found if hops is not None)]
+
+    def _candidates(self, path: Path) -> set[Path]:
+        """The files whose imports name the module, and so on, wherever those imports lead."""
+        found, todo, asked = {path}, [path], set[str]()
+        while todo:
+            file = todo.pop()
+            name = file.parent.name if file.name == "__init__.py" else file.stem
+            if name not in asked and file.suffix == ".py":
+                asked.add(name)
+                todo += (new := self._by_module_name.get(name, set()) - found)
+                found |= new
+        return found
+
+    @cached_property
+    def _by_module_name(self) -> dict[str, set[Path]]:
+        project, importers = self._project, dict[str, set[Path]]()
+        unsaved = (path for path in project.unsaved if path.is_relative_to(project.root))
+        for path in {*python_files(project.root, most_entries=MAX_PROJECT_ENTRIES), *unsaved}:
+            project.checkpoint()
+            for name in self._imported_names(path):
+                importers.setdefault(name, set()).add(path)
+        return importers
+
+    def _imported_names(self, path: Path) -> frozenset[str]:
+        """Kept while the file stays as it is, because reading a whole project is too slow for each edit."""
+        project, stamp = self._project, None
+        if path not in project.unsaved:
+            with suppress(OSError):
+                status = path.stat()
+                stamp = (status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino)
+        known = project.imported_names.get(path)
+        if stamp is None or known is None or known[0] != stamp:
+            names = set[str]()
+            for origin in index_of(project, path).everything_imported:
+                names.update((*origin.module, origin.member))
+                if 0 < origin.level < len(path.parents):
+                    names.add(path.parents[origin.level - 1].name)
+            known = project.imported_names[path] = stamp, frozenset(names)
+        return known[1]
+
+    def _reach_of(self, script: Path) -> dict[Path, int]:
+        if script not in self._reach:
+            hops, trains = self._walk(script, everything=False)
+            if trains:  # what it uses by name is still nearest
+                further = self._walk(script, everything=True)[0]
+                hops = {**{path: len(hops) + count for path, count in further.items()}, **hops}
+            self._reach[script] = hops
+        return self._reach[script]
+
+    def _walk(self, script: Path, everything: bool) -> tuple[dict[Path, int], bool]:
+        hops, order, trains = {script: 0}, [script], False
+        for path in order:
+            used, imported, has_backward = self._edges_of(path, script)
+            trains |= has_backward
+            for other in imported if everything else used:
+                if other not in hops:
+                    hops[other] = hops[path] + 1
+                    order.append(other)
+        return hops, trains
+
+    def _edges_of(self, path: Path, script: Path) -> tuple[list[Path], list[Path], bool]:
+        if (path, script.parent) not in self._by_folder:
+            self._project.checkpoint()
+            resolver, index = Resolver(self._project, script, self._owned), index_of(self._project, path)
+            imported = resolver.imported_files(path)
+            # For scripts in most folders the imports lead to the same files, and then so do the names.
+            key = (path, *imported)
+            if key not in self._edges:
+                self._edges[key] = _used_files(resolver, path, index), imported, self._trains(index)
+            self._by_folder[path, script.parent] = self._edges[key]
+        return self._by_folder[path, script.parent]
+
+
+def _used_files(resolver: Resolver, path: Path, index: FileIndex) -> list[Path]:
+    used: list[Path] = []
+    for dotted in sorted({dotted for facts in index.all_facts() for dotted in facts.references}):
+        if index.star_imports or dotted.partition(".")[0] in index.imports:
+            for target in resolver.targets(path, dotted, used):
+                if target.path is not None and not target.name:  # `getattr` may pick anything from a module
+                    used += [target.path, *resolver.imported_files(target.path)]
+    return list(dict.fromkeys(used))
