@@ -23,6 +23,7 @@ test: $(VENV)/.installed-dev lint-client
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python server/tools/lint_source_text.py
 	$(BIN)/pytest -n 2 --ignore tests/editors
 	$(MAKE) test-editors
 

@@ -166,3 +166,14 @@ def test_callers_are_analysed_until_one_knows(given, verdict, analysed, workspac
     monkeypatch.setattr(Analysis, "trace", lambda self, path: asked.add(path) or trace(self, path))
     assert opened.hover("$value.backward").startswith(f"**value**: {verdict}")
     assert len(asked.intersection(scripts)) in analysed
+
+
+def test_a_dict_that_a_training_step_returns_is_not_taken_for_a_loss(workspace):
+    code = """
+    import lightning
+    class Task(lightning.LightningModule):
+        def training_step(self, batch, index):
+            result = {"loss": self.objective(batch)}
+            return result
+    """
+    assert workspace.open(code).hover("return $result") is None
