@@ -53,8 +53,9 @@ class Case(NamedTuple):
 
     @property
     def is_found(self):
-        """False for a known miss, and for a rule that does not exist yet."""
-        return any(found.rule == self.rule for found in self.frozen)
+        """At a marked line. False for a known miss, and for a rule that does not exist yet."""
+        lines = (self.sources[f.path].split("\n")[f.line - 1] for f in self.frozen if f.rule == self.rule)
+        return any(line.endswith(f"# expect: {self.rule}") for line in lines)
 
     def analysis(self, folder):
         """Of the copy in `folder`. A library's main.py is hidden from it."""

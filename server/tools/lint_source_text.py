@@ -22,7 +22,6 @@ EXEMPT = {
     "syntax/": "it turns text into trees and positions",
     "fixes/": "an edit must fit the text around it",
     "engine/suppressions.py": "a suppression is a comment",
-    "interp/core/broken_code.py": "a line that does not parse has no tree, and its words only add doubt",
     "probe/causes.py": "it reads the error of the user's program, which is no message of ours",
     **dict.fromkeys(
         ["cli/ci_output.py:_message", "cli/terminal.py:printable", "ide/hover_text.py"],

@@ -74,4 +74,4 @@ def test_four_in_five_bugs_have_a_fix(tmp_path):
     for number, case in enumerate(FOUND):
         analysis, findings = analyse(case, tmp_path / str(number))
         fixable += bool(first_edits(analysis, at_marked_lines(analysis, findings, case.rule)))
-    assert fixable >= 0.8 * len(FOUND)
+    assert 5 * fixable >= 4 * len(FOUND)

@@ -47,8 +47,6 @@ def hover(analysis: Analysis, path: Path, position: Position) -> Hover | None:
         found = _on_name(analysis, traces, name)
         if _is_settled(found, name, traces):
             return found
-    if not is_reached(traces, name.site.node) and (focused := analysis.focused(path, position.line)):
-        return _on_name(analysis, [focused], name)
     return found if traces else _on_name(analysis, [], name)
 
 
