@@ -126,6 +126,11 @@ def test_the_probe_alone_words_and_fixes_a_fault_as_the_analysis_does(code, work
     assert (seen.fixes[0].title, seen.fixes[0].edits) == (opened.fixes()[0].title, opened.fixes()[0].edits)
 
 
+def test_a_loss_computed_with_grad_mode_off_names_the_operation(tmp_path, alone):
+    (finding,) = probe(tmp_path, "with torch.no_grad():\n    out = model(x)\nout.sum().backward()\n").findings
+    assert "`model(x)` (line 8) runs with grad mode off" in finding.message
+
+
 def test_a_flag_of_a_layer_that_is_not_inplace_is_left_alone(tmp_path, alone):
     code = "layer = nn.Embedding(3, 4, None, 0.1, 2.0, True)\n"
     code += "(layer.weight.pow(2).sum() + layer(y).sum()).backward()\n"

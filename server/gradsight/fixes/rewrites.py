@@ -6,11 +6,7 @@ import ast
 
 from gradsight.diagnostics.findings import Fix
 from gradsight.syntax.files import Located, Site, SourceFile
-from gradsight.syntax.navigation import argument as argument
-from gradsight.syntax.navigation import operands as operands
-from gradsight.syntax.navigation import receiver as receiver
-from gradsight.syntax.navigation import siblings as siblings
-from gradsight.syntax.navigation import statement_of as statement_of
+from gradsight.syntax.navigation import argument, siblings
 from gradsight.syntax.text import Edit, Position, Span
 
 Edits = tuple[Edit, ...]

@@ -189,8 +189,11 @@ def _twice(seen: LocatedFault) -> backward_twice.SecondBackward:
 
 def _detached(seen: LocatedFault) -> detached_loss.DetachedLoss:
     site, how = seen.link("cut", calling("detach", "tensor", "argmax")), seen.facts["cut"]
-    return detached_loss.DetachedLoss(
-        seen.site, seen.verdict, seen.backward.loss, Cut(how, site) if site else None
+    fault = detached_loss.DetachedLoss(seen.site, seen.verdict, seen.backward.loss, None)
+    if site is None:
+        return fault
+    return (
+        replace(fault, ran_without_grad_at=site) if how == "no_grad" else replace(fault, cut=Cut(how, site))
     )
 
 

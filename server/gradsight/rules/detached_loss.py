@@ -54,6 +54,7 @@ class DetachedLoss(Fault):
 
     loss: Site | None
     cut: Cut | None
+    ran_without_grad_at: Site | None = None  # the probe sees this, and not where grad mode was switched off
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,9 @@ def render(fault: Detached) -> Wording:
     match fault:
         case DetachedLoss():
             cause = f": {cited(cut.site, fault.site)} cuts it off" if cut else ""
+            if (operation := fault.ran_without_grad_at) is not None:
+                cause = f": {cited(operation, fault.site)} runs with grad mode off"
+                links = [Link(operation, "the graph is cut here")]
             return Wording(f"{named(fault.loss)} depends on nothing that requires grad{cause}.", links, ERROR)
         case NewLeaf():
             problem = (
