@@ -54,9 +54,9 @@ def test_no_files_is_clean(check):
     assert (status, json.loads(out), err) == (0, [], "gradsight: no Python files found\n")
 
 
-def test_only_findings_in_the_given_paths_are_reported(check):
+def test_only_findings_in_the_given_paths_are_reported(findings):
     files = {"a.py": "import b\nb.go()\n", "b.py": PRELUDE + "def go(): model(x).backward()\n"}
-    assert (check(files, "a.py")[0], check(files, "b.py")[0]) == (0, 1)
+    assert (len(findings(files, "a.py")), len(findings(files, "b.py"))) == (0, 1)
 
 
 @pytest.mark.parametrize(

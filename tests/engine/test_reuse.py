@@ -130,4 +130,4 @@ def test_a_worker_that_dies_costs_one_file(workspace, monkeypatch):
     paths = [workspace.write(name, "model(x).backward()", PRELUDE) for name in ("a.py", "fatal.py", "z.py")]
     checked = batch.check_files(Project(workspace.root), paths, workers=2)
     assert [finding.span.path.name for finding in checked.findings] == ["a.py", "z.py"]
-    assert [path.name for path in checked.problems] == ["fatal.py"]
+    assert [path.name for path, result in checked.results.items() if result.shortfalls] == ["fatal.py"]

@@ -112,3 +112,11 @@ def test_a_line_map_follows_every_line_that_is_not_edited(seed):
     for number in untouched:
         moved = lines.after(FILE, Position(number, 1))
         assert (edited[moved - 1], lines.before(FILE, moved)) == (f"line {number}", number)
+
+
+def test_a_lost_write_is_noticed_below_a_change_that_adds_a_line(workspace):
+    path = workspace.write("a.py", KINDS[1].format(0), PRELUDE)
+    analysis = Analysis(Project(workspace.root))
+    losing = Change.of(analysis.findings([path])[0].proposals[0])
+    adding = Change((Edit(Span(path, Position(2, 1), Position(2, 1)), "pass\n"),), frozenset())
+    assert Difference(Shift.LOST_WRITE) in trials.differences(analysis, path, [adding, losing])

@@ -57,11 +57,11 @@ def check(trace, check=outcomes.check_all):
     if any(finding.span.path.name == "bad_rule.py" for finding in found):
         raise ValueError("planted in a rule")
     return found
-def roots(self, path, roots=Analysis.roots):
+def roots(self, path, roots=Analysis.all_roots):
     if path.name == "bad_search.py":
         raise ValueError("planted in the search")
     return roots(self, path)
-outcomes.check_all, Analysis.roots = check, roots
+outcomes.check_all, Analysis.all_roots = check, roots
 """)
     async with editing(tmp_path, faulty) as editor:
         for name in ("train.py", "bad_rule.py", "bad_search.py"):
@@ -70,7 +70,6 @@ outcomes.check_all, Analysis.roots = check, roots
         for name, cause in [("bad_rule.py", "planted in a rule"), ("bad_search.py", "planted in the search")]:
             (notice,) = await editor.diagnostics(name)
             assert_is_notice(notice, f"internal error in gradsight (ValueError: {cause})")
-            assert await editor.hover(name, call) is None
             assert await editor.actions(name, call) == []
             assert any(name in message and cause in message for message in editor.logged())
         assert codes(await editor.diagnostics("train.py")) == NON_SCALAR

@@ -32,7 +32,8 @@ async def test_an_edit_refreshes_the_other_open_files_after_its_own(tmp_path):
         editor.open("main.py")
         editor.open("engine.py")
         assert codes(await editor.diagnostics("engine.py")) == NON_SCALAR
-        assert await editor.diagnostics("main.py") == []
+        (crash,) = await editor.diagnostics("main.py")
+        assert crash.code is None and "engine.py:5" in crash.message
 
         before = len(editor.published)
         editor.change("main.py", REDUCED_MAIN)
@@ -80,4 +81,4 @@ async def test_the_root_is_the_workspace_folder_or_else_found_from_the_file(tmp_
 
         (project / "steps/setup.py").rename(project / "setup.py")
         editor.save("steps/engine.py")
-        assert codes(await editor.diagnostics("steps/engine.py")) == NON_SCALAR
+        await editor.shows("steps/engine.py", NON_SCALAR)

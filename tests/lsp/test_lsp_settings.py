@@ -80,7 +80,7 @@ async def test_on_save_holds_diagnostics_back_but_not_hover(tmp_path):
         editor.open("main.py")
         editor.open("engine.py")
         await editor.shows("engine.py", NON_SCALAR)
-        await editor.shows("main.py", [])
+        await editor.shows("main.py", [None])
         published = len(editor.published)
 
         editor.change("main.py", MAIN.replace('"none"', '"mean"'))

@@ -16,6 +16,7 @@ from gradsight.cli.survey import Survey, survey
 from gradsight.cli.terminal import Terminal, counted, note
 from gradsight.project.cache import Cache, cache_folder
 from gradsight.project.files import MAX_NOTEBOOK_BYTES
+from gradsight.project.tally import tallied
 
 STDIN = "-"
 
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--force-exclude", action="store_true", help="apply `exclude` to the paths named here too")
     add("--stdin-filename", metavar="PATH", help="the file that stdin stands for")
     add("--no-cache", action="store_true", help="neither read nor write the disk cache")
+    add("--statistics", action="store_true", help="say on stderr what was analysed, cut off and cached")
 
 
 def _names(listed: str) -> list[str]:
@@ -56,7 +58,20 @@ def run(arguments: argparse.Namespace) -> int:
     selection = Selection(given, configuration, arguments.force_exclude, cache)
     if not selection.files:
         note("no Python files found")
-    found = survey(selection, piped, {})
+    with tallied() as tally:
+        found = survey(selection, piped, {})
+        status = _report(arguments, selection, piped, found)
+    if arguments.statistics:
+        from gradsight.cli.statistics import print_statistics
+
+        sys.stdout.flush()
+        print_statistics(found, len(selection.files), tally, cache.folder)
+    return status
+
+
+def _report(
+    arguments: argparse.Namespace, selection: Selection, piped: Mapping[Path, bytes], found: Survey
+) -> int:
     if arguments.diff:
         return _show_diff(arguments, selection, piped, found)
     # The fixed text of stdin takes stdout, and the findings make way.
@@ -141,7 +156,13 @@ def _print_refusals(refused: Mapping[Path, str]) -> None:
 
 
 def _print_problems(found: Survey) -> None:
-    for text in (*(f"{shown(path)}: {cause}" for path, cause in found.problems), *found.misspelt):
+    for problem in found.problems:
+        note(f"{shown(problem.path)}: {problem.cause}")
+    for problem in found.unchecked_roots:
+        note(f"{shown(problem.path)}, which can run the checked code: {problem.cause}")
+    for problem in found.crashes:
+        note(f"{problem.place or shown(problem.path)}: {problem.cause}")
+    for text in found.misspelt:
         note(text)
 
 
@@ -156,13 +177,13 @@ def _print_findings(
         from gradsight.cli.ci_output import as_github, as_sarif
 
         render = as_github if arguments.output_format == "github" else as_sarif
-        terminal.stream.write(render(found.reports, found.problems))
+        terminal.stream.write(render(found.reports, [*found.problems, *found.crashes]))
     else:
         print_one = text_output.print_full if arguments.output_format == "full" else text_output.print_concise
         for report in found.reports:
             print_one(terminal, report)
         _print_offer(arguments, found, terminal)
-        text_output.print_summary(terminal, found.reports, len(selection.files), len(found.problems))
+        text_output.print_summary(terminal, found, len(selection.files))
 
 
 def _print_offer(arguments: argparse.Namespace, found: Survey, terminal: Terminal) -> None:

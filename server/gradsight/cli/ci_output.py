@@ -60,9 +60,10 @@ def as_github(reports: Sequence[ShownFinding], problems: Sequence[Problem]) -> s
         lines += [f"Fix: {fix.title}" for fix in report.fixes[:1]]
         level = "notice" if report.severity == "hint" else report.severity
         commands.append(_command(level, {"title": f"gradsight ({finding.rule})", **where}, lines))
-    for path, cause in problems:
+    for path, cause, at in problems:
         properties = {"title": "gradsight", "file": checkout.name(path)}
-        commands.append(_command("error", properties, [f"{shown(path)}: {cause}"]))
+        line = {"line": checkout.line(at)} if at else {}
+        commands.append(_command("error", {**properties, **line}, [f"{shown(path)}: {cause}"]))
     return "".join(commands)
 
 
@@ -89,9 +90,13 @@ def as_sarif(reports: Sequence[ShownFinding], problems: Sequence[Problem]) -> st
         {
             "level": "error",
             "message": _message(cause),
-            "locations": [{"physicalLocation": {"artifactLocation": _artifact(checkout, path)}}],
+            "locations": [
+                _location(checkout, place)
+                if place
+                else {"physicalLocation": {"artifactLocation": _artifact(checkout, path)}}
+            ],
         }
-        for path, cause in problems
+        for path, cause, place in problems
     ]
     run = {
         "tool": {"driver": {"name": "gradsight", "version": __version__, "rules": rules}},

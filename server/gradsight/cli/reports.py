@@ -38,10 +38,11 @@ class ShownFinding(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """Why a file or folder could not be checked, or not in full."""
+    """Why a file or folder could not be checked in full, or why it fails though no finding lies in it."""
 
     path: Path
     cause: str
+    place: ShownPlace | None = None
 
 
 def shown(path: Path, start: Path | None = None) -> str:

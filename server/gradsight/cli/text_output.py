@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 
 from gradsight.cli.reports import ShownFinding
+from gradsight.cli.survey import Survey
 from gradsight.cli.terminal import Terminal, counted, width_of
 from gradsight.engine.settings import SEVERITIES
 from gradsight.syntax.text import Span, UnreadableSource, split_lines
@@ -32,15 +32,22 @@ def print_full(terminal: Terminal, report: ShownFinding) -> None:
     terminal.print()
 
 
-def print_summary(
-    terminal: Terminal, reports: Sequence[ShownFinding], file_count: int, unchecked: int
-) -> None:
-    counts = Counter[str](report.severity for report in reports)
+def print_summary(terminal: Terminal, found: Survey, file_count: int) -> None:
+    counts = Counter[str](report.severity for report in found.reports)
     present = [name for name in SEVERITIES if counts[name]]
-    found = ", ".join(counted(counts[name], name) for name in present)
+    listed = ", ".join(counted(counts[name], name) for name in present)
+    unchecked, failing, callers = (
+        len({problem.path for problem in problems})
+        for problems in (found.problems, found.crashes, found.unchecked_roots)
+    )
     rest = f", {unchecked} not checked in full" if unchecked else ""
-    style = next(iter(present), "bold" if unchecked else "good")
-    terminal.print((found or "No findings", style), f" in {counted(file_count, 'file')}{rest}.")
+    rest += f", {failing} failing in imported code" if failing else ""
+    rest += f", {counted(callers, 'calling file')} not checked in full" if callers else ""
+    files = counted(file_count, "file")
+    if listed or not rest:
+        terminal.print((listed or "No findings", next(iter(present), "good")), f" in {files}{rest}.")
+    else:  # it must not read as a clean bill
+        terminal.print((f"{files}{rest}.", "bold"))
 
 
 def _print_heading(terminal: Terminal, report: ShownFinding, rest: str = "") -> None:

@@ -7,28 +7,16 @@ from pathlib import Path
 
 from gradsight.diagnostics.findings import Finding, distinct
 from gradsight.domain.trace import Trace
-from gradsight.engine import reuse, roots
+from gradsight.engine import reuse
 from gradsight.engine.outcomes import Outcome, analyse_file
-from gradsight.project import tally
+from gradsight.engine.roots import roots_of
 from gradsight.project.files import Project
 from gradsight.project.observations import Recorded
-from gradsight.project.tally import Work
 
-CALLER_LEVELS = 2
-MAX_ROOTS = 6
+NEAREST_ROOTS = 5
 # What is kept from one state to the next, of files that are not open.
 MAX_KEPT_TRACES = 16
 MAX_KEPT_OBSERVATIONS = 200_000  # they are most of an outcome without its trace
-
-
-def roots_of(path: Path, callers_of: Callable[[Path], list[Path]]) -> list[Path]:
-    """The file, and those that give its functions the arguments that it lacks."""
-    found, level = [path], [path]
-    for _ in range(CALLER_LEVELS):
-        callers = dict.fromkeys(caller for callee in level for caller in callers_of(callee))
-        level = [caller for caller in callers if caller not in found][: MAX_ROOTS - len(found)]
-        found += level
-    return found
 
 
 class Analysis:
@@ -41,7 +29,7 @@ class Analysis:
         self.watched = project.watched = frozenset(watched)  # the files that hover may be asked about
         self._outcomes: dict[Path, Recorded[Outcome]] = {}  # judged
         self._traced: dict[Path, Recorded[Outcome]] = {}  # with their traces, and perhaps not judged yet
-        self._near: set[Path] = set(self.watched)  # whose traces hover may read
+        self._roots: dict[Path, list[Path]] = {}
         self._scripts: dict[Finding, Path] = {}
         self._earlier_outcomes: dict[Path, Recorded[Outcome]] = {}
         self._earlier_traced: dict[Path, Recorded[Outcome]] = {}
@@ -75,7 +63,7 @@ class Analysis:
         if path not in self._outcomes:
             known = self._still_traced(path)
             known = known or self._renewed(self._earlier_outcomes, path) or reuse.recalled(self.project, path)
-            known = known or (self._traced_outcome(path) if path in self._near else self._analysed(path))
+            known = known or (self._traced_outcome(path) if path in self.watched else self._analysed(path))
             if not known.value.is_judged:
                 known.observations.update(self.project.record(known.value.judged).observations)
                 reuse.keep(self.project, path, known)
@@ -103,7 +91,6 @@ class Analysis:
 
     def _analysed(self, path: Path, watched: frozenset[Path] = frozenset()) -> Recorded[Outcome]:
         known = self.project.record(lambda: analyse_file(self.project, path, watched))
-        tally.current().done.update({Work.ANALYSIS: 1, Work.STEP: known.value.coverage.steps})
         if known.value.is_judged:
             reuse.keep(self.project, path, known)
         return known
@@ -115,22 +102,21 @@ class Analysis:
         """The file whose analysis showed the finding."""
         return self._scripts[finding]
 
+    def all_roots(self, path: Path) -> list[Path]:
+        """The files whose analyses count for `path`: itself, then the nearest first. Perhaps hundreds."""
+        if path not in self._roots:
+            self._roots[path] = roots_of(self.project, path)
+        return self._roots[path]
+
     def roots(self, path: Path) -> list[Path]:
-        found = roots_of(path, self.callers)
-        self._near.update(found if path in self.watched else ())
-        return found
+        """The nearest few, for an answer that someone is waiting for."""
+        return self.all_roots(path)[:NEAREST_ROOTS]
 
-    def callers(self, path: Path) -> list[Path]:
-        return roots.roots_of(self.project, path)[1:]
-
-    def read(self, path: Path) -> set[Path]:
-        """The files whose text the answers about `path` rest on."""
-        outcomes = [self._recorded(root) for root in self.roots(path)]
-        return {read for known in outcomes for read in self.project.texts_in(known.observations)}
+    def read(self, script: Path) -> set[Path]:
+        """The files whose text the analysis of `script` rests on."""
+        return self.project.texts_in(self._recorded(script).observations)
 
     def findings(self, paths: Iterable[Path]) -> list[Finding]:
-        """The findings that lie in `paths`, whichever of them shows each."""
-        wanted = dict.fromkeys(paths)
-        roots = dict.fromkeys(root for path in wanted for root in self.roots(path))
-        found = (finding for root in sorted(roots) for finding in self.outcome(root).findings)
-        return distinct(finding for finding in found if finding.span.path in wanted)
+        """The findings that lie in `paths`, whichever of that file's roots shows each."""
+        shown = ((path, self.outcome(root)) for path in paths for root in self.all_roots(path))
+        return distinct(f for path, outcome in shown for f in outcome.findings if f.span.path == path)

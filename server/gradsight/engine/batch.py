@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from gradsight.diagnostics.findings import Finding, Fix, distinct
-from gradsight.engine.analysis import CALLER_LEVELS, Analysis, roots_of
-from gradsight.engine.outcomes import NOT_CHECKED
+from gradsight.engine.analysis import Analysis
+from gradsight.engine.coverage import Cause, Coverage, Shortfall, not_checked
+from gradsight.engine.crashes import Crash, crashes_elsewhere
 from gradsight.engine.verification import Verifier
 from gradsight.engine.workers import Workers, cores
+from gradsight.project import tally
 from gradsight.project.files import Project
-from gradsight.syntax.text import Span, UnreadableSource
+from gradsight.syntax.text import Span
 
 FILES_PER_WORKER = 8  # for fewer, starting one does not pay
 MAX_WORKERS = 32
@@ -23,18 +24,22 @@ MAX_WORKERS = 32
 Progress = Callable[[int, int], None]  # the files done, and their total
 
 
+class FileResult(NamedTuple):
+    """Of one file's analysis as the script."""
+
+    findings: list[Finding]  # in any file
+    shortfalls: list[Shortfall]
+    coverage: Coverage = Coverage()
+    is_recalled: bool = False  # from the disk cache
+
+
 @dataclass
 class Checked:
-    findings: list[Finding] = field(default_factory=list)
-    fixes: dict[Finding, list[Fix]] = field(default_factory=dict)  # the preferred one first
-    problems: dict[Path, str] = field(default_factory=dict)  # why a file was not checked, or not in full
-    scripts: dict[Finding, Path] = field(default_factory=dict)  # whose analysis showed each finding
-
-
-class _FileResult(NamedTuple):
     findings: list[Finding]
-    problem: str
-    callers: list[Path]
+    fixes: dict[Finding, list[Fix]]  # the preferred one first
+    scripts: dict[Finding, Path]  # whose analysis showed each finding
+    results: dict[Path, FileResult]  # of the given files, and then of their other roots
+    crashes: list[Crash]  # of the given files, with findings in files that were not given
 
 
 class _Fixable(NamedTuple):
@@ -53,40 +58,60 @@ def check_files(
     wanted = dict.fromkeys(paths)
     workers = workers or min(cores(), MAX_WORKERS, len(wanted) // FILES_PER_WORKER)
     with closing(Workers(project, workers)) as pool:
-        outcomes = _analyse_all(pool, list(wanted), on_progress)
-        roots = {root for path in wanted for root in roots_of(path, lambda root: outcomes[root].callers)}
-        scripts = {finding: root for root in sorted(roots) for finding in outcomes[root].findings}
-        findings = distinct(finding for finding in scripts if finding.span.path in wanted)
-        fixes: dict[Finding, list[Fix]] = {finding: [] for finding in findings}
+        results, roots = _analyse_all(pool, list(wanted), on_progress)
+        scripts = _scripts(results, roots)
+        findings = distinct(scripts)
         by_script: dict[Path, list[Finding]] = {}
         for finding in findings:
             if finding.proposals and wants_fixes(finding):
                 by_script.setdefault(scripts[finding], []).append(finding)
+        fixes: dict[Finding, list[Fix]] = {finding: [] for finding in findings}
         tasks = [_Fixable(script, tuple((f.span, f.rule) for f in own)) for script, own in by_script.items()]
         for task, found in pool.each(_verify, tasks, dict[tuple[Span, str], list[Fix]]()):
             fixes.update((f, found.get((f.span, f.rule), [])) for f in by_script[task.script])
-    problems = {path: outcomes[path].problem for path in wanted if outcomes[path].problem}
-    return Checked(findings, fixes, problems, scripts)
+    crashes = [
+        crash
+        for path in wanted
+        for crash in crashes_elsewhere(path, results[path].findings)
+        if crash.finding.span.path not in wanted
+    ]
+    return Checked(findings, fixes, scripts, results, crashes)
 
 
-def _analyse_all(pool: Workers, paths: list[Path], on_progress: Progress) -> dict[Path, _FileResult]:
-    crashed = _FileResult([], f"{NOT_CHECKED}: the process that analysed it ended, perhaps out of memory", [])
-    outcomes: dict[Path, _FileResult] = {}
-    for path, outcome in pool.each(_analyse, paths, crashed):
-        outcomes[path] = outcome
-        on_progress(len(outcomes), len(paths))
-    for _ in range(CALLER_LEVELS):
-        callers = {caller for outcome in outcomes.values() for caller in outcome.callers}
-        outcomes.update(pool.each(_analyse, sorted(callers - outcomes.keys()), crashed))
-    return outcomes
+def _analyse_all(
+    pool: Workers, paths: list[Path], on_progress: Progress
+) -> tuple[dict[Path, FileResult], dict[Path, list[Path]]]:
+    ended = not_checked(Cause.REFUSED, "the process that analysed it ended, perhaps out of memory")
+    crashed = FileResult([], [ended])
+    results, roots = dict.fromkeys(paths, crashed), dict[Path, list[Path]]()
+    for path, both in pool.each(_with_roots, paths, (crashed, list[Path]())):
+        results[path], roots[path] = both
+        on_progress(len(roots), len(paths))
+    others = sorted({root for found in roots.values() for root in found} - results.keys())
+    results.update(dict.fromkeys(others, crashed))
+    results.update(pool.each(_analyse, others, crashed))
+    return results, roots
 
 
-def _analyse(analysis: Analysis, path: Path) -> _FileResult:
-    with suppress(UnreadableSource):
-        analysis.project.file(path)
-        gc.freeze()  # a tree has no cycles, and searching it for them takes longer than parsing did
+def _scripts(results: dict[Path, FileResult], roots: dict[Path, list[Path]]) -> dict[Finding, Path]:
+    """What the roots of each file show in that file. Of equal findings, the nearest root's comes first."""
+    shown: dict[Path, dict[Path, list[Finding]]] = {path: {} for path in roots}
+    for root, result in results.items():
+        for finding in result.findings:
+            if finding.span.path in shown:
+                shown[finding.span.path].setdefault(root, []).append(finding)
+    return {f: root for path, own in roots.items() for root in own for f in shown[path].get(root, ())}
+
+
+def _with_roots(analysis: Analysis, path: Path) -> tuple[FileResult, list[Path]]:
+    return _analyse(analysis, path), analysis.all_roots(path)
+
+
+def _analyse(analysis: Analysis, path: Path) -> FileResult:
     outcome = analysis.outcome(path)
-    return _FileResult(outcome.findings, outcome.problem, analysis.callers(path))
+    return FileResult(
+        outcome.findings, outcome.shortfalls, outcome.coverage, path in tally.current().recalled
+    )
 
 
 def _verify(analysis: Analysis, task: _Fixable) -> dict[tuple[Span, str], list[Fix]]:

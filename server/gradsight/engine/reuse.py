@@ -11,7 +11,6 @@ from gradsight.project import records, tally
 from gradsight.project.cache import converter
 from gradsight.project.files import Project
 from gradsight.project.observations import Recorded
-from gradsight.project.tally import Work
 
 # These may come from the state of the process, such as its memory.
 _PASSING = (Cause.REFUSED, Cause.INTERNAL_ERROR)
@@ -33,7 +32,7 @@ def keep_by_key(project: Project, key: str, known: Recorded[Outcome]) -> None:
 
 def recalled(project: Project, path: Path) -> Recorded[Outcome] | None:
     if known := recalled_by_key(project, str(path)):
-        tally.current().saved.update({Work.ANALYSIS: 1, Work.STEP: known.value.coverage.steps})
+        tally.current().recalled.add(path)
     return known
 
 

@@ -98,7 +98,9 @@ class Verifier:
         by_root: dict[Path, list[Proposal]] = {}
         for finding, fix in proposals:
             edited = dict.fromkeys(edit.span.path for edit in fix.edits)
-            roots = dict.fromkeys([self._script, *(root for path in edited for root in analysis.roots(path))])
+            roots = dict.fromkeys(
+                [self._script, *(root for path in edited for root in analysis.all_roots(path))]
+            )
             if len(roots) - 1 > MAX_OTHER_ROOTS:
                 doubts[fix] = f"check the {len(roots) - 1} other files that may run this code"
                 continue

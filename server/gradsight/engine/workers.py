@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gradsight.engine.analysis import Analysis
+from gradsight.project import tally
 from gradsight.project.cache import Cache
 from gradsight.project.files import Project
 
@@ -49,8 +50,9 @@ def _start_worker(
     gc.disable()
 
 
-def _in_worker(work: Callable[[Analysis, Task], T], task: Task) -> T:
-    return _then_collect(work, _analysis, task)
+def _in_worker(work: Callable[[Analysis, Task], T], task: Task) -> tuple[T, tally.Tally]:
+    with tally.tallied() as counts:
+        return _then_collect(work, _analysis, task), counts
 
 
 def _then_collect(work: Callable[[Analysis, Task], T], analysis: Analysis, task: Task) -> T:
@@ -100,7 +102,9 @@ class Workers:
             return self._stop()
         try:
             for future in as_completed(futures):
-                yield futures[future], future.result()
+                result, counts = future.result()
+                tally.current().add(counts)
+                yield futures[future], result
         except BrokenExecutor:
             self._stop()
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from lsprotocol import types
 
-from gradsight.engine.outcomes import NOT_CHECKED
+from gradsight.engine.coverage import Cause
+from gradsight.engine.crashes import crashes_elsewhere, told
 from gradsight.engine.suppressions import comment_problems, silencing_edit
 from gradsight.ide import hints, hover, lenses
 from gradsight.ide.actions_call import suggested_call
@@ -16,6 +17,7 @@ from gradsight.lsp.conversion import Placed
 from gradsight.lsp.documents import Document
 from gradsight.lsp.snapshot import Shown, Source, WorkspaceSnapshot
 from gradsight.project.files import read_bytes
+from gradsight.syntax.parsing import OtherRelease
 from gradsight.syntax.text import Position, Span, UnreadableSource, decode
 
 PROBE = "gradsight.probe"
@@ -30,8 +32,16 @@ def diagnostics(snapshot: WorkspaceSnapshot, path: Path, sources: Iterable[Sourc
         return found
     analysis, convert = snapshot.view(document)
     # Silence would pass for a clean file. A half-typed line needs no second underline from us.
-    if (problem := snapshot.check(path).problem).startswith(NOT_CHECKED):
-        return [convert.notice(document, problem), *found]
+    shortfalls = [each for each in snapshot.check(path).shortfalls if each.leaves_code_unchecked]
+    found[:0] = [
+        convert.remark(each.span, each.message, types.DiagnosticSeverity.Information)
+        if each.span
+        else convert.notice(document, each.message)
+        for each in shortfalls
+    ]
+    if any(each.cause is not Cause.CUTOFF for each in shortfalls):
+        return found
+    found += _crashes(snapshot, document)
     if cause := _undecodable(document):
         found.insert(0, convert.notice(document, f"This file will not run as saved: {cause}"))
     found += _other_python(snapshot, document)
@@ -43,11 +53,31 @@ def _diagnostic(shown: Shown) -> Placed:
     return shown.view.convert.diagnostic(shown.finding, shown.severity, shown.remark)
 
 
+def _crashes(snapshot: WorkspaceSnapshot, document: Document) -> list[Placed]:
+    """Each points from the script to its finding in another file, and belongs to no rule itself."""
+    convert, placed = snapshot.view(document).convert, []
+    shown = {each.finding: each for each in snapshot.check(document.path).shown if each.severity != "hint"}
+    for _, span, finding in crashes_elsewhere(document.path, shown):
+        cause = _diagnostic(shown[finding])
+        message = told(finding, f"{finding.span.path.name}:{finding.span.start.line}")
+        message = message[0].upper() + message[1:]
+        remark = (
+            convert.remark(span, message, types.DiagnosticSeverity.Error)
+            if span
+            else convert.notice(document, message)
+        )
+        place = types.Location(cause.uri, cause.diagnostic.range)
+        remark.diagnostic.severity = cause.diagnostic.severity
+        remark.diagnostic.related_information = [types.DiagnosticRelatedInformation(place, "the finding")]
+        placed.append(remark)
+    return placed
+
+
 def _other_python(snapshot: WorkspaceSnapshot, document: Document) -> list[Placed]:
     """A statement for another release is no typo, so no other tool may show that it was passed over."""
     analysis, convert = snapshot.view(document)
     file = analysis.project.file(document.path)
-    if file.syntax_error is None or " Python " not in file.syntax_error.msg or not file.broken_lines:
+    if not isinstance(file.syntax_error, OtherRelease) or not file.broken_lines:
         return []
     line = file.syntax_error.lineno or 1
     if file.notebook:  # its errors count lines within the cell, and name the cell

@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 from lsprotocol import types
 
-from gradsight.engine.outcomes import NOT_CHECKED
+from gradsight.engine.coverage import Shortfall
 from gradsight.lsp import answers
 from gradsight.lsp.connection import Connection
 from gradsight.lsp.conversion import Placed
-from gradsight.lsp.snapshot import Source, WorkspaceSnapshot
+from gradsight.lsp.snapshot import Caller, Source, WorkspaceSnapshot
 from gradsight.lsp.worker import Urgency, Worker
 from gradsight.syntax.faults import internal_error
+
+FEW_CALLERS = 8  # that the first answer for a file without findings of its own waits for
 
 
 class _Summary(NamedTuple):
@@ -23,14 +25,19 @@ class _Summary(NamedTuple):
 
     reveals: frozenset[Path] = frozenset()  # the files that its findings lie in
     read: frozenset[Path] = frozenset()
-    problem: str = ""
+    shortfalls: tuple[Shortfall, ...] = ()
     broken_settings: tuple[str, ...] = ()
 
 
 def _summary(snapshot: WorkspaceSnapshot, source: Source) -> _Summary:
-    shown, problem, read = snapshot.check(source)
+    shown, shortfalls, read = snapshot.check(source)
     reveals = frozenset(each.finding.span.path for each in shown)
-    return _Summary(reveals, read, problem, snapshot.settings(source).problems if source else ())
+    problems = snapshot.settings(source).problems if isinstance(source, Path) else ()
+    return _Summary(reveals, read, shortfalls, problems)
+
+
+def _script(source: Source) -> Path | None:
+    return source.root if isinstance(source, Caller) else source
 
 
 class Publisher:
@@ -40,8 +47,9 @@ class Publisher:
         self._summaries: dict[Source, _Summary] = {}
         self._sent: dict[Path, dict[str, types.PublishDiagnosticsParams]] = {}
         self._editor_problems: list[str] = []
+        self._fresh: set[Source] = set()  # checked in this round
         # These outlast a round that an edit cuts short.
-        self._owed: dict[Source, None] = {}
+        self._owed: dict[Path | None, None] = {}
         self._expected: set[Path] = set()  # the editor hears of these even if nothing has changed
 
     @property
@@ -54,7 +62,7 @@ class Publisher:
 
     def owe(self, paths: Iterable[Path], is_held: Callable[[Path], bool], touched: Path | None) -> None:
         """These files, `touched` first, and those that show diagnostics now."""
-        first: list[Source] = [touched] if touched else []
+        first: list[Path | None] = [touched] if touched else []
         others = (path for path in (*paths, *self._sent) if not is_held(path))
         self._owed = dict.fromkeys([*first, *self._owed, *others, None])
         self._expected.update(filter(None, first))
@@ -64,45 +72,81 @@ class Publisher:
         self._editor_problems = problems
 
     async def publish(self, snapshot: WorkspaceSnapshot, is_held: Callable[[Path], bool]) -> None:
-        """All that is owed. A file that `is_held` keeps its diagnostics, whatever others reveal in it."""
-        for closed in [source for source in self._summaries if source and source not in snapshot.documents]:
-            self._owe_unless(self._summaries.pop(closed).reveals, is_held)
-        fresh: set[Source] = set()
+        """All that is owed. A file that `is_held` keeps its diagnostics, whatever others reveal in it.
+
+        Each file gets its own findings, and those of the sources that showed some in it last time, so that
+        none flickers.
+        """
+        self._forget([source for source in self._summaries if not snapshot.has(source)], is_held)
+        self._fresh = set()
+        await self._publish_owed(snapshot, is_held)
+
+    async def publish_callers(self, snapshot: WorkspaceSnapshot, is_held: Callable[[Path], bool]) -> None:
+        """After `publish`: what the other roots of the open files show in them, as each is analysed."""
+        for path in [path for path in reversed(snapshot.documents) if not is_held(path)]:
+            callers = await self._worker.run(partial(snapshot.callers, path), Urgency.BACKGROUND)
+            known = {each for each in self._summaries if isinstance(each, Caller) and each.file == path}
+            self._forget(known.difference(callers), is_held)
+            self._fresh.discard(path)  # a fault in that search is one of its shortfalls
+            sources: list[Source] = [path, *callers]
+            for index, source in enumerate(sources):
+                await self._check(snapshot, source, is_held)
+                if index == min(len(callers), FEW_CALLERS) and path not in self._sent:
+                    self._send(snapshot, path, await self._diagnostics(snapshot, path))
+                await self._publish_owed(snapshot, is_held)
+
+    async def _publish_owed(self, snapshot: WorkspaceSnapshot, is_held: Callable[[Path], bool]) -> None:
         while self._owed:
             target = next(iter(self._owed))
             try:
-                await self._publish_one(snapshot, target, fresh, is_held)
+                await self._publish_one(snapshot, target, is_held)
             except Exception as error:
                 self._connection.log(types.MessageType.Error, f"{target}: {internal_error(error)}")
             del self._owed[target]
 
     async def _publish_one(
-        self, snapshot: WorkspaceSnapshot, target: Source, fresh: set[Source], is_held: Callable[[Path], bool]
+        self, snapshot: WorkspaceSnapshot, target: Path | None, is_held: Callable[[Path], bool]
     ) -> None:
         for source in self.sources_of(target) if target else [None]:
-            if source not in fresh and (source is None or source in snapshot.documents):
-                summary = await self._worker.run(
-                    partial(_summary, snapshot, source), Urgency.BACKGROUND, source
-                )
-                self._take(source, summary, is_held)
-                fresh.add(source)
-        if target:
-            # Only the conversion is left, which is too quick to be kept behind the trials of fixes.
-            find = partial(answers.diagnostics, snapshot, target, self.sources_of(target))
-            self._send(snapshot, target, await self._worker.run(find, Urgency.DECORATION, target))
+            await self._check(snapshot, source, is_held)
+        if target is None:
+            return
+        placed = await self._diagnostics(snapshot, target)
+        # An empty first answer shows nothing, and a client may take it for the last. So it waits.
+        if placed or target in self._sent:
+            self._send(snapshot, target, placed)
+
+    async def _diagnostics(self, snapshot: WorkspaceSnapshot, path: Path) -> list[Placed]:
+        # Only the conversion is left, which is too quick to be kept behind the trials of fixes.
+        find = partial(answers.diagnostics, snapshot, path, self.sources_of(path))
+        return await self._worker.run(find, Urgency.DECORATION, path)
+
+    async def _check(
+        self, snapshot: WorkspaceSnapshot, source: Source, is_held: Callable[[Path], bool]
+    ) -> None:
+        if source not in self._fresh and snapshot.has(source):
+            work = partial(_summary, snapshot, source)
+            self._take(source, await self._worker.run(work, Urgency.BACKGROUND, _script(source)), is_held)
+            self._fresh.add(source)
+
+    def _forget(self, sources: Iterable[Source], is_held: Callable[[Path], bool]) -> None:
+        for source in sources:
+            self._owe_unless(self._summaries.pop(source).reveals, is_held)
 
     def _owe_unless(self, paths: Iterable[Path], is_held: Callable[[Path], bool]) -> None:
         self._owed.update(dict.fromkeys(path for path in sorted(paths) if not is_held(path)))
 
     def _take(self, source: Source, summary: _Summary, is_held: Callable[[Path], bool]) -> None:
         before = self._summaries.get(source, _Summary())
-        self._tell_once(summary.broken_settings)
+        if summary.broken_settings:
+            self._tell_once(summary.broken_settings)
         self._summaries[source] = summary
         self._owe_unless(before.reveals | summary.reveals, is_held)
-        if summary.problem and summary.problem != before.problem:
-            is_refused = summary.problem.startswith(NOT_CHECKED)
-            kind = types.MessageType.Warning if is_refused else types.MessageType.Info
-            self._connection.log(kind, f"{source or 'the probe'}: {summary.problem}")
+        told = {shortfall.message for shortfall in before.shortfalls}
+        for shortfall in (shortfall for shortfall in summary.shortfalls if shortfall.message not in told):
+            kind = types.MessageType.Warning if shortfall.leaves_code_unchecked else types.MessageType.Info
+            self._connection.log(kind, f"{_script(source) or 'the probe'}: {shortfall.message}")
+            self._owe_unless([source] if isinstance(source, Path) else [], is_held)
 
     def _tell_once(self, problems: Iterable[str]) -> None:
         told = {*self._editor_problems, *(p for s in self._summaries.values() for p in s.broken_settings)}

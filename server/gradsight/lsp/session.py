@@ -163,6 +163,7 @@ class Session:
         await self.publisher.publish(self.snapshot, is_held)
         if self._decorations_are_stale:
             self.refresh_decorations()
+        await self.publisher.publish_callers(self.snapshot, is_held)
 
     def _runs_on_save(self, path: Path) -> bool:
         return self.configuration.editor_settings(path).run == "onSave"

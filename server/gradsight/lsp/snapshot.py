@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gradsight.diagnostics.findings import Finding, Fix, Severity
 from gradsight.engine.analysis import Analysis
-from gradsight.engine.outcomes import NOT_CHECKED
+from gradsight.engine.coverage import Cause, Shortfall, not_checked
 from gradsight.engine.settings import Settings
 from gradsight.engine.suppressions import reported
 from gradsight.engine.verification import verified_fixes
@@ -25,9 +25,19 @@ from gradsight.syntax.text import Span
 if TYPE_CHECKING:
     from gradsight.lsp.observed import Probed
 
-# What brings findings to light: an open file, or None for the probe.
-Source = Path | None
+
+class Caller(NamedTuple):
+    """An open file, and another of its roots, which may be open or not."""
+
+    file: Path
+    root: Path
+
+
+# What brings findings to light: an open file's own analysis, that of a caller, or None for the probe.
+Source = Path | Caller | None
 _GRAVITY = ("hint", "warning", "error")
+
+T = TypeVar("T")
 
 
 class _ProjectKey(NamedTuple):
@@ -49,13 +59,14 @@ class Shown(NamedTuple):
     view: View
     remark: str  # what the probe made of it
     observed_fixes: list[Fix] | None = None  # None unless the probe found it
+    distance: int = 0  # the place of its script among the roots of its file
 
 
 class FileDiagnostics(NamedTuple):
     """What one source shows, in any file."""
 
     shown: list[Shown]
-    problem: str = ""  # why the file could not be analysed, or not in full
+    shortfalls: tuple[Shortfall, ...] = ()
     read: frozenset[Path] = frozenset()
 
 
@@ -88,6 +99,7 @@ class WorkspaceSnapshot:
         self._settings: dict[Path, Settings] = {}
         self._views: dict[_ProjectKey, View] = {}
         self._checked: dict[Source, FileDiagnostics] = {}
+        self._callers: dict[Path, list[Caller]] = {}
         # Editors ask for code actions at every move of the cursor.
         self._fixes: dict[Finding, list[Fix]] = {}
 
@@ -131,20 +143,46 @@ class WorkspaceSnapshot:
     def check(self, source: Source) -> FileDiagnostics:
         if source not in self._checked:
             try:
-                checked = self._check_file(self.documents[source]) if source else self._check_probed()
+                if isinstance(source, Caller):
+                    checked = self._check_caller(source)
+                else:
+                    checked = self._check_file(self.documents[source]) if source else self._check_probed()
             except Exception as error:
-                checked = FileDiagnostics([], f"{NOT_CHECKED}: {internal_error(error)}")
+                checked = FileDiagnostics([], (not_checked(Cause.INTERNAL_ERROR, internal_error(error)),))
             self._checked[source] = checked
         return self._checked[source]
 
+    def has(self, source: Source) -> bool:
+        return source is None or (source.file if isinstance(source, Caller) else source) in self.documents
+
+    def callers(self, path: Path) -> list[Caller]:
+        """The other roots of an open file, nearest first."""
+        if path not in self._callers:
+            document, roots = self.documents[path], []
+            if not self.is_excluded(path) and document.python_buffers:
+                try:
+                    roots = self.view(document).analysis.all_roots(path)
+                except Exception as error:
+                    failed = not_checked(Cause.INTERNAL_ERROR, internal_error(error))
+                    own = self.check(path)
+                    self._checked[path] = own._replace(shortfalls=(*own.shortfalls, failed))
+            self._callers[path] = [Caller(path, root) for root in roots[1:]]
+        return self._callers[path]
+
     def shown_in(self, path: Path, sources: Iterable[Source]) -> list[Shown]:
-        """One finding for each rule and place: the probe's, or else the gravest."""
-        # In a fixed order, so that the outcome does not depend on which file was opened first.
-        ordered = sorted({s for s in sources if s in self.documents and s}, key=lambda s: (s != path, s))
+        """One finding for each rule and place: the probe's, or else the gravest, of the nearest root."""
+        others = [source for source in sources if source not in (None, path) and self.has(source)]
+        found = [
+            shown
+            for source in (path, *others, None)
+            if self.has(source)
+            for shown in self.check(source).shown
+        ]
+        found = [shown for shown in found if shown.finding.span.path == path]
         best: dict[tuple[Span, str], Shown] = {}
-        for shown in (shown for source in (*ordered, None) for shown in self.check(source).shown):
+        for shown in sorted(found, key=lambda shown: shown.distance):
             key = shown.finding.span, shown.finding.rule
-            if shown.finding.span.path == path and _weight(shown) > _weight(best.setdefault(key, shown)):
+            if _weight(shown) > _weight(best.setdefault(key, shown)):
                 best[key] = shown
         return [best[key] for key in sorted(best)]
 
@@ -160,12 +198,33 @@ class WorkspaceSnapshot:
         analysis = view.analysis
         if self.is_excluded(path) or not document.python_buffers:
             return FileDiagnostics([])
-        elsewhere = (found for found in analysis.outcome(path).findings if found.span.path != path)
+        outcome = analysis.outcome(path)
+        elsewhere = {finding.span.path for finding in outcome.findings} - {path}
+        distances = {path: 0} | {file: _index(analysis.all_roots(file), path) for file in elsewhere}
         shown = [
-            Shown(finding, severity, view, self.probed.remark_on(finding) if self.probed else "")
-            for finding, severity in self._reported([*analysis.findings([path]), *elsewhere], view)
+            each._replace(distance=distance)
+            for each in self._shown(outcome.findings, view)
+            if (distance := distances[each.finding.span.path]) is not None
         ]
-        return FileDiagnostics(shown, analysis.outcome(path).problem, frozenset(analysis.read(path)))
+        return FileDiagnostics(shown, tuple(outcome.shortfalls), frozenset(analysis.read(path)))
+
+    def _check_caller(self, caller: Caller) -> FileDiagnostics:
+        if (index := _index(self.callers(caller.file), caller)) is None:
+            return FileDiagnostics([])
+        view = self.view(self.documents[caller.file])
+        outcome = view.analysis.outcome(caller.root)
+        inside = (finding for finding in outcome.findings if finding.span.path == caller.file)
+        return FileDiagnostics(
+            [each._replace(distance=index + 1) for each in self._shown(inside, view)],
+            tuple(shortfall for shortfall in outcome.shortfalls if shortfall.leaves_code_unchecked),
+            frozenset(view.analysis.read(caller.root)),
+        )
+
+    def _shown(self, findings: Iterable[Finding], view: View) -> list[Shown]:
+        return [
+            Shown(finding, severity, view, self.probed.remark_on(finding) if self.probed else "")
+            for finding, severity in self._reported(findings, view)
+        ]
 
     def _check_probed(self) -> FileDiagnostics:
         if (probed := self.probed) is None:
@@ -186,6 +245,10 @@ class WorkspaceSnapshot:
             return is_own and not self.is_excluded(path)
 
         return list(reported((f for f in findings if is_wanted(f.span.path)), project, self.settings))
+
+
+def _index(items: list[T], item: T) -> int | None:
+    return items.index(item) if item in items else None
 
 
 def _weight(shown: Shown) -> tuple[bool, int]:

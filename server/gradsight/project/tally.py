@@ -12,8 +12,6 @@ from typing import NamedTuple
 
 
 class Work(Enum):
-    ANALYSIS = auto()  # of one file
-    STEP = auto()  # of the interpreter, in those analyses
     TRIAL = auto()  # an analysis of edited text, to verify fixes
     INFERENCE = auto()  # a question to jedi
 
@@ -30,11 +28,13 @@ class Inferred(NamedTuple):
 class Tally:
     done: Counter[Work] = field(default_factory=Counter)
     saved: Counter[Work] = field(default_factory=Counter)  # by the disk cache
+    recalled: set[Path] = field(default_factory=set)  # the files whose outcomes came from there
     inferred: dict[Inferred, tuple[Path, str] | None] = field(default_factory=dict)
 
     def add(self, other: Tally) -> None:
         self.done.update(other.done)
         self.saved.update(other.saved)
+        self.recalled.update(other.recalled)
         self.inferred.update(other.inferred)
 
 

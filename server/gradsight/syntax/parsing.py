@@ -29,6 +29,10 @@ class Parsed:
     broken_lines: set[int] = field(default_factory=set)  # where `...` stands for unknown code
 
 
+class OtherRelease(SyntaxError):
+    """The statement was written for another Python."""
+
+
 class BeyondRepair(UnreadableSource):
     """The syntax errors are too many, or too tangled, to leave anything that could be analysed."""
 
@@ -117,7 +121,7 @@ def _explained(error: SyntaxError, broken: list[Statement]) -> SyntaxError:
     first = broken[0]
     place = (error.filename, first.first + 1, len(first.indent) + 1, None)
     if first.first < (error.lineno or 1) and (cause := dialects.cause(first.code)):
-        return SyntaxError(cause, place)
+        return OtherRelease(cause, place)
     if first.last + 1 < (error.lineno or 1) and any(first.code.count(q) % 2 for q in ('"""', "'''")):
         return SyntaxError("unterminated triple-quoted string literal", place)
     return error

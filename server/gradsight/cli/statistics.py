@@ -1,0 +1,67 @@
+"""`check --statistics`: what was analysed and cut off, what the cache saved, and what jedi answered."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from gradsight.cli.reports import shown
+from gradsight.cli.survey import Survey
+from gradsight.cli.terminal import Terminal, counted
+from gradsight.project.tally import Inferred, Tally, Work
+
+
+def print_statistics(found: Survey, given: int, tally: Tally, cache: Path | None) -> None:
+    terminal = Terminal(sys.stderr)
+    for line in (
+        *_analysed(found, given, tally),
+        *_cut_off(found),
+        _saved(found, tally, cache),
+        *_jedi(tally),
+    ):
+        terminal.print(line)
+
+
+def _analysed(found: Survey, given: int, tally: Tally) -> Iterator[str]:
+    def total(name: str) -> int:
+        return sum(getattr(result.coverage, name) for result in found.results.values())
+
+    others = len(found.results) - given
+    callers = f", and {others} more that can run their code" if others > 0 else ""
+    work = f"{counted(total('entries'), 'entry', 'entries')}, {counted(total('steps'), 'step')}"
+    yield f"Analysed: {counted(given, 'file')}{callers}; {work}"
+    functions, entered, inert = total("functions"), total("entered"), total("without_effects")
+    left = f"{inert} skipped as they cannot matter, {functions - entered - inert} not reached"
+    yield f"Functions: {entered} of {functions} entered, {left}"
+    yield f"Summaries: used for {counted(total('summaries_used'), 'module call')}"
+    yield f"Fixes: verified in {counted(tally.done[Work.TRIAL] + tally.saved[Work.TRIAL], 'trial')}"
+
+
+def _cut_off(found: Survey) -> Iterator[str]:
+    yield f"Cut off: {counted(len(found.stops), 'place') if found.stops else 'nothing'}"
+    yield from (f"  {place}: {reason}" for place, reason in sorted(found.stops, key=lambda stop: str(stop)))
+
+
+def _saved(found: Survey, tally: Tally, cache: Path | None) -> str:
+    if cache is None:
+        return "Cache: not used"
+    recalled = [result for result in found.results.values() if result.is_recalled]
+    steps = counted(sum(result.coverage.steps for result in recalled), "step")
+    trials, questions = (tally.done[work] + tally.saved[work] for work in (Work.TRIAL, Work.INFERENCE))
+    return (
+        f"Cache: saved {len(recalled)} of {counted(len(found.results), 'analysis', 'analyses')} ({steps}), "
+        f"{tally.saved[Work.TRIAL]} of {counted(trials, 'trial')} and "
+        f"{tally.saved[Work.INFERENCE]} of {counted(questions, 'run')} of jedi, in {cache}"
+    )
+
+
+def _jedi(tally: Tally) -> Iterator[str]:
+    answers = [(_subject(asked), answer) for asked, answer in tally.inferred.items() if answer]
+    yield f"jedi: answered {len(answers)} of {counted(len(tally.inferred), 'question')}"
+    yield from sorted(f"  {subject}: {name} in {shown(path)}" for subject, (path, name) in answers)
+
+
+def _subject(asked: Inferred) -> str:
+    subject, line, column = asked
+    return f"{shown(subject)}:{line}:{column}" if isinstance(subject, Path) else subject
