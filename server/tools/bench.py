@@ -3,6 +3,7 @@
 Usage: python server/tools/bench.py [--timm CLONE] [--rounds N] [--edits N] [ROW...]
 
 Each figure is a median. Peers take turns with gradsight, so that a change in load touches both.
+No figure gains from gradsight's disk cache unless its line says so.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import argparse
 import ast
 import compileall
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,8 +26,10 @@ from typing import NamedTuple
 import bench_inputs as inputs
 import gradsight
 from bench_client import Editor
+from gradsight.project.cache import FOLDER_VARIABLE
 
 GRADSIGHT = [sys.executable, "-m", "gradsight"]
+UNCACHED = [*GRADSIGHT, "check", "--no-cache"]
 TIMM_BACKWARD = "_loss.backward("
 
 
@@ -39,6 +43,10 @@ def show(work: str, ours: float, theirs: float, unit: str, peer: str, target: fl
     verdict = "holds" if ours / theirs <= target else "MISSED"
     figures = f"{ours:.4g} {unit}; {peer} {theirs:.4g} {unit}"
     print(f"{work}: {figures}; ratio {ours / theirs:.2f}, at most {target}: {verdict}")
+
+
+def empty_cache() -> None:
+    shutil.rmtree(os.environ[FOLDER_VARIABLE], ignore_errors=True)
 
 
 def milliseconds(action: Callable[..., object], *arguments: object) -> float:
@@ -84,6 +92,7 @@ def hover(options: argparse.Namespace, scratch: Path) -> None:
     edits: list[list[float]] = [[], []]
     for _ in range(options.rounds + 1):  # the first fills the peer's cache
         for index, (command, environment, at) in enumerate(servers):
+            empty_cache()
             start = time.perf_counter()
             with closing(Editor(command, scratch, script, environment)) as editor:
                 right_hover(editor, at, "CrossEntropyLoss")
@@ -95,7 +104,14 @@ def hover(options: argparse.Namespace, scratch: Path) -> None:
                     right_hover(editor, at, name)
                     edits[index].append((time.perf_counter() - start) * 1000)
     name = "jedi-language-server"
-    show("Start to first right hover", median(starts[0][1:]), median(starts[1][1:]), "ms", name, 0.6)
+    show(
+        "Start to first right hover, empty cache",
+        median(starts[0][1:]),
+        median(starts[1][1:]),
+        "ms",
+        name,
+        0.6,
+    )
     show("Edit to right hover", median(edits[0]), median(edits[1]), "ms", name, 0.25)
 
 
@@ -143,21 +159,36 @@ def check(options: argparse.Namespace, scratch: Path) -> None:
         sys.executable,
         "timm",
     ]
-    ours, theirs = median_costs(options.rounds, ([*GRADSIGHT, "check", "timm"], folder), (pyrefly, folder))
-    show("Cold check of timm, CPU time", ours.cpu, theirs.cpu, "s", "pyrefly", 2)
+    cached = [*GRADSIGHT, "check", "timm"]
+    filling = cost(cached, folder)
+    runs = ([*cached, "--no-cache"], cached, pyrefly)
+    ours, warm, theirs = median_costs(options.rounds, *((command, folder) for command in runs))
+    show("Check of timm with --no-cache, CPU time", ours.cpu, theirs.cpu, "s", "pyrefly", 2)
     print(f"  wall time: {ours.wall:.2f} s on {os.cpu_count()} cores; pyrefly {theirs.wall:.2f} s")
+    print(
+        f"  filling an empty cache, once: {filling.cpu:.2f} s of CPU time, {filling.wall:.2f} s of wall time"
+    )
+    print(f"  with a warm cache: {warm.cpu:.2f} s of CPU time, {warm.wall:.2f} s of wall time")
 
 
 def growth(options: argparse.Namespace, scratch: Path) -> None:
     for work, sizes in (("the files", [(60, 4), (600, 4)]), ("the length", [(1, 50), (1, 500)])):
         folders = [inputs.generated(scratch / f"{files}x{parts}", files, parts) for files, parts in sizes]
-        small, large = median_costs(options.rounds, *(([*GRADSIGHT, "check"], folder) for folder in folders))
+        small, large = median_costs(options.rounds, *((UNCACHED, folder) for folder in folders))
         show(f"Ten times {work}, CPU time", large.cpu, small.cpu, "s", "once", 12)
         show(f"Ten times {work}, memory", large.megabytes, small.megabytes, "MB", "once", 12)
 
 
+def findings(options: argparse.Namespace, scratch: Path) -> None:
+    counts = (50, 100, 200, 400)
+    folders = [inputs.faulty(scratch / str(count), count) for count in counts]
+    costs = median_costs(options.rounds, *((UNCACHED, folder) for folder in folders))
+    show("Eight times the findings in a script, CPU time", costs[-1].cpu, costs[0].cpu, "s", "once", 12)
+    print("  " + ", ".join(f"{count}: {each.cpu:.2f} s" for count, each in zip(counts, costs, strict=True)))
+
+
 def main() -> None:
-    rows = {row.__name__: row for row in (hover, check, growth, repository)}
+    rows = {row.__name__: row for row in (hover, check, growth, findings, repository)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(rows)}; default: all")
     parser.add_argument("--timm", default=os.environ.get("TIMM", inputs.TIMM_URL), help="a clone of timm")
@@ -168,7 +199,8 @@ def main() -> None:
         parser.error(f"no such row: {', '.join(unknown)}")
     compileall.compile_dir(Path(gradsight.__file__).parent, quiet=1)  # as pip does for an installed package
     for name in options.rows or rows:
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as cache:
+            os.environ[FOLDER_VARIABLE] = os.path.join(cache, "gradsight")
             rows[name](options, Path(scratch).resolve())
         sys.stdout.flush()
 

@@ -112,3 +112,12 @@ def generated(folder: Path, files: int, parts: int) -> Path:
         )
         (folder / f"part{index}.py").write_text(header + body)
     return folder
+
+
+def faulty(folder: Path, findings: int) -> Path:
+    """A folder with one script, in which each of many lines has a finding with a fix."""
+    head = "import torch\nmodel, x = torch.nn.Linear(4, 3), torch.randn(8, 4)\n"
+    lines = (f"o{n} = torch.relu(model(x)); o{n} += 1; o{n}.sum().backward()\n" for n in range(findings))
+    folder.mkdir()
+    (folder / "train.py").write_text(head + "".join(lines))
+    return folder

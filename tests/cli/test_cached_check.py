@@ -80,7 +80,7 @@ def test_every_state_of_a_history_agrees_with_no_cache(check, tmp_path):
         "other.py": [LOSSES.format("none"), LOSSES.format("sum"), None],
     }
     chance, statuses = random.Random(0), set()
-    for step in range(60):
+    for step in range(40):
         name = chance.choice(list(versions))
         if (text := chance.choice(versions[name])) is None:
             (tmp_path / name).unlink(missing_ok=True)

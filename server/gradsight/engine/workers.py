@@ -73,6 +73,7 @@ class Workers:
         project.keep_parsed(KEPT_CHARACTERS)
         self._pool: ProcessPoolExecutor | None = None
         self._collected = gc.isenabled()
+        gc.freeze()
         gc.disable()
 
     def each(
