@@ -56,7 +56,7 @@ class Fixer:
             with progress_bar("Fixing", len(projects)) as advance:
                 for script, project in projects.items():
                     self._fix_script(project.with_texts(self.texts), script)
-                    advance()
+                    advance(0)
             if len(self.applied) == count:
                 break
             found = survey(self.selection, self._piped, self.texts)

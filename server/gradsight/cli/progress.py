@@ -18,15 +18,18 @@ REDRAW_SECONDS = 0.1
 
 
 @contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[], None]]:
-    """Gives a function to call after each of `total` steps. The bar leaves no trace."""
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call after each step, with how many more than `total` have turned up.
+
+    The bar leaves no trace.
+    """
     terminal, due = Terminal(sys.stderr), time.monotonic() + QUIET_SECONDS
     bar: Progress | None = None
     done = 0
 
-    def advance() -> None:
-        nonlocal bar, due, done
-        done += 1
+    def advance(more: int) -> None:
+        nonlocal bar, due, done, total
+        done, total = done + 1, total + more
         if not terminal.is_interactive or time.monotonic() < due:
             return
         due = time.monotonic() + REDRAW_SECONDS
@@ -34,7 +37,7 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[], None]]:
             bar = _bar(terminal)
             bar.add_task(title, total=total, completed=done)
             bar.start()
-        bar.update(bar.task_ids[0], completed=done, refresh=True)
+        bar.update(bar.task_ids[0], total=total, completed=done, refresh=True)
 
     try:
         yield advance

@@ -62,12 +62,12 @@ def _add(
     project: Project,
     files: list[Path],
     configuration: CommandConfiguration,
-    advance: Callable[[], None],
+    advance: Callable[[int], None],
 ) -> None:
     checked = check_files(
         project,
         files,
-        on_progress=lambda done, total: advance(),
+        on_progress=lambda done, total: advance(total - len(files) if done == len(files) + 1 else 0),
         wants_fixes=lambda finding: bool(reported([finding], project, configuration.of)),
     )
     for finding, severity in reported(checked.findings, project, configuration.of):

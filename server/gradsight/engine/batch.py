@@ -33,6 +33,11 @@ class FileResult(NamedTuple):
     is_recalled: bool = False  # from the disk cache
 
 
+_CRASHED = FileResult(
+    [], [not_checked(Cause.REFUSED, "the process that analysed it ended, perhaps out of memory")]
+)
+
+
 @dataclass
 class Checked:
     findings: list[Finding]
@@ -56,9 +61,19 @@ def check_files(
 ) -> Checked:
     """The findings of `Analysis.findings`, each with its verified fixes."""
     wanted = dict.fromkeys(paths)
-    workers = workers or min(cores(), MAX_WORKERS, len(wanted) // FILES_PER_WORKER)
-    with closing(Workers(project, workers)) as pool:
-        results, roots = _analyse_all(pool, list(wanted), on_progress)
+    with closing(Workers(project, workers or _workers_for(len(wanted)))) as pool:
+        results = dict.fromkeys(wanted, _CRASHED)
+        roots: dict[Path, list[Path]] = {path: [] for path in wanted}  # in an order that no worker decides
+        analysed = pool.each(_with_roots, list(wanted), (_CRASHED, list[Path]()))
+        for done, (path, both) in enumerate(analysed, 1):
+            results[path], roots[path] = both
+            on_progress(done, len(wanted))
+        others = sorted({root for found in roots.values() for root in found} - wanted.keys())
+        pool.grow_to(workers or _workers_for(len(others)))  # one file may have hundreds
+        results.update(dict.fromkeys(others, _CRASHED))
+        for done, (path, result) in enumerate(pool.each(_analyse, others, _CRASHED), len(wanted) + 1):
+            results[path] = result
+            on_progress(done, len(results))
         scripts = _scripts(results, roots)
         findings = distinct(scripts)
         by_script: dict[Path, list[Finding]] = {}
@@ -78,19 +93,8 @@ def check_files(
     return Checked(findings, fixes, scripts, results, crashes)
 
 
-def _analyse_all(
-    pool: Workers, paths: list[Path], on_progress: Progress
-) -> tuple[dict[Path, FileResult], dict[Path, list[Path]]]:
-    ended = not_checked(Cause.REFUSED, "the process that analysed it ended, perhaps out of memory")
-    crashed = FileResult([], [ended])
-    results, roots = dict.fromkeys(paths, crashed), dict[Path, list[Path]]()
-    for path, both in pool.each(_with_roots, paths, (crashed, list[Path]())):
-        results[path], roots[path] = both
-        on_progress(len(roots), len(paths))
-    others = sorted({root for found in roots.values() for root in found} - results.keys())
-    results.update(dict.fromkeys(others, crashed))
-    results.update(pool.each(_analyse, others, crashed))
-    return results, roots
+def _workers_for(files: int) -> int:
+    return min(cores(), MAX_WORKERS, files // FILES_PER_WORKER)
 
 
 def _scripts(results: dict[Path, FileResult], roots: dict[Path, list[Path]]) -> dict[Finding, Path]:

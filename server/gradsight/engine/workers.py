@@ -76,6 +76,11 @@ class Workers:
         gc.freeze()
         gc.disable()
 
+    def grow_to(self, count: int) -> None:
+        if count > self._count:
+            self._stop()
+            self._count = count
+
     def each(
         self, work: Callable[[Analysis, Task], T], tasks: Sequence[Task], on_crash: T
     ) -> Iterator[tuple[Task, T]]:
