@@ -67,11 +67,16 @@ outcomes.check_all, Analysis.all_roots = check, roots
         for name in ("train.py", "bad_rule.py", "bad_search.py"):
             editor.open(name, PER_SAMPLE)
         call = editor.at("train.py", "loss.backward")
-        for name, cause in [("bad_rule.py", "planted in a rule"), ("bad_search.py", "planted in the search")]:
-            (notice,) = await editor.diagnostics(name)
-            assert_is_notice(notice, f"internal error in gradsight (ValueError: {cause})")
-            assert await editor.actions(name, call) == []
+        # A file keeps its own findings when only the search for its callers fails.
+        for name, cause, own in [
+            ("bad_rule.py", "in a rule", []),
+            ("bad_search.py", "in the search", NON_SCALAR),
+        ]:
+            notice, *_ = await editor.shows(name, [None, *own])
+            assert_is_notice(notice, f"internal error in gradsight (ValueError: planted {cause})")
             assert any(name in message and cause in message for message in editor.logged())
+        assert "unknown" in (await editor.hover("bad_rule.py", call)).contents.value
+        assert await editor.actions("bad_rule.py", call) == []
         assert codes(await editor.diagnostics("train.py")) == NON_SCALAR
         assert await editor.hover("train.py", call)
         assert await editor.actions("train.py", call)

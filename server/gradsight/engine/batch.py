@@ -16,6 +16,7 @@ from gradsight.engine.verification import Verifier
 from gradsight.engine.workers import Workers, cores
 from gradsight.project import tally
 from gradsight.project.files import Project
+from gradsight.syntax.faults import internal_error
 from gradsight.syntax.text import Span
 
 FILES_PER_WORKER = 8  # for fewer, starting one does not pay
@@ -108,7 +109,12 @@ def _scripts(results: dict[Path, FileResult], roots: dict[Path, list[Path]]) -> 
 
 
 def _with_roots(analysis: Analysis, path: Path) -> tuple[FileResult, list[Path]]:
-    return _analyse(analysis, path), analysis.all_roots(path)
+    result = _analyse(analysis, path)
+    try:
+        return result, analysis.all_roots(path)
+    except Exception as error:
+        failed = not_checked(Cause.INTERNAL_ERROR, internal_error(error))
+        return result._replace(shortfalls=[*result.shortfalls, failed]), [path]
 
 
 def _analyse(analysis: Analysis, path: Path) -> FileResult:
