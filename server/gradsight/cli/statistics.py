@@ -9,10 +9,10 @@ from pathlib import Path
 from gradsight.cli.reports import shown
 from gradsight.cli.survey import Survey
 from gradsight.cli.terminal import Terminal, counted
-from gradsight.project.tally import Inferred, Tally, Work
+from gradsight.project.tally import Inferred, Work, WorkCounts
 
 
-def print_statistics(found: Survey, given: int, tally: Tally, cache: Path | None) -> None:
+def print_statistics(found: Survey, given: int, tally: WorkCounts, cache: Path | None) -> None:
     terminal = Terminal(sys.stderr)
     for line in (
         *_analysed(found, given, tally),
@@ -23,7 +23,7 @@ def print_statistics(found: Survey, given: int, tally: Tally, cache: Path | None
         terminal.print(line)
 
 
-def _analysed(found: Survey, given: int, tally: Tally) -> Iterator[str]:
+def _analysed(found: Survey, given: int, tally: WorkCounts) -> Iterator[str]:
     def total(name: str) -> int:
         return sum(getattr(result.coverage, name) for result in found.results.values())
 
@@ -43,7 +43,7 @@ def _cut_off(found: Survey) -> Iterator[str]:
     yield from (f"  {place}: {reason}" for place, reason in sorted(found.stops, key=lambda stop: str(stop)))
 
 
-def _saved(found: Survey, tally: Tally, cache: Path | None) -> str:
+def _saved(found: Survey, tally: WorkCounts, cache: Path | None) -> str:
     if cache is None:
         return "Cache: not used"
     recalled = [result for result in found.results.values() if result.is_recalled]
@@ -56,7 +56,7 @@ def _saved(found: Survey, tally: Tally, cache: Path | None) -> str:
     )
 
 
-def _jedi(tally: Tally) -> Iterator[str]:
+def _jedi(tally: WorkCounts) -> Iterator[str]:
     answers = [(_subject(asked), answer) for asked, answer in tally.inferred.items() if answer]
     yield f"jedi: answered {len(answers)} of {counted(len(tally.inferred), 'question')}"
     yield from sorted(f"  {subject}: {name} in {shown(path)}" for subject, (path, name) in answers)

@@ -95,9 +95,6 @@ class Analysis:
             reuse.keep(self.project, path, known)
         return known
 
-    def focused(self, path: Path, line: int) -> Trace | None:
-        return None
-
     def script_of(self, finding: Finding) -> Path:
         """The file whose analysis showed the finding."""
         return self._scripts[finding]

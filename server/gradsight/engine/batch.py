@@ -65,14 +65,16 @@ def check_files(
     with closing(Workers(project, workers or _workers_for(len(wanted)))) as pool:
         results = dict.fromkeys(wanted, _CRASHED)
         roots: dict[Path, list[Path]] = {path: [] for path in wanted}  # in an order that no worker decides
-        analysed = pool.each(_with_roots, list(wanted), (_CRASHED, list[Path]()))
+        analysed = pool.each(_with_roots, _largest_first(wanted), (_CRASHED, list[Path]()))
         for done, (path, both) in enumerate(analysed, 1):
             results[path], roots[path] = both
             on_progress(done, len(wanted))
         others = sorted({root for found in roots.values() for root in found} - wanted.keys())
         pool.grow_to(workers or _workers_for(len(others)))  # one file may have hundreds
         results.update(dict.fromkeys(others, _CRASHED))
-        for done, (path, result) in enumerate(pool.each(_analyse, others, _CRASHED), len(wanted) + 1):
+        for done, (path, result) in enumerate(
+            pool.each(_analyse, _largest_first(others), _CRASHED), len(wanted) + 1
+        ):
             results[path] = result
             on_progress(done, len(results))
         scripts = _scripts(results, roots)
@@ -96,6 +98,18 @@ def check_files(
 
 def _workers_for(files: int) -> int:
     return min(cores(), MAX_WORKERS, files // FILES_PER_WORKER)
+
+
+def _largest_first(paths: Iterable[Path]) -> list[Path]:
+    """So that no worker starts on a long file when the others are about to finish."""
+
+    def size(path: Path) -> int:
+        try:
+            return path.stat().st_size
+        except OSError:
+            return 0
+
+    return sorted(paths, key=size, reverse=True)
 
 
 def _scripts(results: dict[Path, FileResult], roots: dict[Path, list[Path]]) -> dict[Finding, Path]:

@@ -22,8 +22,6 @@ from gradsight.rules.catalog import check_all
 from gradsight.syntax.faults import internal_error
 from gradsight.syntax.text import Span, UnreadableSource
 
-NOT_CHECKED = "not checked"
-
 
 @dataclass
 class Outcome:

@@ -50,7 +50,7 @@ def _start_worker(
     gc.disable()
 
 
-def _in_worker(work: Callable[[Analysis, Task], T], task: Task) -> tuple[T, tally.Tally]:
+def _in_worker(work: Callable[[Analysis, Task], T], task: Task) -> tuple[T, tally.WorkCounts]:
     with tally.tallied() as counts:
         return _then_collect(work, _analysis, task), counts
 

@@ -25,31 +25,31 @@ class Inferred(NamedTuple):
 
 
 @dataclass
-class Tally:
+class WorkCounts:
     done: Counter[Work] = field(default_factory=Counter)
     saved: Counter[Work] = field(default_factory=Counter)  # by the disk cache
     recalled: set[Path] = field(default_factory=set)  # the files whose outcomes came from there
     inferred: dict[Inferred, tuple[Path, str] | None] = field(default_factory=dict)
 
-    def add(self, other: Tally) -> None:
+    def add(self, other: WorkCounts) -> None:
         self.done.update(other.done)
         self.saved.update(other.saved)
         self.recalled.update(other.recalled)
         self.inferred.update(other.inferred)
 
 
-_open: list[Tally] = []
+_open: list[WorkCounts] = []
 
 
 @contextmanager
-def tallied() -> Iterator[Tally]:
+def tallied() -> Iterator[WorkCounts]:
     """What this process does meanwhile. Otherwise nothing is counted."""
-    _open.append(Tally())
+    _open.append(WorkCounts())
     try:
         yield _open[-1]
     finally:
         _open.pop()
 
 
-def current() -> Tally:
-    return _open[-1] if _open else Tally()
+def current() -> WorkCounts:
+    return _open[-1] if _open else WorkCounts()
