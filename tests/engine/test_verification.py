@@ -119,4 +119,13 @@ def test_a_lost_write_is_noticed_below_a_change_that_adds_a_line(workspace):
     analysis = Analysis(Project(workspace.root))
     losing = Change.of(analysis.findings([path])[0].proposals[0])
     adding = Change((Edit(Span(path, Position(2, 1), Position(2, 1)), "pass\n"),), frozenset())
-    assert Difference(Shift.LOST_WRITE) in trials.differences(analysis, path, [adding, losing])
+    lost = Difference(Shift.LOST_WRITE, line=(path, losing.edits[0].span.start.line))
+    assert lost in trials.differences(analysis, path, [adding, losing])
+
+
+def test_fixes_that_all_fail_take_few_trials_too(workspace, tried):
+    path = workspace.write("a.py", "".join(KINDS[1].format(number) for number in range(60)), PRELUDE)
+    checked = check_files(Project(workspace.root), [path])
+    assert len(checked.findings) == 60
+    assert all(finding.proposals[0] not in checked.fixes[finding] for finding in checked.findings)
+    assert len(tried) <= 8 * len(checked.findings[0].proposals) < 60

@@ -12,6 +12,7 @@ from gradsight.domain.shapes import Shape
 from gradsight.domain.symbols import Symbol
 from gradsight.domain.values import Value
 from gradsight.syntax.files import Site
+from gradsight.syntax.text import Span
 
 if TYPE_CHECKING:
     from gradsight.domain.events import Backward, Write
@@ -51,6 +52,7 @@ class Storage:
     writes: list[Write] = field(default_factory=list)
     saves: list[Saved] = field(default_factory=list)
     superseded: Guard = FALSE  # runs on which a fix under trial has stopped writing here
+    superseded_at: tuple[Span, ...] = ()  # ... the operations that stand for those writes
     superseded_piece: object = None  # ... if it wrote to only one of several disjoint views
     gradient_of: Tensor | None = None  # the leaf whose .grad this is
     data_of: Tensor | None = None  # the tensor whose .data this is

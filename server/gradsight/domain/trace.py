@@ -11,6 +11,7 @@ from gradsight.domain.guards import FALSE, TRUE, Guard, Logic
 from gradsight.domain.tensors import Snapshot
 from gradsight.domain.values import Value
 from gradsight.syntax.files import Site
+from gradsight.syntax.text import Span
 
 
 @dataclass(eq=False)
@@ -111,7 +112,8 @@ class Trace:
     summaries_used: int = 0
     has_gradient_hooks: bool = False
     container_calls: set[Site] = field(default_factory=set)  # that run a whole Sequential
-    lost_write: bool = False  # under a fix on trial, something used a value that the write had changed
+    # Under fixes on trial: those that stand for a write whose effect something used.
+    lost_writes: set[Span] = field(default_factory=set)
     type_mixups: int = 0  # uses of a value as what it is not, of which a fix must add none
 
     def all(self, kind: type[E]) -> list[E]:

@@ -115,5 +115,6 @@ class Analysis:
 
     def findings(self, paths: Iterable[Path]) -> list[Finding]:
         """The findings that lie in `paths`, whichever of that file's roots shows each."""
-        shown = ((path, self.outcome(root)) for path in paths for root in self.all_roots(path))
+        wanted = dict.fromkeys(paths)
+        shown = ((path, self.outcome(root)) for path in wanted for root in self.all_roots(path))
         return distinct(f for path, outcome in shown for f in outcome.findings if f.span.path == path)

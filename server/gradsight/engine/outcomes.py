@@ -31,7 +31,7 @@ class Outcome:
     is_watched: bool = False
     shortfalls: list[Shortfall] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
-    lost_write: bool = False
+    lost_writes: set[Span] = field(default_factory=set)
     type_mixups: int = 0
     # The rest is filled in by `judged`.
     is_judged: bool = False
@@ -80,7 +80,7 @@ def analyse_file(
         file = project.file(path)
         trace = outcome.trace = interpret(project, Libraries(), file, watched, replaced, budget)
         outcome.shortfalls, outcome.coverage = shortfalls_of(file, trace), coverage_of(file, trace)
-        outcome.lost_write, outcome.type_mixups = trace.lost_write, trace.type_mixups
+        outcome.lost_writes, outcome.type_mixups = trace.lost_writes, trace.type_mixups
 
     if refusal := _refusal_of(fill):
         return Outcome(shortfalls=[refusal])

@@ -136,9 +136,9 @@ def _compared(before: Outcome, after: Outcome, lines: LineMap) -> set[Difference
         )
     suspects = set(map(_line, after.suspects)) - set(map(moved, before.suspects))
     found.update(Difference(Shift.NEW_SUSPECT, line=back(*line)) for line in suspects)
+    found.update(Difference(Shift.LOST_WRITE, line=back(*_line(span))) for span in after.lost_writes)
     found.update(Difference(Shift.UNJUDGED, rule) for rule in after.unjudged)
     overall = {
-        Shift.LOST_WRITE: after.lost_write,
         Shift.TYPE_MIXUP: after.type_mixups > before.type_mixups,
         Shift.LESS_TRAINED: after.trained < before.trained,
     }

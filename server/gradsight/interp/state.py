@@ -358,7 +358,7 @@ class Interpreter:
         storage = (tensor.storage.data_of or tensor).storage
         is_apart = tensor.piece and storage.superseded_piece and tensor.piece is not storage.superseded_piece
         if storage.superseded & self.pc and not is_apart:
-            self.trace.lost_write = True
+            self.trace.lost_writes.update(storage.superseded_at)
 
     def observe(self, node: ast.AST, value: Value) -> None:
         kind, file = type(value), self.frame.scope.file

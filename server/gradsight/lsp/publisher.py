@@ -142,8 +142,7 @@ class Publisher:
             self._tell_once(summary.broken_settings)
         self._summaries[source] = summary
         self._owe_unless(before.reveals | summary.reveals, is_held)
-        told = {shortfall.message for shortfall in before.shortfalls}
-        for shortfall in (shortfall for shortfall in summary.shortfalls if shortfall.message not in told):
+        for shortfall in (each for each in summary.shortfalls if each not in before.shortfalls):
             kind = types.MessageType.Warning if shortfall.leaves_code_unchecked else types.MessageType.Info
             self._connection.log(kind, f"{_script(source) or 'the probe'}: {shortfall.message}")
             self._owe_unless([source] if isinstance(source, Path) else [], is_held)

@@ -66,6 +66,7 @@ def apply(
 def note_replacement(run: Interpreter, operation: str, operand: Tensor) -> None:
     if Replaced(run.here.file.path, run.here.span.start, operation) in run.replaced:
         operand.storage.superseded |= run.pc
+        operand.storage.superseded_at += (run.here.span,)
         operand.storage.superseded_piece = operand.piece
 
 
