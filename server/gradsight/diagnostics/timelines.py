@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gradsight.domain.events import Backward, Clear, Escape, GradientAccess, Step
-from gradsight.domain.guards import Guard
+from gradsight.domain.guards import FALSE, Guard
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.trace import Entry, Event
 from gradsight.domain.values import Value
+
+MAX_NODES = 200  # of a guard that is combined from many timelines
 
 
 class Timeline(NamedTuple):
@@ -70,3 +73,32 @@ def _concerns(event: Event, optimizer: Value) -> bool:
     return event.at.loop is not None and any(
         v in holders or getattr(v, "is_layer", False) for v in event.objects
     )
+
+
+# Hundreds of parameters may each train under conditions of their own, and the exact union of those is
+# exponential. These two give some of the runs, and never one too many, so no false finding follows.
+
+
+def some_of(guards: Iterable[Guard]) -> Guard:
+    """As much of their union as fits."""
+    total = FALSE
+    for guard in _simplest_first(guards):
+        if total.is_larger_than(MAX_NODES):
+            break
+        total |= guard
+    return total
+
+
+def without(runs: Guard, excluded: Iterable[Guard]) -> Guard:
+    """`runs` on which none of `excluded` holds. No run, if that is too tangled to tell."""
+    for guard in _simplest_first(excluded):
+        left = runs & ~guard
+        if not left or (left is not runs and left.is_larger_than(MAX_NODES)):
+            return FALSE
+        runs = left
+    return runs
+
+
+def _simplest_first(guards: Iterable[Guard]) -> list[Guard]:
+    """A parameter that always trains then settles the matter at once."""
+    return sorted(dict.fromkeys(guards), key=lambda guard: len(guard.ranks()))

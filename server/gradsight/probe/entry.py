@@ -7,19 +7,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gradsight.engine.analysis import Analysis
+from gradsight.engine.roots import roots_of
 from gradsight.engine.settings import Settings
+from gradsight.libraries import vocabulary
 from gradsight.probe.request import DEFAULT_TIMEOUT, Request
 from gradsight.probe.static import predicts_crash
-from gradsight.project.discovery import MAX_PROJECT_ENTRIES, nearby_files
 from gradsight.project.files import Project
+from gradsight.project.resolver import Resolver
 from gradsight.syntax.files import SourceFile, own_nodes
 from gradsight.syntax.magics import as_script
 from gradsight.syntax.navigation import callee_name
 from gradsight.syntax.notebooks import is_notebook
-from gradsight.syntax.outline import statements
 from gradsight.syntax.text import UnreadableSource
 
-IMPORT_LEVELS = 4
 MAX_IMPORTERS = 60
 # The methods by which PyTorch, Lightning and transformers are made to train.
 _TRAINS = {"backward", "manual_backward", "step", "fit", "train"}
@@ -32,7 +32,8 @@ def script_for(project: Project, path: Path, entry: Path | None = None) -> Path 
         return path
     if entry is not None:
         return entry
-    scripts = [other for other in _importers(project, path) if _is_script(project, other)]
+    importers = (_parsed(project, other) for other in roots_of(project, path)[1 : MAX_IMPORTERS + 1])
+    scripts = [other for other in importers if other and _is_script(project, other)]
     # A library's own `__main__` is mostly a demonstration, which runs no backward.
     scripts += [file] if _is_script(project, file) else []
     best = min(
@@ -114,8 +115,9 @@ def _called_definitions(project: Project, file: SourceFile, nodes: Iterable[ast.
     """The top-level functions and classes, of the file or of those that it imports, that `nodes` call."""
     aliases = {node.asname: node.name for node in ast.walk(file.tree) if isinstance(node, ast.alias)}
     called = {aliases.get(name, name) for name in map(callee_name, nodes)}
-    own = (path for path in dict.fromkeys(_imported(project, file)) if not project.is_installed(path))
-    for source in filter(None, (file, *(_parsed(project, path) for path in own if path.suffix == ".py"))):
+    imported = Resolver(project, file.path, vocabulary.OWNED_PACKAGES).imported_files(file.path)
+    own = (_parsed(project, path) for path in imported if not project.is_installed(path))
+    for source in filter(None, (file, *own)):
         for node in source.tree.body:
             if (
                 isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
@@ -137,44 +139,3 @@ def _is_script(project: Project, file: SourceFile) -> bool:
         isinstance(definition, ast.FunctionDef) and _calls_training(definition)
         for definition in _called_definitions(project, file, nodes)
     )
-
-
-def _importers(project: Project, path: Path) -> Iterator[SourceFile]:
-    """The files that import `path`, the direct ones first."""
-    importers: dict[Path, list[Path]] = {}
-    for other in nearby_files(project.root, MAX_PROJECT_ENTRIES):
-        project.checkpoint()
-        file = _parsed(project, other)
-        for imported in dict.fromkeys(_imported(project, file)) if file else ():
-            importers.setdefault(imported, []).append(other)
-    seen, level = {path}, [path]
-    for _ in range(IMPORT_LEVELS):
-        found = dict.fromkeys(other for target in level for other in importers.get(target, ()))
-        level = [other for other in found if other not in seen][: MAX_IMPORTERS + 1 - len(seen)]
-        seen.update(level)
-        yield from filter(None, (_parsed(project, other) for other in level))
-
-
-def _imported(project: Project, file: SourceFile) -> Iterator[Path]:
-    for node in statements(file.tree, nested=True):
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield from _along(project, file, 0, alias.name)
-        elif isinstance(node, ast.ImportFrom):
-            for alias in node.names:
-                yield from _along(project, file, node.level, f"{node.module or ''}.{alias.name}".lstrip("."))
-
-
-def _along(project: Project, file: SourceFile, level: int, name: str) -> Iterator[Path]:
-    """Every module that importing a dotted name runs."""
-    first, *rest = name.split(".")
-    if level > len(file.path.parents):
-        return
-    if level:
-        found = project.find_in(file.path.parents[level - 1], first)
-    else:
-        found = project.find_import(first, file.path, file.path)
-    while found is not None:
-        yield found
-        package = found.parent if found.name == "__init__.py" else found
-        found = project.find_in(package, rest.pop(0)) if rest and package.suffix != ".py" else None

@@ -33,7 +33,7 @@ from gradsight.diagnostics.certainty import Tally
 from gradsight.diagnostics.findings import Fix
 from gradsight.diagnostics.phrases import named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
-from gradsight.diagnostics.timelines import Timeline, timelines
+from gradsight.diagnostics.timelines import Timeline, some_of, timelines, without
 from gradsight.domain.events import Backward, Clear, GradientAccess, Step
 from gradsight.domain.guards import FALSE, Guard
 from gradsight.domain.tensors import Tensor
@@ -59,16 +59,16 @@ def detect(trace: Trace) -> Iterator[StaleGradients]:
     for entry in trace.entries:
         if not entry.complete:
             continue
-        stale: dict[Step, Guard] = {}
-        clean: dict[Step, Guard] = {}
+        stale: dict[Step, list[Guard]] = {}
+        clean: dict[Step, list[Guard]] = {}
         for timeline in timelines(entry):
             if _is_optimizer(entry, timeline):
                 _follow(timeline, stale, clean)
         # Where gradients are cleared one by one, a loop that was sampled may have missed some.
         by_hand = any(isinstance(event.owner, Tensor) for event in entry.all(Clear))
-        for step, fault in stale.items():
+        for step, runs in stale.items():
             if step.at.loop is not None:
-                tally.add(step.at, fault & ~clean[step] if by_hand else fault, step)
+                tally.add(step.at, without(some_of(runs), clean[step] if by_hand else ()), step)
     for step, verdict in tally.verdicts():
         backward = _first_backward(step)
         yield StaleGradients(
@@ -87,7 +87,7 @@ def _is_optimizer(entry: Entry, timeline: Timeline) -> bool:
     return owner is None or not clears or any(clear.owner is owner for clear in clears)
 
 
-def _follow(timeline: Timeline, stale: dict[Step, Guard], clean: dict[Step, Guard]) -> None:
+def _follow(timeline: Timeline, stale: dict[Step, list[Guard]], clean: dict[Step, list[Guard]]) -> None:
     fresh = FALSE
     applied: dict[object, Guard] = {}  # by optimizer and loop, since several may share a parameter
     for event, guard in timeline.events:
@@ -98,8 +98,8 @@ def _follow(timeline: Timeline, stale: dict[Step, Guard], clean: dict[Step, Guar
                 continue
             key = (event.optimizer, event.at.loop and event.at.loop.loop)
             old = applied.get(key, FALSE)
-            stale[event] = stale.get(event, FALSE) | (guard & old & fresh)
-            clean[event] = clean.get(event, FALSE) | (guard & ~old & fresh)
+            stale.setdefault(event, []).append(guard & old & fresh)
+            clean.setdefault(event, []).append(guard & ~old & fresh)
             applied[key], fresh = old | (guard & fresh), fresh & ~guard
         elif not isinstance(event, GradientAccess) or event.changes:
             fresh &= ~guard

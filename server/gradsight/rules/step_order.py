@@ -35,11 +35,11 @@ from gradsight.diagnostics.certainty import CERTAIN, judge
 from gradsight.diagnostics.findings import Fix, Role
 from gradsight.diagnostics.pending_calls import may_yet_call_backward, may_yet_step
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
-from gradsight.diagnostics.timelines import Timeline, timelines
+from gradsight.diagnostics.timelines import MAX_NODES, Timeline, timelines, without
 from gradsight.domain import shapes
 from gradsight.domain.choices import tensor_behind
 from gradsight.domain.events import Backward, Bind, Clear, Escape, GradientAccess, OptimizerMade, Step
-from gradsight.domain.guards import FALSE, Guard, Origin
+from gradsight.domain.guards import Guard, Origin
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import (
@@ -82,15 +82,15 @@ def detect(trace: Trace) -> Iterator[Misordered]:
 
 def _cleared_too_early(trace: Trace, entry: Entry) -> Iterator[EarlyClear]:
     """A backward all of whose gradients are cleared unused. A GAN rightly clears some of them."""
-    used: dict[Backward, Guard] = {}
+    used: dict[Backward, list[Guard]] = {}
     lost: dict[Backward, list[tuple[Guard, Clear, Step]]] = {}
     for timeline in timelines(entry):
         for index, (event, guard) in enumerate(timeline.events):
             if isinstance(event, Backward):
                 _follow(trace, timeline, index, event, guard, used, lost.setdefault(event, []))
     for backward, clears in lost.items():
-        for guard, clear, step in clears[:3]:
-            verdict = judge(trace, guard & ~used.get(backward, FALSE), backward.at.guard)
+        for guard, clear, step in sorted(clears, key=lambda lost: len(lost[0].ranks()))[:3]:
+            verdict = judge(trace, without(guard, used.get(backward, ())), backward.at.guard)
             if verdict is None or not _is_misplaced(entry, backward, clear, step):
                 continue
             yield EarlyClear(clear.at.site, verdict, backward.at.site, step.at.site)
@@ -112,11 +112,14 @@ def _follow(
     index: int,
     backward: Backward,
     pending: Guard,
-    used: dict[Backward, Guard],
+    used: dict[Backward, list[Guard]],
     lost: list[tuple[Guard, Clear, Step]],
 ) -> None:
-    later = timeline.events[index + 1 :]
+    later, start = timeline.events[index + 1 :], pending
     for position, (event, guard) in enumerate(later):
+        if not pending or (pending is not start and pending.is_larger_than(MAX_NODES)):
+            used.setdefault(backward, []).append(pending)  # what is too tangled to follow may be used
+            return
         if isinstance(event, Backward) or not (met := pending & guard):
             continue
         owner = timeline.unknown_optimizer
@@ -124,7 +127,8 @@ def _follow(
             if not any(value in (owner, getattr(owner, "owner", None)) for value in event.objects):
                 continue  # whoever gets only the model cannot step
         if not isinstance(event, Clear):
-            used[backward] = used.get(backward, FALSE) | met
+            used.setdefault(backward, []).append(met)
+            pending &= ~guard
             continue
         if (event.parameters is None) != (owner is not None) or (
             owner is not None and event.owner is not owner
