@@ -33,6 +33,17 @@ def test_a_script_is_told_of_its_crash_in_an_imported_file(check):
     assert check({}, "scripts/prepare.py") == (0, "No findings in 1 file.\n", "")
 
 
+def test_without_a_backward_of_its_own_it_is_told_at_its_call(check):
+    files = {
+        "losses.py": PRELUDE + "def fit():\n    model(x).backward()\n",
+        "main.py": "import losses\n\ndef main():\n    losses.fit()\n\nmain()\n",
+    }
+    cold, warm = check(files, "main.py"), check({}, "main.py")
+    assert cold == warm and cold[2].startswith(
+        "gradsight: main.py:4:5: this will fail because of losses.py:8:5"
+    )
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gradsight.diagnostics.findings import Finding, Fix, distinct
 from gradsight.engine.analysis import Analysis
 from gradsight.engine.coverage import Cause, Coverage, Shortfall, not_checked
-from gradsight.engine.crashes import Crash, crashes_elsewhere
+from gradsight.engine.crashes import Crash, ScriptCall, crashes_elsewhere
 from gradsight.engine.verification import Verifier
 from gradsight.engine.workers import Workers, cores
 from gradsight.project import tally
@@ -32,6 +32,7 @@ class FileResult(NamedTuple):
     shortfalls: list[Shortfall]
     coverage: Coverage = Coverage()
     is_recalled: bool = False  # from the disk cache
+    calls: Sequence[ScriptCall] = ()
 
 
 _CRASHED = FileResult(
@@ -90,7 +91,7 @@ def check_files(
     crashes = [
         crash
         for path in wanted
-        for crash in crashes_elsewhere(path, results[path].findings)
+        for crash in crashes_elsewhere(path, results[path].findings, results[path].calls)
         if crash.finding.span.path not in wanted
     ]
     return Checked(findings, fixes, scripts, results, crashes)
@@ -134,7 +135,11 @@ def _with_roots(analysis: Analysis, path: Path) -> tuple[FileResult, list[Path]]
 def _analyse(analysis: Analysis, path: Path) -> FileResult:
     outcome = analysis.outcome(path)
     return FileResult(
-        outcome.findings, outcome.shortfalls, outcome.coverage, path in tally.current().recalled
+        outcome.findings,
+        outcome.shortfalls,
+        outcome.coverage,
+        path in tally.current().recalled,
+        outcome.calls,
     )
 
 

@@ -12,6 +12,7 @@ from gradsight.domain.events import Backward
 from gradsight.domain.guards import UNSURE, TooComplex
 from gradsight.domain.trace import Trace
 from gradsight.engine.coverage import Cause, Coverage, Shortfall, coverage_of, not_checked, shortfalls_of
+from gradsight.engine.crashes import ScriptCall, calls_to
 from gradsight.engine.entries import interpret
 from gradsight.interp.budget import BUDGET, Budget
 from gradsight.interp.stack import with_deep_stack
@@ -29,6 +30,7 @@ class Outcome:
 
     trace: Trace | None = None  # after judging, kept for hover only
     is_watched: bool = False
+    script: Path = Path()
     shortfalls: list[Shortfall] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     lost_writes: set[Span] = field(default_factory=set)
@@ -36,6 +38,7 @@ class Outcome:
     # The rest is filled in by `judged`.
     is_judged: bool = False
     findings: list[Finding] = field(default_factory=list)  # in any file
+    calls: list[ScriptCall] = field(default_factory=list)  # to those in other files
     suspects: set[Span] = field(default_factory=set)  # writes that do harm on some runs, reported or not
     trained: int = 0  # how many of the places that make parameters get a gradient
     unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
@@ -60,6 +63,7 @@ class Outcome:
     def _judge(self, trace: Trace) -> None:
         trace.logic.restart()  # a hover's work must not count against the rules' bound
         self.findings, self.unjudged = check_all(trace), trace.unjudged
+        self.calls = calls_to(self.script, self.findings, trace)
         backwards = trace.all(Backward)
         clashes = (clash for event in backwards for clash in event.overwritten)
         self.suspects = {clash.write.at.site.span for clash in clashes if clash.guard & ~UNSURE}
@@ -74,7 +78,7 @@ def analyse_file(
     budget: Budget = BUDGET,
 ) -> Outcome:
     """The outcome, which may not be judged yet."""
-    outcome = Outcome(is_watched=bool(watched))
+    outcome = Outcome(is_watched=bool(watched), script=path)
 
     def fill() -> None:
         file = project.file(path)

@@ -55,9 +55,9 @@ def _diagnostic(shown: Shown) -> Placed:
 
 def _crashes(snapshot: WorkspaceSnapshot, document: Document) -> list[Placed]:
     """Each points from the script to its finding in another file, and belongs to no rule itself."""
-    convert, placed = snapshot.view(document).convert, []
+    (analysis, convert), placed = snapshot.view(document), []
     shown = {each.finding: each for each in snapshot.check(document.path).shown if each.severity != "hint"}
-    for _, span, finding in crashes_elsewhere(document.path, shown):
+    for _, span, finding in crashes_elsewhere(document.path, shown, analysis.outcome(document.path).calls):
         cause = _diagnostic(shown[finding])
         message = told(finding, f"{finding.span.path.name}:{finding.span.start.line}")
         message = message[0].upper() + message[1:]
