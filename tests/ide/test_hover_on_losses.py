@@ -3,7 +3,7 @@
 import pytest
 
 from gradsight.engine.analysis import Analysis
-from gradsight.ide.hover_facts import MAX_CALLERS
+from gradsight.ide.hover_facts import MAX_CALLER_STEPS, MAX_CALLERS
 
 HIDDEN = "import vendor\ncriterion = vendor.build()\n"
 AT_THE_CALL = "unknown, sight was lost at `criterion(model(x), y)`, train.py:9"
@@ -154,10 +154,15 @@ def test_neighbours_of_a_loss_get_nothing(workspace):
 
 
 @pytest.mark.parametrize(
-    ("given", "verdict", "analysed"),
-    [("nn.MSELoss()", "scalar", [1]), ("vendor.build()", "unknown", range(2, MAX_CALLERS + 1))],
+    ("given", "steps", "verdict", "analysed"),
+    [
+        ("nn.MSELoss()", MAX_CALLER_STEPS, "scalar", [1]),
+        ("vendor.build()", MAX_CALLER_STEPS, "unknown", range(2, MAX_CALLERS + 1)),
+        ("vendor.build()", 1, "unknown", [1]),
+    ],
 )
-def test_callers_are_analysed_until_one_knows(given, verdict, analysed, workspace, monkeypatch):
+def test_few_callers_are_analysed_until_one_knows(given, steps, verdict, analysed, workspace, monkeypatch):
+    monkeypatch.setattr("gradsight.ide.hover_facts.MAX_CALLER_STEPS", steps)
     script = f"import vendor, engine\nengine.fit(nn.Linear(4, 3), {given})"
     scripts = [workspace.write(f"run_{number}.py", script) for number in range(MAX_CALLERS + 3)]
     code = "def fit(net, criterion):\n    value = criterion(net(x), x[:, :3])\n    value.backward()"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 from gradsight.domain import shapes
@@ -17,14 +16,18 @@ from gradsight.engine.analysis import Analysis
 from gradsight.libraries.torch.operands import may_be_tensor
 
 MAX_CALLERS = 4  # files whose analysis an answer may wait for, beside that of the open file
+MAX_CALLER_STEPS = 100_000  # a few seconds; once the callers have taken that many, no further one is tried
 
 
 def traces_of(analysis: Analysis, path: Path) -> Iterator[Trace]:
     """The file's own, then those of the nearest files that run its code. Each is made when it is needed."""
     if own := analysis.trace(path):
         yield own
-    callers = islice((root for root in analysis.roots(path) if root != path), MAX_CALLERS)
-    yield from filter(None, map(analysis.trace, callers))
+    steps = 0
+    for caller in analysis.roots(path)[1 : 1 + MAX_CALLERS]:
+        if steps < MAX_CALLER_STEPS and (trace := analysis.trace(caller)):
+            steps += trace.steps
+            yield trace
 
 
 def observed_at(traces: list[Trace], node: ast.AST) -> list[ObservedValue]:
