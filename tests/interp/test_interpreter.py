@@ -135,3 +135,25 @@ def test_hand_written_descent_needs_its_gradients_cleared(workspace):
     opened = workspace.open(code)
     assert opened.summary == ["warning missing-zero-grad"]
     assert run(opened.fixed())["w"].grad is None
+
+
+def test_methods_are_found_in_the_order_of_python(workspace):
+    code = """
+    class D: how = "mean"
+    class E: how = "none"
+    class C(D): pass
+    class B(E): pass
+    class A(D, E): pass
+    class Z(C, B, A): pass
+    F.cross_entropy(model(x), y, reduction=Z.how).backward()
+    class X: how = "none"
+    class Y: how = "mean"
+    class P(X, Y): pass
+    class Q(Y): pass
+    class R(X): pass
+    class S(P, Q, R): pass
+    F.cross_entropy(model(x), y, reduction=S.how).backward()
+    """
+    with pytest.raises(RuntimeError, match="scalar outputs"):
+        run(PRELUDE + textwrap.dedent(code))
+    assert [finding.span.start.line for finding in workspace.open(code).findings] == [20]

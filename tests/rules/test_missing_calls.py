@@ -52,7 +52,7 @@ def trains(code):
     return not torch.equal(seen["start"], seen["model"].weight)
 
 
-@pytest.mark.parametrize(("around", "call"), CALLS[::2])
+@pytest.mark.parametrize(("around", "call"), CALLS)
 @pytest.mark.parametrize("place", WAITING)
 def test_a_call_that_waits_is_not_missing(around, place, call, workspace):
     code = program(around, place, call)

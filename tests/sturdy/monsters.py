@@ -169,12 +169,12 @@ SURVIVED = {
 
 
 def layer(line):
-    """In a file that never calls backward, code is first searched for signs of a fault."""
+    """Nothing calls it, so each method gets stand-in arguments."""
     body = f"        z = self.inner(a)\n        {line}\n        z += 1\n        return z\n"
     return f"class Layer(nn.Module):\n    def forward(self, a):\n{body}    def other(self, a):\n{body}"
 
 
-SCREENED = {
+LAYERS = {
     "long name": layer("z = " + "a" * 200_000),
     "long gap": layer("z = [" + " " * 200_000 + "]"),
     "long indent": layer("z = [\n" + " " * 200_000 + "a]"),

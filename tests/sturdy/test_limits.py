@@ -11,9 +11,8 @@ import monsters
 import pytest
 from pythons import environment, python
 
-from gradsight.engine import entries
 from gradsight.engine.analysis import Analysis
-from gradsight.interp.core import calls
+from gradsight.interp.budget import BUDGET
 from gradsight.project.files import MAX_NOTEBOOK_BYTES, Project
 from gradsight.syntax import limits
 from harness import PRELUDE
@@ -26,7 +25,7 @@ PROGRAMS = {
     for name, code in (
         *((name, code) for name, (code, _) in monsters.REFUSED.items()),
         *monsters.SURVIVED.items(),
-        *monsters.SCREENED.items(),
+        *monsters.LAYERS.items(),
     )
     if IS_THOROUGH or name not in monsters.COSTLY
 }
@@ -36,9 +35,11 @@ import resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
 resource.setrlimit(resource.RLIMIT_CPU, (600, 600))
 from gradsight.cli.main import main
-from gradsight.engine import batch
+from gradsight.engine import verification
+from gradsight.interp.budget import BUDGET
 if not {thorough}:
-    batch.ALL_FIXED = 0  # each trial of a fix would analyse the monster again
+    verification.MAX_PROPOSALS = 0  # each trial of a fix would analyse the monster again
+    object.__setattr__(BUDGET, "entry", 100_000)
 sys.exit(main(["check", "--output-format", "json"]))
 """
 
@@ -53,9 +54,7 @@ def checked(request, tmp_path_factory):
         pytest.skip("only Linux enforces a cap on memory")
     folder = tmp_path_factory.mktemp("monsters")
     for name, code in PROGRAMS.items():
-        # A script is analysed in full, and a library is screened first.
-        mark = "" if name in monsters.SCREENED else "__name__ == '__main__'\n"
-        (folder / file_of(name)).write_text(HEAD + mark + code + BUG)
+        (folder / file_of(name)).write_text(HEAD + code + BUG)
     for number in range(100):
         imports = (
             f"from ring_{(number + step) % 100} import {what}\n" for step in (1, 2) for what in ("*", "name")
@@ -79,7 +78,7 @@ def test_each_file_is_refused_or_checked_and_none_harms_another(checked):
         if name in monsters.REFUSED:
             assert said.startswith("not checked: ") and monsters.REFUSED[name][1] in said, name
         elif name in monsters.CUT_SHORT:
-            assert re.match(r"not checked from line \d+ on: .* limit on steps", said), name
+            assert re.match(r"not checked (from line \d+ on|in full at line \d+): it.* too ", said), name
         else:
             assert file_of(name) in found and "not checked" not in said, (name, said)
 
@@ -107,8 +106,10 @@ def test_the_manual_states_the_limits():
         "Nested blocks": f"{limits.MAX_INDENTS}",
         "A chain of operators, calls or `elif`s": f"{limits.MAX_TREE_DEPTH:,}",
         "Broken statements in one file": f"{limits.MAX_BROKEN_STATEMENTS}",
-        "Steps for a script": f"{entries.MODULE_STEPS:,}",
-        "Steps for a function that nothing calls": f"{entries.FUNCTION_STEPS:,}",
-        "Call depth": f"{calls.MAX_DEPTH}",
+        "Steps for a script, or a function that may reach a backward or a loss": f"{BUDGET.entry:,}",
+        "Steps for any other function that nothing calls": f"{BUDGET.minor_entry:,}",
+        "Steps for a call that can reach no tensor, module or option": f"{BUDGET.inert_call:,}",
+        "Steps for one file": f"{BUDGET.file:,}",
+        "Call depth": f"{BUDGET.depth}",
     }.items():
         assert rows[row].startswith(value), row

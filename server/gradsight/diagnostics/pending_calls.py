@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from gradsight.domain.events import NotTaken, Step
 from gradsight.domain.trace import Entry
+from gradsight.index.effects import Effect
 
 
 def may_yet_call_backward(entry: Entry) -> bool:
-    return any("backward" in event.effects for event in entry.all(NotTaken))
+    return any(Effect.BACKWARD in event.effects for event in entry.all(NotTaken))
 
 
 def may_yet_step(entry: Entry) -> bool:
     """A branch that one pass skips and another takes has shown which optimizers it steps."""
     branches = [
-        event.branch for event in entry.all(NotTaken) if "step" in event.effects and not event.is_ruled_out
+        event.branch
+        for event in entry.all(NotTaken)
+        if Effect.STEP in event.effects and not event.is_ruled_out
     ]
     taken = {
         node

@@ -10,6 +10,7 @@ from gradsight.domain.shapes import Shape
 from gradsight.domain.tensors import Cut, Domain, Node, Saved, Snapshot, Tensor
 from gradsight.domain.trace import Event
 from gradsight.domain.values import Value
+from gradsight.index.effects import Effect
 from gradsight.syntax.files import Site
 
 
@@ -198,8 +199,8 @@ class NotTaken(Event):
     """No run that gets here goes on into this code, though a longer loop or an exception might."""
 
     branch: list[Site]
-    effects: frozenset[str]  # the names of what it calls
     is_ruled_out: bool  # by which objects there are, as in `if scheduler is None`, and not by a count
+    effects: Effect = Effect.NONE  # from the index
 
 
 @dataclass(eq=False)

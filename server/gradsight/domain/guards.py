@@ -13,7 +13,8 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 MAX_RESULTS = 70_000  # that are remembered for one operator
-MAX_OVERFLOWS = 12  # of those tables, within one statement or one rule
+MAX_OVERFLOWS = 12  # of those tables, within one statement, one node of a backward, or one rule
+MAX_NODES = 3_000_000  # for one file; they take most of the memory
 FEW_NODES = 60_000
 FIRST_OWN_RANK = 2  # after ASSUMED and UNSURE
 
@@ -179,7 +180,7 @@ def _combine(top: Guard, rest: Guard, wins: Guard, yields: Guard, logic: Logic, 
     if len(known) > MAX_RESULTS:
         known.clear()
         logic.overflows += 1
-        if logic.overflows > MAX_OVERFLOWS:
+        if logic.overflows > MAX_OVERFLOWS or len(logic.nodes) > MAX_NODES:
             logic.restart()
             raise TooComplex
     low, high = top.low, top.high

@@ -5,12 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 
 from gradsight.domain.guards import FALSE, TRUE, Guard, Logic, Origin
 
 NO_DEFAULT = object()
 MAX_RELATED_TESTS = 64  # each costs as much as all before it, so later ones stand alone
+next_serial = count().__next__  # orders symbols, storages, nodes and tensors by age
 _NUMBER = (int, float)
 
 
@@ -26,6 +27,7 @@ class Symbol:
     least: float | None = None
     children: dict[Hashable, Symbol] = field(default_factory=dict)
     tests: dict[Hashable, Guard] = field(default_factory=dict)
+    serial: int = field(default_factory=next_serial)
 
     def child(self, key: Hashable) -> Symbol:
         """What the same operation on this symbol gives each time."""

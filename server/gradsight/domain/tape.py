@@ -105,6 +105,7 @@ def run_backward(event: Backward, starts: list[Edge], frees: Guard, wanted: dict
     event.is_linear = not any(node.holds or not guard & KNOWN for node, guard in running.items())
     event.is_curved = any(_is_curved(node) for node in running)
     for node, guard in running.items():
+        guard.logic.overflows = 0  # a large graph is much work, and no sign of a tangle
         _check_buffers(event, node, guard)
         if freed := guard & frees & node.holds:
             node.freed_by.append((freed, event))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
 from gradsight.domain.blind_spots import BlindSpot
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.shapes import Shape
-from gradsight.domain.symbols import Symbol
+from gradsight.domain.symbols import Symbol, next_serial
 from gradsight.domain.values import Value
 from gradsight.syntax.files import Site
 from gradsight.syntax.text import Span
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from gradsight.domain.events import Backward, Write
 
 Edge = tuple[Guard, "Node"]
-next_serial = count().__next__  # orders storages, nodes and tensors by age
 
 
 class Loss(NamedTuple):

@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass
 from enum import Enum
 
-from gradsight.domain.trace import Cutoff, Trace
+from gradsight.domain.trace import Cutoff, Reason, Trace
 from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.parsing import describe
 from gradsight.syntax.text import Span
@@ -36,6 +36,10 @@ class Shortfall:
 
 def not_checked(cause: Cause, why: object) -> Shortfall:
     return Shortfall(cause, f"not checked: {why}")
+
+
+def unjudged(rule: str) -> Shortfall:
+    return Shortfall(Cause.CUTOFF, f"not checked for {rule}: {Reason.CONDITIONS.value}")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from gradsight.index.effects import Effect
 from gradsight.interp import stand_ins
 from gradsight.interp.budget import BUDGET, Budget
 from gradsight.interp.builtins import builtin_iteration  # noqa: F401  (importing it registers its functions)
-from gradsight.interp.core import attributes, imports, statements
+from gradsight.interp.core import attributes, imports, not_taken, statements
 from gradsight.interp.library import Library
 from gradsight.interp.state import DefinedValue, Frame, Interpreter, Replaced
 from gradsight.project.files import Project
@@ -34,22 +34,38 @@ def interpret(
     replaced: frozenset[Replaced] = frozenset(),
     budget: Budget = BUDGET,
 ) -> Trace:
-    run = Interpreter(project, library, file, budget)
-    run.watched, run.replaced = watched, replaced
+
+    def interpreter() -> Interpreter:
+        made = Interpreter(project, library, file, budget)
+        made.watched, made.replaced = watched, replaced
+        return made
+
+    run = interpreter()
     statements_of_file = [Site(file, node) for node in file.tree.body]
     if budget.skips_inert_code and not run.call_graph.may(Effect.ANY, statements_of_file):
         run.trace.entries.append(Entry())
         run.trace.inert.update(file.tree.body)
         return run.trace
-    module = imports.module_at(run, file.path)
-    module.started, module.scope = True, imports.module_scope(file, "__main__")
-    run.frame = Frame(module.scope, run.frame.trail)
-    entry = Entry(may_differentiate=run.call_graph.may(Effect.BACKWARD, statements_of_file))
-    survivors = _start(run, entry, budget.entry, lambda: statements.exec_block(run, file.tree.body))
+    may_differentiate = run.call_graph.may(Effect.BACKWARD, statements_of_file)
+    survivors = _run_script(run, may_differentiate)
+    if run.trace.cutoffs and run.options and not run.trace.is_at_defaults:
+        # Each option multiplies the runs, so the script may well fit with fewer of them.
+        run.logic.dissolve()
+        run = interpreter()
+        run.keep_defaults()
+        survivors = _run_script(run, may_differentiate)
     _Uncalled(run, survivors or TRUE).run_all()
     run.logic.restart()
     run.trace.steps = run.steps
     return run.trace
+
+
+def _run_script(run: Interpreter, may_differentiate: bool) -> Guard:
+    module = imports.module_at(run, run.script.path)
+    module.started, module.scope = True, imports.module_scope(run.script, "__main__")
+    run.frame = Frame(module.scope, run.frame.trail)
+    entry = Entry(may_differentiate=may_differentiate)
+    return _start(run, entry, run.budget.entry, lambda: statements.exec_block(run, run.script.tree.body))
 
 
 def _start(run: Interpreter, entry: Entry, steps: int, action: Callable[[], object]) -> Guard:
@@ -68,6 +84,7 @@ def _start(run: Interpreter, entry: Entry, steps: int, action: Callable[[], obje
         run.cut_off(Reason.STEPS if is_out_of_steps else Reason.CONDITIONS, ends_entry=True)
         entry.finished, run.pc = False, entry.guard
     run.frame = frame
+    not_taken.look_up_effects(run, entry)
     return run.pc
 
 
@@ -95,7 +112,7 @@ class _Uncalled:
         top = [node for node in run.definitions if not self._is_method(node)]
         parts = _disjoint_parts(run.logic, start & run.trace.stand_in_runs, len(top))
         self._parts = dict(zip(top, parts, strict=False))
-        self._minor: set[Entry] = set()
+        self._starved: set[Entry] = set()
 
     @cached_property
     def _used_names(self) -> set[str]:
@@ -110,10 +127,10 @@ class _Uncalled:
             # Callers first, so that callees get real arguments.
             todo.sort(key=lambda item: getattr(item[0], "name", "") in self._used_names)
             for node, definition in todo:
-                if not isinstance(node, Declaration) or self._is_method(node) or self._is_inert(node):
+                if not isinstance(node, Declaration) or self._is_method(node):
                     continue
                 if isinstance(node, ast.ClassDef):
-                    if isinstance(definition.raw, Class):
+                    if isinstance(definition.raw, Class) and not self._is_inert(node):
                         self._run_class(node, definition.raw, definition)
                 elif isinstance(definition.raw, Function):
                     self._run_function(node, definition.raw, definition)
@@ -144,13 +161,14 @@ class _Uncalled:
 
     def _calls(self, node: ast.AST) -> list[tuple[Entry, bool]]:
         """The calls that have analysed a function, which those under a minor share that ran out have not."""
-        starved = {cutoff.entry for cutoff in self.run.trace.cutoffs if cutoff.entry in self._minor}
-        return [call for call in self.run.trace.calls.get(node, ()) if call[0] not in starved]
+        return [call for call in self.run.trace.calls.get(node, ()) if call[0] not in self._starved]
 
     def _start(self, entry: Entry, steps: int, action: Callable[[], object]) -> Guard:
-        if steps < self.run.budget.entry:
-            self._minor.add(entry)
-        return _start(self.run, entry, steps, action)
+        cutoffs = len(self.run.trace.cutoffs)
+        survivors = _start(self.run, entry, steps, action)
+        if steps < self.run.budget.entry and len(self.run.trace.cutoffs) > cutoffs:
+            self._starved.add(entry)
+        return survivors
 
     def _own_runs(self, node: ast.AST, definition: DefinedValue) -> Guard:
         if own := self._parts.get(node, FALSE) & definition.guard:
@@ -167,6 +185,8 @@ class _Uncalled:
             has_flags = run.trace.is_at_defaults and node.args.args and self._is_top_level(node)
             if not (has_flags and self._may(Effect.GRADIENTS, site)):
                 return
+        elif self._is_inert(node):
+            return
 
         def call() -> None:
             arguments = stand_ins.arguments(run, function, 0)

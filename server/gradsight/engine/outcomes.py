@@ -11,7 +11,15 @@ from gradsight.diagnostics.findings import Finding
 from gradsight.domain.events import Backward
 from gradsight.domain.guards import UNSURE, TooComplex
 from gradsight.domain.trace import Trace
-from gradsight.engine.coverage import Cause, Coverage, Shortfall, coverage_of, not_checked, shortfalls_of
+from gradsight.engine.coverage import (
+    Cause,
+    Coverage,
+    Shortfall,
+    coverage_of,
+    not_checked,
+    shortfalls_of,
+    unjudged,
+)
 from gradsight.engine.crashes import ScriptCall, calls_to
 from gradsight.engine.entries import interpret
 from gradsight.interp.budget import BUDGET, Budget
@@ -64,6 +72,7 @@ class Outcome:
         trace.logic.restart()  # a hover's work must not count against the rules' bound
         self.findings, self.unjudged = check_all(trace), trace.unjudged
         self.calls = calls_to(self.script, self.findings, trace)
+        self.shortfalls += map(unjudged, sorted(self.unjudged))
         backwards = trace.all(Backward)
         clashes = (clash for event in backwards for clash in event.overwritten)
         self.suspects = {clash.write.at.site.span for clash in clashes if clash.guard & ~UNSURE}

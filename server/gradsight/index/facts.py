@@ -6,6 +6,9 @@ import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gradsight.syntax.files import FunctionNode, targets_of
+from gradsight.syntax.outline import statements
+
 ANY_ATTRIBUTE = "*"  # read by a name that is computed, as in `getattr(self, name)`
 _LEAVES = frozenset({ast.Constant, ast.Load, ast.Store, ast.Del, str, int, bool, type(None)})
 
@@ -60,6 +63,22 @@ def facts_of(nodes: Iterable[ast.AST], outer_names: frozenset[str] | None = None
         local = bound - outer_names
         references = {dotted for dotted in references if dotted.partition(".")[0] not in local}
     return Facts(frozenset(references), frozenset(attributes), frozenset(stores), frozenset(functions))
+
+
+def free_names(function: FunctionNode) -> set[str]:
+    """The dotted names that a function's body takes from outside, to read them or to change them."""
+    body = function.body if isinstance(function.body, list) else [function.body]
+    spec = function.args
+    parameters = (*spec.posonlyargs, *spec.args, *spec.kwonlyargs, spec.vararg, spec.kwarg)
+    local = {parameter.arg for parameter in parameters if parameter}
+    # Only plain assignments count, since a comprehension's variable hides nothing outside it.
+    assigned = (target for node in statements(function) for target in targets_of(node))
+    names = (node for target in assigned for node in ast.walk(target) if isinstance(node, ast.Name))
+    local.update(name.id for name in names if isinstance(name.ctx, ast.Store))
+    parts = statements(function, nested=True)
+    declared = {name for node in parts if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+    local -= declared
+    return declared | {name for name in facts_of(body).references if name.partition(".")[0] not in local}
 
 
 def _chain(node: ast.expr) -> tuple[ast.expr, list[str]]:

@@ -14,10 +14,9 @@ class Budget:
     delegating_entry: int = 1_000  # ... and that leaves all tensors to its callees, which get entries too
     inert_call: int = 2_000  # for a call that the index shows can reach no tensor, module or option
     file: int = 5_000_000  # all entries together; only a generated file gets this far
-    guard_nodes: int = 3_000_000  # ... and their conditions, which take most of the memory
     depth: int = 40
     # A call may spend this part of what its caller has left, so one costly callee cannot starve the rest.
-    callee_share: float = 0.85
+    callee_share: float = 0.95
     # Two ways to save work. Tests turn each off, and must get the same findings.
     skips_inert_code: bool = True
     uses_summaries: bool = True

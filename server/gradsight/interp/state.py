@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradsight.domain.choices import Options, fuse, join, options, tensor_behind, widen
-from gradsight.domain.guards import FALSE, TRUE, Guard, Logic, Origin, TooComplex
-from gradsight.domain.symbols import Symbol
+from gradsight.domain.guards import FALSE, MAX_NODES, TRUE, Guard, Logic, Origin, TooComplex
+from gradsight.domain.symbols import Symbol, next_serial
 from gradsight.domain.tape import Modes, any_of, refresh
-from gradsight.domain.tensors import Snapshot, Tensor, next_serial
+from gradsight.domain.tensors import Snapshot, Tensor
 from gradsight.domain.trace import (
     Assumption,
     Cutoff,
@@ -60,8 +60,7 @@ MAX_PATHS = 16
 MAX_CHECKED_PATHS = 4
 NODES_PER_STEP = 4
 MAX_OBSERVED = 24
-# With more, a script has too many set-ups to try. Only the options that its own loops test are varied.
-MAX_OPTIONS = 120
+MAX_OPTIONS = 120  # with more, a script has too many set-ups to try
 STATEMENTS_PER_CHECKPOINT = 16
 
 _OBSERVED = frozenset({Tensor, Unknown, Instance})
@@ -151,6 +150,7 @@ class Interpreter:
 
         self.modules: dict[Path, Module] = {}
         self.importing = 0
+        self.entered: dict[Function, None] | None = None  # by a call that may get a summary
         self.tests = 0  # conditions evaluated
         self.postponed: list[Postponed] = []
         self.registrations = 0  # modules that were run for what they register
@@ -187,7 +187,7 @@ class Interpreter:
         made, self.guard_nodes = len(self.logic.nodes) - self.guard_nodes, len(self.logic.nodes)
         self.steps += 1 + made // NODES_PER_STEP
         self.statements += 1
-        if self.guard_nodes > self.budget.guard_nodes:
+        if self.guard_nodes > MAX_NODES:
             raise TooComplex
         self.logic.overflows = 0
         if not self.statements % STATEMENTS_PER_CHECKPOINT:
@@ -253,10 +253,14 @@ class Interpreter:
         """A setting whose default is the likely value, not the only one."""
         self.options += 1
         if self.options == MAX_OPTIONS and self.entry.function is None:
-            self.trace.is_at_defaults = True
-            self.logic.keeps_default = lambda: self.entry.function is None and not self._is_in_own_loop()
+            self.keep_defaults()
         kind = type(default).__name__ if type(default) in (int, float, str) else ""
         return Unknown(Symbol(self.logic, name, Origin.OPTION, default), kind)
+
+    def keep_defaults(self) -> None:
+        """From now on the script varies only the options that its own loops test."""
+        self.trace.is_at_defaults = True
+        self.logic.keeps_default = lambda: self.entry.function is None and not self._is_in_own_loop()
 
     def _is_in_own_loop(self) -> bool:
         return self.loop is not None and self.frame.scope.file is self.script

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradsight.index.effects import Effect, Vocabulary
-from gradsight.index.facts import ANY_ATTRIBUTE, Facts, facts_of
+from gradsight.index.facts import ANY_ATTRIBUTE, Facts, facts_of, free_names
 from gradsight.project.indexes import index_of
 from gradsight.project.resolver import Resolver, Target
-from gradsight.syntax.files import Site
+from gradsight.syntax.files import FunctionNode, Site
 
 Code = tuple[Path, Facts]
 
@@ -30,6 +30,8 @@ class CallGraph:
     def __init__(self, resolver: Resolver, vocabulary: Vocabulary) -> None:
         self._resolver, self._vocabulary = resolver, vocabulary
         self._facts: dict[ast.AST, Facts] = {}
+        self._free_names: dict[ast.AST, list[list[str]]] = {}
+        self._without: dict[Effect, _Search] = {}  # finished searches that found no such effect
         self._links: dict[Code, _Links] = {}
         self._targets: dict[tuple[Path, str], list[Target]] = {}
 
@@ -38,12 +40,25 @@ class CallGraph:
             self._facts[node] = facts_of([node])
         return self._facts[node]
 
+    def free_names(self, function: FunctionNode) -> list[list[str]]:
+        if function not in self._free_names:
+            self._free_names[function] = [dotted.split(".") for dotted in sorted(free_names(function))]
+        return self._free_names[function]
+
     def may(self, wanted: Effect, code: Iterable[Site], live: Iterable[Site] = ()) -> bool:
         """Whether running `code` may have one of the effects. `live` are the classes that have instances."""
-        return bool(self._search(code, live, wanted) & wanted)
+        code, live = list(code), list(live)
+        # The functions of a file share most of their callees, so one search grows for as long as it finds
+        # nothing. Only when it does must the code be searched by itself.
+        clean = self._without.pop(wanted, None)
+        if clean is None or self._search(clean, code, live, wanted) & wanted:
+            if self._search(clean := self._new_search(), code, live, wanted) & wanted:
+                return True
+        self._without[wanted] = clean
+        return False
 
     def effects(self, code: Iterable[Site], live: Iterable[Site] = ()) -> Effect:
-        return self._search(code, live, Effect.NONE)
+        return self._search(self._new_search(), code, live, Effect.NONE)
 
     def own_effects(self, code: Site) -> Effect:
         """Without those of its callees."""
@@ -56,9 +71,15 @@ class CallGraph:
             found |= self._links_of(path, facts).effect
         return found
 
-    def _search(self, code: Iterable[Site], live: Iterable[Site], enough: Effect) -> Effect:
-        search = _Search(self._vocabulary.implicit_methods)
+    def _new_search(self) -> _Search:
+        return _Search(self._vocabulary.implicit_methods)
+
+    def _search(self, search: _Search, code: Iterable[Site], live: Iterable[Site], enough: Effect) -> Effect:
+        """The effects that `code` adds to the search, up to the first of `enough`."""
         for cls in live:
+            if cls in search.live:
+                continue
+            search.live.add(cls)
             for part in getattr(cls.node, "body", ()):
                 if isinstance(part, ast.FunctionDef | ast.AsyncFunctionDef):
                     search.offer(part.name, (cls.file.path, self.facts(part)), is_built_here=False)
@@ -114,6 +135,7 @@ class _Search:
     def __init__(self, implicit: frozenset[str]) -> None:
         self.todo: list[Code] = []
         self.targets: set[Target] = set()
+        self.live: set[Site] = set()
         self._added: set[Code] = set()
         self._implicit = implicit
         self._used: set[str] = set()

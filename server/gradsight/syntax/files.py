@@ -29,7 +29,7 @@ def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
             todo += ast.iter_child_nodes(node)
 
 
-def _targets(statement: ast.AST) -> list[ast.expr]:
+def targets_of(statement: ast.AST) -> list[ast.expr]:
     if isinstance(statement, ast.Assign):
         return statement.targets
     if isinstance(statement, ast.With | ast.AsyncWith):
@@ -91,7 +91,7 @@ class SourceFile:
         """The attributes of its first parameter that a method assigns to."""
         if method not in self._assigned:
             receiver = next((parameter.arg for parameter in method.args.args), None)
-            targets = [target for node in statements(method, nested=True) for target in _targets(node)]
+            targets = [target for node in statements(method, nested=True) for target in targets_of(node)]
             for target in targets:
                 targets += getattr(target, "elts", ())
             self._assigned[method] = {

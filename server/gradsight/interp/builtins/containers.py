@@ -293,7 +293,11 @@ def lookup(run: Interpreter, table: Dict, key: Value, default: Value | None = No
             made = calls.call_value(run, table.factory, Call([]))
             set_key(run, table, key, made)
             return made
-        if default is None or table.is_open or (isinstance(key, Unknown) and table.entries):
+        if (
+            default is None
+            or table.is_open
+            or (isinstance(key, Unknown) and (table.entries or table.is_registry))
+        ):
             return Unknown(run.symbols.child((table, hashed)))
         return default
 

@@ -221,6 +221,8 @@ def _run_body(
     caller, here, context, allowance, entered = run.frame, run.here, run.context, run.allowance, run.pc
     node, alive = function.node, run.alive
     run.trace.calls.setdefault(node, set()).add((run.entry, bool(run.modes.grad & run.pc)))
+    if run.entered is not None:
+        run.entered[function] = None
     frame = run.frame = Frame(
         Scope(function.scope.file, function.scope, run.pc, names),
         caller.trail.child(here.node),

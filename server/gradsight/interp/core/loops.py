@@ -14,7 +14,8 @@ from gradsight.domain import shapes
 from gradsight.domain.choices import options
 from gradsight.domain.events import Backward
 from gradsight.domain.guards import FALSE, TRUE, Guard
-from gradsight.domain.tensors import Tensor, next_serial
+from gradsight.domain.symbols import next_serial
+from gradsight.domain.tensors import Tensor
 from gradsight.domain.trace import LoopPass
 from gradsight.domain.values import MISSING, Const, Dict, Seq, Unknown, Value
 from gradsight.interp.core import iteration

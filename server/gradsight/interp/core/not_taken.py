@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from gradsight.domain.events import NotTaken
+from gradsight.domain.events import Backward, NotTaken, Step
+from gradsight.domain.trace import Entry
 from gradsight.domain.values import Instance, Value, is_none
+from gradsight.index.effects import Effect
 from gradsight.interp.core import expressions
 from gradsight.interp.state import Interpreter
 
@@ -16,9 +18,18 @@ def note(run: Interpreter, branch: Sequence[ast.stmt | ast.expr], test: ast.expr
     if not branch or (key := ("not taken", run.entry, branch[0])) in run.memo:
         return
     run.memo[key] = True
-    if effects := _effects(run, branch):
+    if any(isinstance(node, ast.Call) for part in branch for node in ast.walk(part)):
         is_ruled_out = test is not None and _tests_objects(run, test)
-        run.emit(NotTaken(run.moment(), [run.site(node) for node in branch], effects, is_ruled_out))
+        run.emit(NotTaken(run.moment(), [run.site(node) for node in branch], is_ruled_out))
+
+
+def look_up_effects(run: Interpreter, entry: Entry) -> None:
+    """At the end of an entry, and only if it trains: few do, and in most of those no such code matters."""
+    trains = any(isinstance(event, Step | Backward) for event in entry.events)
+    events = entry.all(NotTaken) if trains else []
+    if run.may(Effect.BACKWARD | Effect.STEP, *(site for event in events for site in event.branch)):
+        for event in events:
+            event.effects = run.effects(*event.branch)
 
 
 def _tests_objects(run: Interpreter, test: ast.expr) -> bool:
@@ -39,8 +50,3 @@ def _peek(run: Interpreter, node: ast.expr) -> Value | None:
     if isinstance(node, ast.Attribute) and isinstance(owner := _peek(run, node.value), Instance):
         return owner.attributes.get(node.attr)
     return expressions.load_name(run, node.id, is_use=False) if isinstance(node, ast.Name) else None
-
-
-def _effects(run: Interpreter, branch: Sequence[ast.stmt | ast.expr]) -> frozenset[str]:
-    callees = (node.func for part in branch for node in ast.walk(part) if isinstance(node, ast.Call))
-    return frozenset(getattr(callee, "attr", "") or getattr(callee, "id", "") for callee in callees)

@@ -6,8 +6,9 @@ from gradsight.domain import shapes
 from gradsight.domain.choices import options, tensor_behind
 from gradsight.domain.events import Backward, NonTensorBackward, Root
 from gradsight.domain.guards import ASSUMED, FALSE, UNSURE, Guard, Origin
+from gradsight.domain.symbols import next_serial
 from gradsight.domain.tape import edges_to, run_backward
-from gradsight.domain.tensors import Cut, Node, Snapshot, Tensor, next_serial
+from gradsight.domain.tensors import Cut, Node, Snapshot, Tensor
 from gradsight.domain.values import NO, NONE, Call, Seq, Unknown, Value, is_none
 from gradsight.interp.builtins import containers
 from gradsight.interp.core import iteration, operators

@@ -41,7 +41,7 @@ from gradsight.libraries.registry import (
     native,
     put,
 )
-from gradsight.libraries.torch import creation
+from gradsight.libraries.torch import creation, summaries
 
 MODULE = define_class("torch.nn.Module", None, "torch.jit.ScriptModule")
 MODULE.attributes["training"] = YES
@@ -160,6 +160,15 @@ for _prefix in ("", "named_"):
 
 @method(MODULE, "__call__")
 def call_module(run: Interpreter, module: Instance, call: Call) -> Value:
+    result = summaries.summarised(run, module, call, partial(_call_with_hooks, run, module, call))
+    if run.watched and len(call.args) > 1 and not module.returned:
+        module.returned = [
+            Snapshot.of(v) for _, v in options(result, run.pc) if isinstance(v, Tensor) and v.loss
+        ]
+    return result
+
+
+def _call_with_hooks(run: Interpreter, module: Instance, call: Call) -> Value:
     for guard, hook in _hooks(module, "register_forward_pre_hook"):
         returned = run.branch(
             guard, partial(calls.call_value, run, hook, Call([module, pack(*call.args)])), lambda: NONE
@@ -173,10 +182,6 @@ def call_module(run: Interpreter, module: Instance, call: Call) -> Value:
         result = run.branch(
             guard, partial(_run_hook, run, hook, module, call, result), partial(narrow, result, run.pc)
         )
-    if run.watched and len(call.args) > 1 and not module.returned:
-        module.returned = [
-            Snapshot.of(v) for _, v in options(result, run.pc) if isinstance(v, Tensor) and v.loss
-        ]
     return result
 
 

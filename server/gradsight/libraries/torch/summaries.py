@@ -1,0 +1,189 @@
+"""Summaries at the `nn.Module` boundary: a call that repeats an earlier one is replayed, not interpreted.
+
+The twelve blocks of a transformer are called from one line, and so is the whole model on each pass of the
+training loop. The first such call shows which functions run. The second is recorded: its results, its part of
+the tape and its writes. A later one whose module, arguments and globals have the same fingerprint gets a copy
+of that, attached to its own input and parameters. A call that does anything else is never summarised.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradsight.domain.events import Reduction, Write
+from gradsight.domain.fingerprints import Fingerprint, Unreadable
+from gradsight.domain.replay import Copier
+from gradsight.domain.symbols import next_serial
+from gradsight.domain.tensors import Storage
+from gradsight.domain.trace import Event, LoopPass
+from gradsight.domain.values import Call, Function, Instance, Value
+from gradsight.interp.free_names import outer_values
+from gradsight.interp.state import Interpreter
+
+MIN_STEPS = 25  # a cheaper call is interpreted faster than it is compared
+MAX_SUMMARIES = 8  # for one place, where the modules or their inputs differ
+MAX_FAILURES = 2  # to record one or to find room for it, after which the place is left alone
+
+
+class _Counts(NamedTuple):
+    """What a replay adds to the interpreter's counters, so that it goes on just as after the real call."""
+
+    steps: int
+    tests: int
+    type_mixups: int
+
+    @classmethod
+    def of(cls, run: Interpreter) -> _Counts:
+        return cls(run.steps, run.tests, run.trace.type_mixups)
+
+
+@dataclass
+class _Summary:
+    given: Fingerprint
+    versions: dict[int, int]
+    loop: LoopPass | None
+    made: range
+    outcome: tuple[Value, list[Event]]
+    cost: _Counts
+    # A module that was called before may have left variables of its own in the guards.
+    only_for: Instance | None
+
+
+@dataclass
+class _Place:
+    """The calls of one class of module through one chain of calls, on the same runs and in the same modes."""
+
+    functions: dict[Function, None] = field(default_factory=dict)
+    summaries: list[_Summary] = field(default_factory=list)
+    failures: int = 0
+
+
+def summarised(run: Interpreter, module: Instance, call: Call, interpret: Callable[[], Value]) -> Value:
+    if not run.budget.uses_summaries or run.replaced or module.cls.site is None:
+        return interpret()
+    places: dict[Hashable, _Place] = run.memo.setdefault("summaries", {})
+    called: set[Instance] = run.memo.setdefault("called modules", set())
+    is_fresh = module not in called
+    called.add(module)
+    control = (
+        run.entry,
+        run.pc,
+        run.context,
+        run.alive,
+        run.try_depth,
+        run.loop is None,
+        *vars(run.modes).values(),
+    )
+    key = (module.cls, run.frame.trail, run.here.node, control)
+    if (place := places.get(key)) is None:
+        place, first_step = places.setdefault(key, _Place()), run.steps
+        result = _noting_functions(run, place.functions, interpret)
+        place.failures = 0 if run.steps - first_step >= MIN_STEPS else MAX_FAILURES
+        return result
+    if place.failures >= MAX_FAILURES:
+        return interpret()
+    try:
+        given = _fingerprint(run, place, module, call)
+    except Unreadable:
+        place.failures = MAX_FAILURES
+        return interpret()
+    for summary in place.summaries:
+        if summary.only_for in (None, module) and summary.given.marks == given.marks:
+            if run.steps + 4 * summary.cost.steps > run.allowance:  # its callees might run out
+                return interpret()
+            if run.entered is not None:
+                run.entered.update(place.functions)
+            return _replay(run, summary, given)
+    if len(place.summaries) >= MAX_SUMMARIES:
+        place.failures += 1
+        return interpret()
+    return _record(run, place, module, call, given, None if is_fresh else module, interpret)
+
+
+def _fingerprint(run: Interpreter, place: _Place, module: Instance, call: Call) -> Fingerprint:
+    outer = [outer_values(run, function) for function in place.functions]
+    return Fingerprint((module, call.args, call.kwargs, call.more_args, call.more_kwargs, outer))
+
+
+def _noting_functions(
+    run: Interpreter, entered: dict[Function, None], interpret: Callable[[], Value]
+) -> Value:
+    outer, run.entered = run.entered, entered
+    try:
+        return interpret()
+    finally:
+        run.entered = outer
+        if outer is not None:
+            outer.update(entered)
+
+
+def _surroundings(run: Interpreter) -> tuple[object, ...]:
+    """What a call must leave as it is, beside the objects that it was given."""
+    trace, modes = run.trace, vars(run.modes).values()
+    counts = len(run.memo), len(run.modules), len(trace.cutoffs), len(trace.assumptions), run.logic.next_rank
+    return (run.pc, run.alive, run.raised, *counts, *modes)
+
+
+def _versions(given: Fingerprint) -> dict[int, int]:
+    return {id(value): len(value.writes) for value in given.objects if type(value) is Storage}
+
+
+def _record(
+    run: Interpreter,
+    place: _Place,
+    module: Instance,
+    call: Call,
+    given: Fingerprint,
+    only_for: Instance | None,
+    interpret: Callable[[], Value],
+) -> Value:
+    before, versions, counts = _surroundings(run), _versions(given), _Counts.of(run)
+    first_event, first_serial = len(run.entry.events), next_serial()
+    entered: dict[Function, None] = {}
+    result = _noting_functions(run, entered, interpret)
+    made, events = range(first_serial, next_serial()), run.entry.events[first_event:]
+    known = {function.node for function in place.functions}
+    try:
+        if (
+            _surroundings(run) != before
+            or not all(type(event) in (Write, Reduction) for event in events)
+            or not known.issuperset(function.node for function in entered)
+            or _versions(given) != versions
+            or not _is_unchanged(given, _fingerprint(run, place, module, call))
+        ):
+            raise Unreadable
+        # The program goes on to change the results, so the summary keeps a copy.
+        same = {id(value): value for value in (*given.objects, run.loop)}
+        outcome = Copier(same, versions, made, renumbers=False).whole((result, events))
+    except Unreadable:
+        if new := [function for function in entered if function.node not in known]:
+            place.functions.update(dict.fromkeys(new))
+            place.summaries.clear()  # their fingerprints lack what these read
+        place.failures += 1
+        return result
+    cost = _Counts(*(now - then for now, then in zip(_Counts.of(run), counts, strict=True)))
+    place.summaries.append(_Summary(given, versions, run.loop, made, outcome, cost, only_for))
+    return result
+
+
+def _is_unchanged(before: Fingerprint, after: Fingerprint) -> bool:
+    return before.marks == after.marks and before.positions == after.positions
+
+
+def _replay(run: Interpreter, summary: _Summary, given: Fingerprint) -> Value:
+    outside = dict(
+        zip(map(id, (*summary.given.objects, summary.loop)), (*given.objects, run.loop), strict=True)
+    )
+    copier = Copier(outside, summary.versions, summary.made, renumbers=True)
+    outcome: tuple[Value, list[Event]] = copier.whole(summary.outcome)
+    result, events = outcome
+    for saved in copier.saves_outside:
+        saved.storage.saves.append(saved)
+    run.entry.events += events
+    run.steps += summary.cost.steps
+    run.tests += summary.cost.tests
+    run.trace.type_mixups += summary.cost.type_mixups
+    run.trace.summaries_used += 1
+    return result
