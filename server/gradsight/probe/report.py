@@ -65,7 +65,7 @@ class Report:
     losses: dict[tuple[Place, str], ReportedLoss] = field(default_factory=dict)
     faults: list[ReportedFault] = field(default_factory=list)
     evidence: set[tuple[str, Path, int]] = field(default_factory=set)  # that a rule's bug is at a line
-    lines: dict[Path, set[int]] = field(default_factory=dict)  # that called torch
+    line_numbers: dict[Path, set[int]] = field(default_factory=dict)  # that called torch
     notes: list[str] = field(default_factory=list)
     own_errors: list[str] = field(default_factory=list)  # tracebacks of the runtime's own faults
     output: str = ""  # the end of what the program printed
@@ -114,7 +114,7 @@ class Report:
                 self.evidence.update((event["rule"], at.path, at.line) for at in _places(event["places"]))
             case "lines":
                 for place in _places(event["places"]):
-                    self.lines.setdefault(place.path, set()).add(place.line)
+                    self.line_numbers.setdefault(place.path, set()).add(place.line)
             case "end" if self.ending is None:
                 self.ending, self.status = event["how"], event.get("status")
                 if error := event.get("error"):

@@ -106,15 +106,19 @@ def result_of(
         [Marked(*kept, statuses[kept.finding]) for kept in reported(static, project, settings_of)],
         _losses(report, project),
         _notes(report),
-        frozenset([*report.lines, *filter(None, [script])]),
+        frozenset([*report.line_numbers, *filter(None, [script])]),
     )
 
 
 def _static_findings(report: Report, analysis: Analysis, script: Path | None) -> list[Finding]:
     if script is None or not report.device:
         return []
-    ran = [path for path in sorted(report.lines) if path.suffix == ".py"]
-    return distinct([*analysis.findings([script, *ran]), *analysis.outcome(script).findings])
+    # Other scripts that could run these files have no bearing on this run.
+    ran = [path for path in sorted(report.line_numbers) if path.suffix == ".py"]
+    own = (
+        finding for path in ran for finding in analysis.outcome(path).findings if finding.span.path == path
+    )
+    return distinct([*analysis.outcome(script).findings, *own])
 
 
 def _findings(report: Report, project: Project, script: Path | None) -> list[Finding]:

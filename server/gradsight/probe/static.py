@@ -73,7 +73,7 @@ def status_of(finding: Finding, report: Report, project: Project) -> Status:
 
 def _ran(statement: Site, report: Report) -> bool:
     """The run tells only of lines that called torch. The others follow from their neighbours."""
-    lines = report.lines.get(statement.file.path, set())
+    lines = report.line_numbers.get(statement.file.path, set())
 
     def called_torch(node: ast.stmt) -> bool:
         return any(line in lines for line in range(node.lineno, (node.end_lineno or node.lineno) + 1))

@@ -279,11 +279,23 @@ def _comes_from_pure_call(event: Bind) -> bool:
     earlier = (e for e in reversed(events[: events.index(event)]) if not isinstance(e, Use | NotTaken))
     others = dropwhile(lambda e: e.at.site == event.at.site, earlier)  # the same assignment on other runs
     inside = list(takewhile(lambda e: any(caller.node in parts for caller in e.at.callers), others))
-    return any(isinstance(e, LossCall) for e in inside) and all(
+    return (any(isinstance(e, LossCall) for e in inside) or _is_returned_at_once(event)) and all(
         _is_only_passed_on(e, event.value.tensor)
         if isinstance(e, Bind)
         else isinstance(e, LossCall | Reduction)
         for e in inside
+    )
+
+
+def _is_returned_at_once(event: Bind) -> bool:
+    """As by `return a + b`, so that nothing else can have kept it."""
+    tensor = event.value.tensor
+    first = next(bind for bind in event.at.entry.all(Bind) if bind.value.tensor is tensor)
+    statement = tensor.site.statement
+    return (
+        first.at.site == event.at.site
+        and isinstance(statement, ast.Return)
+        and statement.value is tensor.site.node
     )
 
 
