@@ -39,6 +39,30 @@ def test_the_latest_value_is_no_running_total(update, workspace):
     assert workspace.open(LOOP.format(update)).summary == []
 
 
+def test_a_total_that_a_function_hands_back_is_reported_once(workspace):
+    code = """
+        def epoch(total, scale):
+            for _ in range(4):
+                optimizer.zero_grad()
+                loss = F.cross_entropy(model(x), y)
+                loss.backward()
+                optimizer.step()
+                total += scale * loss
+            return total, scale
+        def train(epochs, scale):
+            total = 0
+            for _ in range(epochs):
+                total, scale = epoch(total, scale)
+    """
+    opened = workspace.open(code)
+    assert [opened.line(finding.span) for finding in opened.findings] == ["total += scale * loss"]
+
+
+def test_two_totals_through_one_helper_are_both_reported(workspace):
+    code = "other = 0\n" + LOOP.format("total = add(total, loss)\n    other = add(other, 2 * loss)")
+    assert workspace.open(code).summary == ["warning graph-retained"] * 2
+
+
 @pytest.mark.parametrize("option", ["batch", "GPUs", "size"])
 def test_the_name_of_a_size_does_not_make_it_a_batch(option, workspace):
     code = f"def main({option}=4):\n    print(model(torch.randn({option}, 4))[:, 0].item())\n"

@@ -70,18 +70,20 @@ def detect(trace: Trace) -> Iterator[RetainedGraph]:
             continue
         tries: dict[Site, int] = {}
         reported: list[tuple[Snapshot, Snapshot]] = []
+        totals: set[Node | None] = set()  # each value that a reported variable had
         # Of several variables that carry one total, the one that adds to it is reported.
         for first, second in sorted(_repeats(entry), key=lambda pair: len(pair[1].value.tensor.terms) < 2):
             site, old, new = second.at.site, first.value, second.value
             tries[site] = tries.get(site, 0) + 1
-            is_known = isinstance(second, Bind) and any(
-                _is_same_total(old, new, *known) for known in reported
+            is_known = isinstance(second, Bind) and (
+                new.node in totals or any(_is_same_total(old, new, *known) for known in reported)
             )
             if tries[site] > MAX_TRIES or is_known:
                 continue
             if _is_only_kept(first, second) and (verdict := _verdict(trace, second)):
                 tries[site] = MAX_TRIES
                 reported.append((old, new))
+                totals.update(bind.value.node for bind in entry.all(Bind) if bind.at.site == site)
                 statement = statement_of(site)
                 is_call = isinstance(second, Append) or second.holder is None
                 kept = argument(site, 0) if is_call else assigned_value(statement)
