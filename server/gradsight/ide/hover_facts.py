@@ -16,14 +16,14 @@ from gradsight.engine.analysis import Analysis
 from gradsight.libraries.torch.operands import may_be_tensor
 
 MAX_CALLERS = 4  # files whose analysis an answer may wait for, beside that of the open file
-MAX_CALLER_STEPS = 100_000  # a few seconds; once the callers have taken that many, no further one is tried
+MAX_CALLER_STEPS = 100_000  # a few seconds; once the analyses have taken that many, no caller is added
 
 
 def traces_of(analysis: Analysis, path: Path) -> Iterator[Trace]:
     """The file's own, then those of the nearest files that run its code. Each is made when it is needed."""
     if own := analysis.trace(path):
         yield own
-    steps = 0
+    steps = own.steps if own else 0
     for caller in analysis.roots(path)[1 : 1 + MAX_CALLERS]:
         if steps < MAX_CALLER_STEPS and (trace := analysis.trace(caller)):
             steps += trace.steps
