@@ -36,7 +36,7 @@ from operation_trials import Needs, Observation, map_tensors, observe
 
 TABLE = Path(__file__).resolve().parents[1] / "gradsight" / "libraries" / "torch" / "operations.json"
 
-Facts = dict[str, Any]
+OperationFacts = dict[str, Any]
 
 
 def certainty(answers: Iterable[bool]) -> str | None:
@@ -44,11 +44,11 @@ def certainty(answers: Iterable[bool]) -> str | None:
     return None if True not in seen else "may" if False in seen else "must"
 
 
-def without_blanks(facts: Facts) -> Facts:
+def without_blanks(facts: OperationFacts) -> OperationFacts:
     return {key: value for key, value in facts.items() if value}
 
 
-def merge_needs(needs: list[Needs]) -> Facts:
+def merge_needs(needs: list[Needs]) -> OperationFacts:
     must = frozenset.intersection(*(need.unchanged for need in needs))
     may = frozenset.union(*(need.unchanged for need in needs)) - must
     frees = certainty(need.frees for need in needs)
@@ -60,7 +60,7 @@ def merge_kinds(kinds: Iterable[str]) -> str:
     return seen.pop() if len(seen) == 1 else "like"
 
 
-def merge(observations: list[Observation]) -> Facts:
+def merge(observations: list[Observation]) -> OperationFacts:
     # Flags such as return_indices turn one result into several. The table describes the default.
     observations = [seen for seen in observations if not seen.returns_sequence] or observations
     needs = {
@@ -81,8 +81,8 @@ def merge(observations: list[Observation]) -> Facts:
     )
 
 
-def merge_forms(forms: dict[str, list[Observation]]) -> dict[str, Facts]:
-    merged: dict[str, Facts] = {}
+def merge_forms(forms: dict[str, list[Observation]]) -> dict[str, OperationFacts]:
+    merged: dict[str, OperationFacts] = {}
     for form in sorted(forms):
         facts = merge(forms[form])
         if merged.setdefault(form.removesuffix("+dim"), facts) != facts:
@@ -90,7 +90,7 @@ def merge_forms(forms: dict[str, list[Observation]]) -> dict[str, Facts]:
     return merged
 
 
-def measure(device: str = "cpu") -> dict[str, dict[str, Facts]]:
+def measure(device: str = "cpu") -> dict[str, dict[str, OperationFacts]]:
     found: dict[str, dict[str, list[Observation]]] = defaultdict(lambda: defaultdict(list))
     for original in chain(opinfo_samples(), extra_samples()):
         moved = replace(original, args=map_tensors(original.args, lambda tensor: tensor.to(device)))
@@ -100,7 +100,7 @@ def measure(device: str = "cpu") -> dict[str, dict[str, Facts]]:
     return {name: merge_forms(found[name]) for name in sorted(found)}
 
 
-def render(operations: dict[str, dict[str, Facts]]) -> str:
+def render(operations: dict[str, dict[str, OperationFacts]]) -> str:
     version = json.dumps(torch.__version__.partition("+")[0])
     rows = ",\n".join(f"{json.dumps(name)}: {json.dumps(forms)}" for name, forms in operations.items())
     return f'{{"torch": {version}, "operations": {{\n{rows}\n}}}}\n'

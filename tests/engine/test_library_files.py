@@ -6,7 +6,7 @@ import pytest
 
 from gradsight.engine.analysis import Analysis
 from gradsight.project.files import Project
-from harness import IMPORTS
+from harness import IMPORTS, PRELUDE
 
 ELSEWHERE = """
 class Shift(nn.Module):
@@ -120,7 +120,7 @@ def test_a_name_that_is_bound_twice_has_its_last_value(workspace):
     workspace.write("catalogue.py", make.format("none") + "first = make\n" + make.format("mean"))
     path = workspace.write("use.py", "")
     for name, count in (("first", 1), ("make", 0)):
-        text = f"{IMPORTS}import catalogue\ncatalogue.{name}()(nn.Linear(4, 3)(torch.randn(8, 4)), y).backward()\n"
+        text = f"{PRELUDE}import catalogue\ncatalogue.{name}()(model(x), y).backward()\n"
         assert len(Analysis(Project(workspace.root, {path: text})).findings([path])) == count
 
 

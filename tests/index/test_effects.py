@@ -34,6 +34,7 @@ REACHES = {
     "through a list that is filled": "import pack\nT = []\ndef g(): T.append(pack.fit)\ndef f(a): T[0](a)",
     "through a global": "import pack\ndef g():\n    global h\n    h = pack.fit\ndef f(a): h(a)",
     "by a computed name": "from pack.engine import Trainer\ndef f(a): getattr(Trainer(), a)(a)",
+    "by a name, and later": "import pack\ndef f(a):\n g = getattr(pack.engine.Trainer(), a)\n g(a)",
     "from a module by name": "from pack import engine\ndef f(a): getattr(engine, a)(a)",
     "by a framework": "class M:\n    def training_step(self): pass\ndef f(a): a.fit(M())",
 }

@@ -106,7 +106,7 @@ def test_the_manual_states_the_limits():
         "Nested blocks": f"{limits.MAX_INDENTS}",
         "A chain of operators, calls or `elif`s": f"{limits.MAX_TREE_DEPTH:,}",
         "Broken statements in one file": f"{limits.MAX_BROKEN_STATEMENTS}",
-        "Steps for a script, or a function that may reach a backward or a loss": f"{BUDGET.entry:,}",
+        "Steps for a script, or a function that may reach a backward or computes a loss": f"{BUDGET.entry:,}",
         "Steps for any other function that nothing calls": f"{BUDGET.minor_entry:,}",
         "Steps for a call that can reach no tensor, module or option": f"{BUDGET.inert_call:,}",
         "Steps for one file": f"{BUDGET.file:,}",

@@ -48,7 +48,7 @@ def interpret(
         return run.trace
     may_differentiate = run.call_graph.may(Effect.BACKWARD, statements_of_file)
     survivors = _run_script(run, may_differentiate)
-    if run.trace.cutoffs and run.options and not run.trace.is_at_defaults:
+    if run.trace.cutoffs and run.logic.defaults and not run.trace.is_at_defaults:
         # Each option multiplies the runs, so the script may well fit with fewer of them.
         run.logic.dissolve()
         run = interpreter()
@@ -76,6 +76,7 @@ def _start(run: Interpreter, entry: Entry, steps: int, action: Callable[[], obje
     run.entry, run.pc, run.context, run.alive, run.raised = entry, entry.guard, entry.guard, TRUE, FALSE
     run.modes, run.loop, run.changes, run.try_depth, run.abandoned_calls = Modes(), None, [], 0, 0
     run.here = entry.function or run.here
+    run.guard_nodes = len(run.logic.nodes)  # a statement that was abandoned is not this entry's work
     run.share(max(0, min(steps, run.budget.file - run.steps)))
     try:
         action()
@@ -153,11 +154,10 @@ class _Uncalled:
 
     def _steps(self, code: Site, cls: Class | None = None, is_differentiated: bool = False) -> int:
         run = self.run
-        if is_differentiated or self._may(Effect.BACKWARD | Effect.LOSS, code, cls):
+        own = run.call_graph.own_effects(code)
+        if is_differentiated or Effect.LOSS in own or self._may(Effect.BACKWARD, code, cls):
             return run.budget.entry
-        return (
-            run.budget.minor_entry if cls or run.call_graph.own_effects(code) else run.budget.delegating_entry
-        )
+        return run.budget.minor_entry if cls or own else run.budget.delegating_entry
 
     def _calls(self, node: ast.AST) -> list[tuple[Entry, bool]]:
         """The calls that have analysed a function, which those under a minor share that ran out have not."""

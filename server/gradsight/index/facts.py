@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gradsight.syntax.files import FunctionNode, targets_of
 from gradsight.syntax.outline import statements
 
-ANY_ATTRIBUTE = "*"  # read by a name that is computed, as in `getattr(self, name)`
+ANY_ATTRIBUTE = "*"  # called by a name that is computed, as in `getattr(self, name)()`
 _LEAVES = frozenset({ast.Constant, ast.Load, ast.Store, ast.Del, str, int, bool, type(None)})
 
 
@@ -30,6 +30,8 @@ def facts_of(nodes: Iterable[ast.AST], outer_names: frozenset[str] | None = None
     stores: set[str] = set()
     bound: set[str] = set()
     functions: set[str] = set()
+    calls: list[ast.Call] = []
+    fetched: list[ast.Assign] = []
     todo = [node for node in nodes if type(node) not in _LEAVES]
     while todo:
         node = todo.pop()
@@ -51,14 +53,16 @@ def facts_of(nodes: Iterable[ast.AST], outer_names: frozenset[str] | None = None
                 bound.add(node.arg)
             elif type(node) is ast.FunctionDef:
                 functions.add(node.name)
-            elif type(node) is ast.Call and type(node.func) is ast.Name and len(node.args) > 1:
-                if node.func.id in ("getattr", "setattr"):
-                    (attributes if node.func.id == "getattr" else stores).add(_named_by(node.args[1]))
+            elif type(node) is ast.Call:
+                calls.append(node)
+            elif type(node) is ast.Assign and _is_builtin(node.value, "getattr"):
+                fetched.append(node)
             for part in vars(node).values():
                 if type(part) is list:
                     todo += [child for child in part if type(child) not in _LEAVES]
                 elif type(part) not in _LEAVES:
                     todo.append(part)
+    _add_dynamic(calls, fetched, attributes, stores)
     if outer_names is not None:
         local = bound - outer_names
         references = {dotted for dotted in references if dotted.partition(".")[0] not in local}
@@ -90,5 +94,22 @@ def _chain(node: ast.expr) -> tuple[ast.expr, list[str]]:
     return node, path[::-1]
 
 
-def _named_by(name: ast.expr) -> str:
-    return name.value if isinstance(name, ast.Constant) and isinstance(name.value, str) else ANY_ATTRIBUTE
+def _is_builtin(node: ast.expr, name: str) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "id", "") == name and len(node.args) > 1
+
+
+def _add_dynamic(
+    calls: list[ast.Call], fetched: list[ast.Assign], attributes: set[str], stores: set[str]
+) -> None:
+    """The attributes that `getattr` and `setattr` name. Most computed names only read settings."""
+    for call in calls:
+        for builtin, names in (("getattr", attributes), ("setattr", stores)):
+            if _is_builtin(call, builtin) and isinstance(name := call.args[1], ast.Constant):
+                names.add(str(name.value))
+    callees = {getattr(call.func, "id", None) or getattr(call.func, "attr", None) for call in calls}
+    called = [call.func for call in calls if _is_builtin(call.func, "getattr")]
+    for assignment in fetched:
+        if any((getattr(t, "id", "") or getattr(t, "attr", "")) in callees for t in assignment.targets):
+            called.append(assignment.value)
+    if any(isinstance(fetch, ast.Call) and not isinstance(fetch.args[1], ast.Constant) for fetch in called):
+        attributes.add(ANY_ATTRIBUTE)

@@ -12,6 +12,7 @@ from gradsight.syntax.files import SourceFile
 from gradsight.syntax.outline import Imported, statements
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
+_CONTAINERS = ("list", "dict", "set", "defaultdict", "OrderedDict", "deque", "SimpleNamespace")
 
 
 @dataclass
@@ -58,7 +59,8 @@ def index_file(file: SourceFile) -> FileIndex:
             loose += (parts := _header(statement))
             for name in _variables(statement):
                 sources.setdefault(name, []).extend(parts)
-    for name, function in _changed_by_functions(file, set(sources)):
+    containers = {name for name, parts in sources.items() if any(map(_is_container, parts))}
+    for name, function in _changed_by_functions(file, containers):
         sources.setdefault(name, []).append(function)
     outer = frozenset((*sources, *code, *outline.imports))
     names = {name: TopLevelName(Facts(facts_of(parts, outer).references)) for name, parts in sources.items()}
@@ -98,13 +100,19 @@ def _variables(statement: ast.AST) -> set[str]:
     return found
 
 
-def _changed_by_functions(file: SourceFile, variables: set[str]) -> Iterator[tuple[str, ast.AST]]:
-    """The top-level variables that each function may put something into."""
+def _is_container(value: ast.AST) -> bool:
+    if isinstance(value, ast.Call):
+        return (getattr(value.func, "id", None) or getattr(value.func, "attr", None)) in _CONTAINERS
+    return isinstance(value, ast.List | ast.Dict | ast.Set | ast.ListComp | ast.DictComp)
+
+
+def _changed_by_functions(file: SourceFile, containers: set[str]) -> Iterator[tuple[str, ast.AST]]:
+    """The top-level variables that each function may assign, and the containers that it may fill."""
     for function in file.outline.parents:
         names: set[str] = set()
         for statement in statements(function) if isinstance(function, _Function) else ():
             if isinstance(statement, ast.Global):
                 names.update(statement.names)
-            elif variables and not isinstance(getattr(statement, "targets", [None])[0], ast.Name):
-                names |= _variables(statement) & variables
+            elif containers and not isinstance(getattr(statement, "targets", [None])[0], ast.Name):
+                names |= _variables(statement) & containers
         yield from ((name, function) for name in names)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 class Budget:
     """Each entry has a share of its own, so its findings do not depend on its neighbours."""
 
-    entry: int = 1_000_000  # for an entry that may reach a backward or a loss, and for each import
-    minor_entry: int = 10_000  # for one that the index shows can reach neither a backward nor a loss
+    entry: int = 1_000_000  # for an entry that may reach a backward or computes a loss, and for each import
+    minor_entry: int = 10_000  # for one that the index shows does neither
     delegating_entry: int = 1_000  # ... and that leaves all tensors to its callees, which get entries too
     inert_call: int = 2_000  # for a call that the index shows can reach no tensor, module or option
     file: int = 5_000_000  # all entries together; only a generated file gets this far

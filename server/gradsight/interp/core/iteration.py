@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradsight.domain.choices import join, narrow, options
-from gradsight.domain.guards import TRUE
+from gradsight.domain.guards import TRUE, Guard
 from gradsight.domain.shapes import ANY_BATCH
 from gradsight.domain.tape import any_of
 from gradsight.domain.values import (
@@ -26,7 +26,7 @@ from gradsight.domain.values import (
 )
 from gradsight.interp.builtins import containers
 from gradsight.interp.core import attributes, calls, operators
-from gradsight.interp.state import Interpreter
+from gradsight.interp.state import MAX_CHOICE_NODES, Interpreter
 
 MAX_LISTED = 32
 
@@ -129,11 +129,22 @@ def _of_choice(run: Interpreter, choice: Choice) -> Seq:
         there = [(guard & f.items[index][0], f.items[index][1]) for guard, f in forms if index < len(f.items)]
         # A sample stands for more items, so no pass belongs to the longer options alone.
         there += [(guard, run.unknown()) for guard, f in forms if f.gap and index >= len(f.items)]
-        items.append((run.settle(any_of(guard for guard, _ in there)), join(there)))
+        if (present := any_of(guard for guard, _ in there)).is_larger_than(MAX_CHOICE_NODES):
+            return _one_after_another(run, forms)
+        items.append((run.settle(present), join(there)))
     gaps = [form.gap for _, form in forms if form.gap]
     gap = (min(gap[0] for gap in gaps), max(gap[1] for gap in gaps)) if gaps else None
     uniform = all(form.uniform for _, form in forms)
     return Seq("list", [item for item in items if item[0]], gap=gap, uniform=uniform)
+
+
+def _one_after_another(run: Interpreter, forms: list[tuple[Guard, Seq]]) -> Seq:
+    """More passes, but each with a guard of its own option alone. A run still meets only its own items."""
+    items = [(run.settle(guard & inner), item) for guard, form in forms for inner, item in form.items]
+    made = Seq("list", [item for item in items if item[0]])
+    if any(form.gap for _, form in forms):
+        made.gap = (0, len(made.items))
+    return made
 
 
 def unpack(run: Interpreter, value: Value, count: int, star: int | None = None) -> list[Value]:

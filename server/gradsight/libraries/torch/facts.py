@@ -16,7 +16,7 @@ class Flow(NamedTuple):
     frees: bool
 
 
-class Facts(NamedTuple):
+class OperationFacts(NamedTuple):
     slots: tuple[str, ...]  # the positions of tensors; "0*" is a list of them
     with_dim: bool
     flows: tuple[Flow, ...]
@@ -38,7 +38,7 @@ def is_operation(name: str) -> bool:
 
 
 @cache
-def forms(name: str) -> tuple[Facts, ...]:
+def forms(name: str) -> tuple[OperationFacts, ...]:
     """The ways to call an operation, those with the most tensors first. Only "must" facts are kept."""
     found = []
     for form, row in _table().get(name, {}).items():
@@ -50,6 +50,8 @@ def forms(name: str) -> tuple[Facts, ...]:
         slots = tuple(positions.split(",")) if positions else ()
         outputs = tuple(row.get("outputs", ["like"]))
         found.append(
-            Facts(slots, bool(dim), flows, outputs, row.get("view", ""), row.get("broadcasts", False))
+            OperationFacts(
+                slots, bool(dim), flows, outputs, row.get("view", ""), row.get("broadcasts", False)
+            )
         )
     return tuple(sorted(found, key=lambda facts: (-len(facts.slots), not facts.with_dim)))

@@ -13,7 +13,7 @@ from gradsight.domain.values import Call, Choice, Seq, Unknown, Value
 from gradsight.interp.builtins import containers
 from gradsight.interp.core import iteration
 from gradsight.interp.state import Interpreter
-from gradsight.libraries.torch.facts import Facts, forms
+from gradsight.libraries.torch.facts import OperationFacts, forms
 from gradsight.libraries.torch.shape_rules import reduction_dim
 
 # In these an unknown second argument is as likely a dimension or a number as a tensor.
@@ -27,7 +27,7 @@ class Operand(NamedTuple):
 
 
 class Match(NamedTuple):
-    facts: Facts
+    facts: OperationFacts
     slots: dict[str, list[Operand]]
     strays: list[Tensor]  # tensors that the row does not cover
     tensors: list[Tensor]  # those of the slots
@@ -133,7 +133,7 @@ def _fits(slot: str, value: Value) -> bool:
     return may_be_tensor(value) or (isinstance(value, Unknown) and value.kind == "array")
 
 
-def _matched(run: Interpreter, facts: Facts, chosen: dict[str, Value], given: list[Value]) -> Match:
+def _matched(run: Interpreter, facts: OperationFacts, chosen: dict[str, Value], given: list[Value]) -> Match:
     slots = {}
     for slot, value in chosen.items():
         if slot.endswith("*"):

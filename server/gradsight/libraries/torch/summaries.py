@@ -40,7 +40,7 @@ class _Counts(NamedTuple):
 
 
 @dataclass
-class _Summary:
+class _ModuleSummary:
     given: Fingerprint
     versions: dict[int, int]
     loop: LoopPass | None
@@ -56,7 +56,7 @@ class _Place:
     """The calls of one class of module through one chain of calls, on the same runs and in the same modes."""
 
     functions: dict[Function, None] = field(default_factory=dict)
-    summaries: list[_Summary] = field(default_factory=list)
+    summaries: list[_ModuleSummary] = field(default_factory=list)
     failures: int = 0
 
 
@@ -164,7 +164,7 @@ def _record(
         place.failures += 1
         return result
     cost = _Counts(*(now - then for now, then in zip(_Counts.of(run), counts, strict=True)))
-    place.summaries.append(_Summary(given, versions, run.loop, made, outcome, cost, only_for))
+    place.summaries.append(_ModuleSummary(given, versions, run.loop, made, outcome, cost, only_for))
     return result
 
 
@@ -172,7 +172,7 @@ def _is_unchanged(before: Fingerprint, after: Fingerprint) -> bool:
     return before.marks == after.marks and before.positions == after.positions
 
 
-def _replay(run: Interpreter, summary: _Summary, given: Fingerprint) -> Value:
+def _replay(run: Interpreter, summary: _ModuleSummary, given: Fingerprint) -> Value:
     outside = dict(
         zip(map(id, (*summary.given.objects, summary.loop)), (*given.objects, run.loop), strict=True)
     )
