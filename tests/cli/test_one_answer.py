@@ -138,3 +138,12 @@ def test_a_fault_in_the_search_for_roots_leaves_a_file_its_own_findings(check, m
     )
     assert status == 1 and out.endswith("1 error in 1 file, 1 not checked in full.\n")
     assert "internal error in gradsight (ZeroDivisionError" in err
+
+
+def test_a_caller_that_trains_a_layer_safely_refutes_its_presumed_fault(findings):
+    layer = "class Layer(nn.Linear):\n    def forward(self, x):\n        h = super().forward(x).sigmoid()\n"
+    files = {"layer.py": PRELUDE + layer + "        h += 1\n        return h\n"}
+    assert [found["rule"] for found in findings(files, "layer.py")] == ["inplace-modifies-saved"]
+    main = "from layer import *\nwith torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):\n"
+    files = {"main.py": main + "    Layer(4, 4)(x).sum().backward()\n"}
+    assert findings(files, "layer.py") == findings({}) == []

@@ -47,3 +47,14 @@ def test_the_work_on_nested_loops_does_not_double_with_each(workspace):
     opened = workspace.open(f"import os\n{nest}{' ' * 24}x = x * 2\nmodel(x).backward()")
     assert opened.summary == ["error non-scalar-backward"]
     assert opened.analysis.outcome(opened.path).coverage.steps < 3 * loops.COSTLY_PASS_STEPS
+
+
+def test_a_costly_loop_around_an_accumulating_one_still_repeats(workspace, monkeypatch):
+    monkeypatch.setattr(loops, "COSTLY_EPOCH_STEPS", 0)
+    code = """
+    for step in range(100):
+        for part in range(2):
+            (F.cross_entropy(model(x), y) / 2).backward()
+        optimizer.step()
+    """
+    assert workspace.open(code).summary == ["warning missing-zero-grad"]

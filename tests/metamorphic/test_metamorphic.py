@@ -28,11 +28,6 @@ ON_TREES = {
     "move": refactorings.move_definitions,
 }
 NAMES = [*ON_TEXT, *ON_TREES]
-EXCEPTIONS = {
-    "move-inplace-modifies-saved/activations_offloaded_by_hooks_ok": (
-        "a module in a file of its own is also judged alone, without the hooks that its one caller sets"
-    ),
-}
 # A process can start its process group only once.
 RERUNNABLE = [case for case in ALL if "init_process_group" not in case.sources["main.py"]]
 
@@ -48,17 +43,13 @@ def share(items, count, seed):
     return items if IS_THOROUGH else random.Random(seed).sample(items, count)
 
 
-def pair(case, name, exceptions=None):
-    key = f"{name}-{case.name}"
-    cause = (exceptions or {}).get(key)
-    return pytest.param(
-        case, name, id=key, marks=[pytest.mark.xfail(reason=cause, strict=True)] if cause else []
-    )
+def pair(case, name):
+    return pytest.param(case, name, id=f"{name}-{case.name}")
 
 
 @pytest.mark.parametrize(
     ("case", "name"),
-    [pair(case, name, EXCEPTIONS) for case in ALL for name in share(NAMES, PER_CASE, case.name)],
+    [pair(case, name) for case in ALL for name in share(NAMES, PER_CASE, case.name)],
 )
 def test_no_finding_comes_or_goes(case, name, tmp_path):
     sources, trees = transformed(case, name)

@@ -72,11 +72,15 @@ class Finding:
     conditions: tuple[Condition, ...] = ()
 
 
+def _weight(finding: Finding) -> tuple[int, int]:
+    return _GRAVITY.index(finding.severity), len(finding.related)
+
+
 def distinct(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for each rule and place, the gravest, in the order of the text."""
+    """One finding for each rule and place, the gravest and best explained, in the order of the text."""
     best: dict[tuple[Span, str], Finding] = {}
     for finding in findings:
         known = best.setdefault((finding.span, finding.rule), finding)
-        if _GRAVITY.index(finding.severity) > _GRAVITY.index(known.severity):
+        if _weight(finding) > _weight(known):
             best[finding.span, finding.rule] = finding
     return [best[key] for key in sorted(best)]

@@ -115,6 +115,11 @@ class Analysis:
 
     def findings(self, paths: Iterable[Path]) -> list[Finding]:
         """The findings that lie in `paths`, whichever of that file's roots shows each."""
-        wanted = dict.fromkeys(paths)
-        shown = ((path, self.outcome(root)) for path in wanted for root in self.all_roots(path))
-        return distinct(f for path, outcome in shown for f in outcome.findings if f.span.path == path)
+        found: list[Finding] = []
+        for path in dict.fromkeys(paths):
+            outcomes = [self.outcome(root) for root in self.all_roots(path)]
+            seen = [outcome.presumptions for outcome in outcomes]
+            for outcome in outcomes:
+                inside = (finding for finding in outcome.findings if finding.span.path == path)
+                found += (finding for finding in inside if not outcome.presumptions.is_refuted(finding, seen))
+        return distinct(found)

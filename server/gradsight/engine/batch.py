@@ -12,6 +12,7 @@ from gradsight.diagnostics.findings import Finding, Fix, distinct
 from gradsight.engine.analysis import Analysis
 from gradsight.engine.coverage import Cause, Coverage, Shortfall, not_checked
 from gradsight.engine.crashes import Crash, ScriptCall, crashes_elsewhere
+from gradsight.engine.presumptions import Presumptions
 from gradsight.engine.verification import Verifier
 from gradsight.engine.workers import Workers, cores
 from gradsight.project import tally
@@ -33,6 +34,7 @@ class FileResult(NamedTuple):
     coverage: Coverage = Coverage()
     is_recalled: bool = False  # from the disk cache
     calls: Sequence[ScriptCall] = ()
+    presumptions: Presumptions = Presumptions()
 
 
 _CRASHED = FileResult(
@@ -120,7 +122,13 @@ def _scripts(results: dict[Path, FileResult], roots: dict[Path, list[Path]]) -> 
         for finding in result.findings:
             if finding.span.path in shown:
                 shown[finding.span.path].setdefault(root, []).append(finding)
-    return {f: root for path, own in roots.items() for root in own for f in shown[path].get(root, ())}
+    return {
+        finding: root
+        for path, own in roots.items()
+        for root in own
+        for finding in shown[path].get(root, ())
+        if not results[root].presumptions.is_refuted(finding, (results[other].presumptions for other in own))
+    }
 
 
 def _with_roots(analysis: Analysis, path: Path) -> tuple[FileResult, list[Path]]:
@@ -140,6 +148,7 @@ def _analyse(analysis: Analysis, path: Path) -> FileResult:
         outcome.coverage,
         path in tally.current().recalled,
         outcome.calls,
+        outcome.presumptions,
     )
 
 

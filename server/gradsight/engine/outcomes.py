@@ -22,6 +22,7 @@ from gradsight.engine.coverage import (
 )
 from gradsight.engine.crashes import ScriptCall, calls_to
 from gradsight.engine.entries import interpret
+from gradsight.engine.presumptions import Presumptions, presumptions_of
 from gradsight.interp.budget import BUDGET, Budget
 from gradsight.interp.stack import with_deep_stack
 from gradsight.interp.state import Replaced
@@ -48,6 +49,7 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)  # in any file
     calls: list[ScriptCall] = field(default_factory=list)  # to those in other files
     suspects: set[Span] = field(default_factory=set)  # writes that do harm on some runs, reported or not
+    presumptions: Presumptions = field(default_factory=Presumptions)
     trained: int = 0  # how many of the places that make parameters get a gradient
     unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
 
@@ -76,6 +78,7 @@ class Outcome:
         backwards = trace.all(Backward)
         clashes = (clash for event in backwards for clash in event.overwritten)
         self.suspects = {clash.write.at.site.span for clash in clashes if clash.guard & ~UNSURE}
+        self.presumptions = presumptions_of(trace)
         self.trained = len({leaf.site for event in backwards for leaf in event.leaves})
 
 

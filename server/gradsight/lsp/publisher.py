@@ -30,7 +30,7 @@ class _Summary(NamedTuple):
 
 
 def _summary(snapshot: WorkspaceSnapshot, source: Source) -> _Summary:
-    shown, shortfalls, read = snapshot.check(source)
+    shown, shortfalls, read, _ = snapshot.check(source)
     reveals = frozenset(each.finding.span.path for each in shown)
     problems = snapshot.settings(source).problems if isinstance(source, Path) else ()
     return _Summary(reveals, read, shortfalls, problems)

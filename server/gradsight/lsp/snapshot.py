@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from gradsight.diagnostics.findings import Finding, Fix, Severity
 from gradsight.engine.analysis import Analysis
 from gradsight.engine.coverage import Cause, Shortfall, not_checked
+from gradsight.engine.presumptions import Presumptions
 from gradsight.engine.settings import Settings
 from gradsight.engine.suppressions import reported
 from gradsight.engine.verification import verified_fixes
@@ -68,6 +69,7 @@ class FileDiagnostics(NamedTuple):
     shown: list[Shown]
     shortfalls: tuple[Shortfall, ...] = ()
     read: frozenset[Path] = frozenset()
+    presumptions: Presumptions = Presumptions()
 
 
 @dataclass
@@ -170,15 +172,16 @@ class WorkspaceSnapshot:
         return self._callers[path]
 
     def shown_in(self, path: Path, sources: Iterable[Source]) -> list[Shown]:
-        """One finding for each rule and place: the probe's, or else the gravest, of the nearest root."""
+        """One finding for each rule and place: the probe's, or else the gravest and best explained."""
         others = [source for source in sources if source not in (None, path) and self.has(source)]
+        checks = [self.check(source) for source in (path, *others, None) if self.has(source)]
+        seen = [check.presumptions for check in checks]
         found = [
             shown
-            for source in (path, *others, None)
-            if self.has(source)
-            for shown in self.check(source).shown
+            for check in checks
+            for shown in check.shown
+            if shown.finding.span.path == path and not check.presumptions.is_refuted(shown.finding, seen)
         ]
-        found = [shown for shown in found if shown.finding.span.path == path]
         best: dict[tuple[Span, str], Shown] = {}
         for shown in sorted(found, key=lambda shown: shown.distance):
             key = shown.finding.span, shown.finding.rule
@@ -206,7 +209,9 @@ class WorkspaceSnapshot:
             for each in self._shown(outcome.findings, view)
             if (distance := distances[each.finding.span.path]) is not None
         ]
-        return FileDiagnostics(shown, tuple(outcome.shortfalls), frozenset(analysis.read(path)))
+        return FileDiagnostics(
+            shown, tuple(outcome.shortfalls), frozenset(analysis.read(path)), outcome.presumptions
+        )
 
     def _check_caller(self, caller: Caller) -> FileDiagnostics:
         if (index := _index(self.callers(caller.file), caller)) is None:
@@ -218,6 +223,7 @@ class WorkspaceSnapshot:
             [each._replace(distance=index + 1) for each in self._shown(inside, view)],
             tuple(shortfall for shortfall in outcome.shortfalls if shortfall.leaves_code_unchecked),
             frozenset(view.analysis.read(caller.root)),
+            outcome.presumptions,
         )
 
     def _shown(self, findings: Iterable[Finding], view: View) -> list[Shown]:
@@ -251,5 +257,5 @@ def _index(items: list[T], item: T) -> int | None:
     return items.index(item) if item in items else None
 
 
-def _weight(shown: Shown) -> tuple[bool, int]:
-    return shown.observed_fixes is not None, _GRAVITY.index(shown.severity)
+def _weight(shown: Shown) -> tuple[bool, int, int]:
+    return shown.observed_fixes is not None, _GRAVITY.index(shown.severity), len(shown.finding.related)

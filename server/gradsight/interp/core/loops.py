@@ -12,7 +12,7 @@ from functools import partial
 
 from gradsight.domain import shapes
 from gradsight.domain.choices import options
-from gradsight.domain.events import Backward
+from gradsight.domain.events import Backward, Step
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.symbols import next_serial
 from gradsight.domain.tensors import Tensor
@@ -55,9 +55,9 @@ class _Loop:
             return self.cost > COSTLY_PASS_STEPS
         if self.cost <= COSTLY_EPOCH_STEPS:
             return False
-        backwards = self.run.entry.all(Backward)
-        inner = backwards[-1].at.loop if backwards else None
-        return inner is not None and inner.loop != self.site
+        # An inner loop that only accumulates has not shown what happens from one step to the next.
+        last = [*self.run.entry.all(Backward), *self.run.entry.all(Step)][-1:]
+        return any(event.at.loop is not None and _is_inside(event.at.loop.outer, self.site) for event in last)
 
     def skip_the_rest(self) -> None:
         """Not even the last pass runs, so no number that this one has stored is the final one."""
@@ -119,6 +119,12 @@ class _Loop:
         counter.varying = next_serial()
         counter.least = min(after) if min(after) >= min(before) else None
         return counter
+
+
+def _is_inside(around: LoopPass | None, loop: Site) -> bool:
+    while around is not None and around.loop != loop:
+        around = around.outer
+    return around is not None
 
 
 def _numbers(value: Value) -> list[float]:

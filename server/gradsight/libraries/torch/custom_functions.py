@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
-from gradsight.domain.choices import boolean, tensor_behind
+from gradsight.domain.choices import boolean, options, tensor_behind
 from gradsight.domain.guards import FALSE, UNSURE, Guard
 from gradsight.domain.shapes import ANY
 from gradsight.domain.tape import any_of, edges_to, save
@@ -48,7 +49,7 @@ class _ContextState:
 
 
 def _tensors(values: list[Value]) -> list[Tensor]:
-    return [tensor for value in values if (tensor := tensor_behind(value))]
+    return [tensor for value in values for _, option in options(value) if (tensor := tensor_behind(option))]
 
 
 @method(_CONTEXT, "save_for_backward")
@@ -80,17 +81,20 @@ for _name in ("saved_tensors", "saved_variables"):
 
 
 def _apply(run: Interpreter, call: Call) -> Value:
+    """`forward` runs once, however many options its arguments have."""
     cls, args = call.args[0], call.args[1:]
     if not isinstance(cls, Class) or cls.find("forward") is None:
         return run.library.call_unknown(run, run.unknown_here(), call.rest)
-    inputs = [
-        tensor for value in args if tensor_behind(value) and (tensor := as_tensor(run, value, proves=False))
+    given = [
+        (guard, tensor)
+        for value in args
+        for guard, option in options(value)
+        if tensor_behind(option) and guard & run.pc and (tensor := as_tensor(run, option, proves=False))
     ]
-    node = Node(run.here, [edge for tensor in inputs for edge in edges_to(tensor, run.modes.grad)])
+    inputs = [tensor for _, tensor in given]
+    node = Node(run.here, [edge for guard, t in given for edge in edges_to(t, guard & run.modes.grad)])
     context = Instance(_CONTEXT, run.pc, state=_ContextState())
-    needed = [
-        boolean(run.settle(t.grad)) if (t := tensor_behind(v)) else _needs_gradient(run, v) for v in args
-    ]
+    needed = [run.each(value, partial(_needs_gradient, run)) for value in args]
     context.attributes["needs_input_grad"] = run.unknown_here() if call.more_args else pack(*needed)
     mode, run.modes.grad = run.modes.grad, FALSE
     forward = attributes.get_attribute(run, cls, "forward")
@@ -103,11 +107,19 @@ def _apply(run: Interpreter, call: Call) -> Value:
     grad = run.settle(any_of(guard for guard, _ in node.edges))
     if not grad:
         return result
-    saved = _tensors(context.state.saved)
+    saved = [
+        (g, t) for value in context.state.saved for g, part in options(value) if (t := tensor_behind(part))
+    ]
     unpacks = _unpacking_runs(run, cls, context, result) if saved else FALSE
     node.holds = unpacks.select(grad, UNSURE)
-    for tensor in saved:
-        save(node, tensor, grad & unpacks & run.saving, f"{cls.name}.apply", is_result=tensor not in inputs)
+    for guard, tensor in saved:
+        save(
+            node,
+            tensor,
+            guard & grad & unpacks & run.saving,
+            f"{cls.name}.apply",
+            is_result=tensor not in inputs,
+        )
 
     def attach(value: Value) -> Value:
         if isinstance(value, Seq):
@@ -126,6 +138,8 @@ def _apply(run: Interpreter, call: Call) -> Value:
 
 
 def _needs_gradient(run: Interpreter, value: Value) -> Value:
+    if tensor := tensor_behind(value):
+        return boolean(run.settle(tensor.grad))
     return run.unknown_here(key=value) if may_be_tensor(value) else NO
 
 
@@ -174,4 +188,4 @@ def _off_the_trace(run: Interpreter) -> Iterator[None]:
         run.resume(flow)
 
 
-FUNCTION.attributes["apply"] = Descriptor("classmethod", native("apply", _apply, arity=1))
+FUNCTION.attributes["apply"] = Descriptor("classmethod", native("apply", _apply, arity=1, spreads=False))
