@@ -198,3 +198,16 @@ def test_a_script_that_does_not_fit_is_tried_at_its_defaults(workspace):
     )
     outcome = judged(workspace.root, workspace.write("train.py", code, PRELUDE), entry=300)
     assert outcome.shortfalls == [] and "most options have their defaults" in outcome.findings[0].message
+
+
+def test_one_of_many_costly_models_is_unknown_in_the_second_attempt(workspace):
+    body = "".join(f"    {line}\n" for line in TEDIOUS.splitlines())
+    code = "".join(
+        f"class M{n}(nn.Linear):\n    def forward(s, a):\n{body}        return a\n" for n in range(4)
+    )
+    code += (
+        "def train(a, b, c):\n    net = M0(1, 1) if a else M1(1, 1) if b else M2(1, 1) if c else M3(1, 1)\n"
+    )
+    code += "    net(x)\n    model(x).backward()\n"
+    outcome = judged(workspace.root, workspace.write("train.py", code, PRELUDE), entry=2000)
+    assert outcome.shortfalls == [] and [f.severity for f in outcome.findings] == ["error"]

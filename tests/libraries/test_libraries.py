@@ -118,3 +118,16 @@ def test_a_toggled_optimizer_freezes_the_others_parameters(workspace):
 def test_a_transformers_model_returns_its_loss(code, summary, workspace):
     load = "from transformers import AutoModelForCausalLM as Auto\nnet = Auto.from_pretrained('m')\n"
     assert workspace.open(load + code).summary == summary
+
+
+@pytest.mark.parametrize(
+    ("read", "found"),
+    [
+        ("[int(batch[i] == 1 + x[0, 0]) for i in range(n)]", []),
+        ("int(batch.to('cpu')[0] == 1 + x[0, 0])", []),
+        ("int(batch[0] == 1 + x[0, 0])", ["warning invalid-scalar-read"]),
+    ],
+)
+def test_an_item_of_a_batch_may_be_one_sample(read, found, workspace):
+    loop = "def f(data, n):\n    for batch in torch.utils.data.DataLoader(data, batch_size=8):\n"
+    assert workspace.open(f"{loop}        {read}\n").summary == found

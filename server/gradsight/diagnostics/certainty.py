@@ -49,9 +49,13 @@ def judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:
     ways that are out of sight, so they prove nothing, except for putting a model on several GPUs.
     """
     verdict = _judge(trace, fault, context)
-    if verdict and trace.is_at_defaults and not context.implies(trace.stand_in_runs):
+    if verdict and any(_lies_in(trace, context, entry) for entry in trace.at_defaults):
         return verdict.given(Premise.DEFAULTS, "most options have their defaults")
     return verdict
+
+
+def _lies_in(trace: Trace, runs: Guard, entry: Entry) -> bool:
+    return runs.implies(entry.guard) if entry.function else not runs.implies(trace.stand_in_runs)
 
 
 def _judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:

@@ -27,6 +27,11 @@ class Entry:
     infers: bool = False  # it puts a module in evaluation mode
     events: list[Event] = field(default_factory=list)
 
+    @property
+    def start(self) -> ast.AST | None:
+        """What it is known by from one attempt to the next."""
+        return self.function.node if self.function else None
+
     def all(self, kind: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, kind)]
 
@@ -83,6 +88,11 @@ class Cutoff(NamedTuple):
     entry: Entry
     ends_entry: bool = False
 
+    @property
+    def is_told(self) -> bool:
+        """A module that ends early also leaves out the functions that it would have defined."""
+        return self.entry.may_differentiate or (self.ends_entry and self.entry.function is None)
+
 
 class ObservedValue(NamedTuple):
     """A value that an expression had."""
@@ -105,7 +115,7 @@ class Trace:
     calls: dict[ast.AST, set[tuple[Entry, bool]]] = field(default_factory=dict)
     parallel_runs: set[Guard] = field(default_factory=set)  # on which a DataParallel splits the batch
     unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
-    is_at_defaults: bool = False  # the script has so many options that most were not varied
+    at_defaults: set[Entry] = field(default_factory=set)  # those in which most options were not varied
     cutoffs: list[Cutoff] = field(default_factory=list)
     steps: int = 0
     inert: set[ast.AST] = field(default_factory=set)  # definitions that the index shows cannot matter

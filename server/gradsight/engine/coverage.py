@@ -80,14 +80,12 @@ def coverage_of(file: SourceFile, trace: Trace) -> Coverage:
 
 def shortfalls_of(file: SourceFile, trace: Trace) -> list[Shortfall]:
     told: dict[object, Shortfall] = {}
-    entries = set(trace.entries)  # a library's trial call has an entry that is not on the trace
     # That an entry ended says more than the calls that it left out before.
     for cutoff in sorted(
-        (cutoff for cutoff in trace.cutoffs if cutoff.entry in entries),
+        trace.cutoffs,
         key=lambda cutoff: not cutoff.ends_entry,
     ):
-        # A module that ends early also leaves out the functions that it would have defined.
-        if cutoff.entry.may_differentiate or (cutoff.ends_entry and cutoff.entry.function is None):
+        if cutoff.is_told:
             told.setdefault(cutoff.entry, _told(file, cutoff))
     found = list(dict.fromkeys(told.values()))[:MAX_CUTOFFS]
     if file.syntax_error:

@@ -18,7 +18,7 @@ from gradsight.interp.budget import BUDGET, Budget
 from gradsight.interp.builtins import builtin_iteration  # noqa: F401  (importing it registers its functions)
 from gradsight.interp.core import attributes, imports, not_taken, statements
 from gradsight.interp.library import Library
-from gradsight.interp.state import DefinedValue, Frame, Interpreter, Replaced
+from gradsight.interp.state import DefinedValue, Frame, Interpreter, Replaced, TryAgain
 from gradsight.project.files import Project
 from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.outline import Declaration
@@ -34,38 +34,32 @@ def interpret(
     replaced: frozenset[Replaced] = frozenset(),
     budget: Budget = BUDGET,
 ) -> Trace:
+    """An entry that does not fit into half of its share is tried again coarsely, with all of it."""
+    trace = _attempt(Interpreter(project, library, file, budget), watched, replaced)
+    if coarse := {cutoff.entry.start for cutoff in trace.cutoffs if cutoff.is_told}:
+        trace.logic.dissolve()
+        del trace
+        return _attempt(Interpreter(project, library, file, budget, frozenset(coarse)), watched, replaced)
+    return trace
 
-    def interpreter() -> Interpreter:
-        made = Interpreter(project, library, file, budget)
-        made.watched, made.replaced = watched, replaced
-        return made
 
-    run = interpreter()
+def _attempt(run: Interpreter, watched: frozenset[Path], replaced: frozenset[Replaced]) -> Trace:
+    file, run.watched, run.replaced = run.script, watched, replaced
     statements_of_file = [Site(file, node) for node in file.tree.body]
-    if budget.skips_inert_code and not run.call_graph.may(Effect.ANY, statements_of_file):
+    if run.budget.skips_inert_code and not run.call_graph.may(Effect.ANY, statements_of_file):
         run.trace.entries.append(Entry())
         run.trace.inert.update(file.tree.body)
         return run.trace
-    may_differentiate = run.call_graph.may(Effect.BACKWARD, statements_of_file)
-    survivors = _run_script(run, may_differentiate)
-    if run.trace.cutoffs and run.logic.defaults and not run.trace.is_at_defaults:
-        # Each option multiplies the runs, so the script may well fit with fewer of them.
-        run.logic.dissolve()
-        run = interpreter()
-        run.keep_defaults()
-        survivors = _run_script(run, may_differentiate)
-    _Uncalled(run, survivors or TRUE).run_all()
+    module = imports.module_at(run, file.path)
+    module.started, module.scope = True, imports.module_scope(file, "__main__")
+    run.frame = Frame(module.scope, run.frame.trail)
+    entry = Entry(may_differentiate=run.call_graph.may(Effect.BACKWARD, statements_of_file))
+    survivors = _start(run, entry, run.budget.entry, lambda: statements.exec_block(run, file.tree.body))
+    if run.coarse_entries or not any(cutoff.is_told for cutoff in run.trace.cutoffs):
+        _Uncalled(run, survivors or TRUE).run_all()
     run.logic.restart()
     run.trace.steps = run.steps
     return run.trace
-
-
-def _run_script(run: Interpreter, may_differentiate: bool) -> Guard:
-    module = imports.module_at(run, run.script.path)
-    module.started, module.scope = True, imports.module_scope(run.script, "__main__")
-    run.frame = Frame(module.scope, run.frame.trail)
-    entry = Entry(may_differentiate=may_differentiate)
-    return _start(run, entry, run.budget.entry, lambda: statements.exec_block(run, run.script.tree.body))
 
 
 def _start(run: Interpreter, entry: Entry, steps: int, action: Callable[[], object]) -> Guard:
@@ -77,12 +71,19 @@ def _start(run: Interpreter, entry: Entry, steps: int, action: Callable[[], obje
     run.modes, run.loop, run.changes, run.try_depth, run.abandoned_calls = Modes(), None, [], 0, 0
     run.here = entry.function or run.here
     run.guard_nodes = len(run.logic.nodes)  # a statement that was abandoned is not this entry's work
-    run.share(max(0, min(steps, run.budget.file - run.steps)))
+    # After a coarse script, each function has only this one attempt.
+    run.is_coarse = entry.start in run.coarse_entries or (
+        None in run.coarse_entries and entry.may_differentiate
+    )
+    run.has_second_attempt = entry.may_differentiate and not run.coarse_entries
+    run.share(max(0, min(steps // 2 if run.has_second_attempt else steps, run.budget.file - run.steps)))
     try:
         action()
     except (TooComplex, RecursionError) as error:
         is_out_of_steps = run.steps > run.last_step or isinstance(error, RecursionError)
         run.cut_off(Reason.STEPS if is_out_of_steps else Reason.CONDITIONS, ends_entry=True)
+        entry.finished, run.pc = False, entry.guard
+    except TryAgain:
         entry.finished, run.pc = False, entry.guard
     run.frame = frame
     not_taken.look_up_effects(run, entry)
@@ -182,7 +183,9 @@ class _Uncalled:
         run, site = self.run, Site(self.file, node)
         if self._calls(node):
             # Called only at the defaults, a training function has not shown what its flags do.
-            has_flags = run.trace.is_at_defaults and node.args.args and self._is_top_level(node)
+            has_flags = (
+                run.trace.entries[0] in run.trace.at_defaults and node.args.args and self._is_top_level(node)
+            )
             if not (has_flags and self._may(Effect.GRADIENTS, site)):
                 return
         elif self._is_inert(node):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class Budget:
     """Each entry has a share of its own, so its findings do not depend on its neighbours."""
 
-    entry: int = 1_000_000  # for an entry that may reach a backward or computes a loss, and for each import
+    entry: int = 1_000_000  # for an entry that may reach a backward or computes a loss, and an import
     minor_entry: int = 10_000  # for one that the index shows does neither
     delegating_entry: int = 1_000  # ... and that leaves all tensors to its callees, which get entries too
     inert_call: int = 2_000  # for a call that the index shows can reach no tensor, module or option

@@ -56,6 +56,7 @@ if TYPE_CHECKING:
 
 MAX_COMBINATIONS = 24
 MAX_CHOICE_NODES = 200
+MAX_COARSE_OBJECTS = 2  # that one variable can hold
 MAX_PATHS = 16
 MAX_CHECKED_PATHS = 4
 NODES_PER_STEP = 4
@@ -68,6 +69,10 @@ _new_tuple = tuple.__new__
 
 Table = dict[Hashable, Value]
 Change = tuple[Table, Hashable, Value | None] | Seq | Dict
+
+
+class TryAgain(Exception):
+    """The entry has met a cut-off, and a coarser attempt will take this one's place."""
 
 
 class Replaced(NamedTuple):
@@ -114,7 +119,14 @@ class ControlState(NamedTuple):
 
 
 class Interpreter:
-    def __init__(self, project: Project, library: Library, script: SourceFile, budget: Budget) -> None:
+    def __init__(
+        self,
+        project: Project,
+        library: Library,
+        script: SourceFile,
+        budget: Budget,
+        coarse_entries: frozenset[ast.AST | None] = frozenset(),
+    ) -> None:
         self.project = project
         self.library = library
         self.script = script
@@ -123,6 +135,7 @@ class Interpreter:
         self.call_graph = CallGraph(self.resolver, library)
         self.live_classes: dict[Class, None] = {}  # the user's, which have instances
         self.logic = Logic()
+        self.logic.keeps_default = self._keeps_default
         self.trace = Trace(self.logic)
         self.symbols = Symbol(self.logic)  # the root of all symbols that are looked up by key
         self.modes = Modes()
@@ -145,6 +158,9 @@ class Interpreter:
         self.allowance = 0  # past this step, the running call follows no further call
         self.last_step = 0
         self.is_inert = False  # inside a call that can only compute plain values, where no cut-off matters
+        self.coarse_entries = coarse_entries  # those that met a cut-off in the first attempt
+        self.is_coarse = False  # it keeps options at their defaults, and tells few objects apart
+        self.has_second_attempt = False
         self.guard_nodes = 0
         self.abandoned_calls = 0
 
@@ -209,6 +225,8 @@ class Interpreter:
         if ends_entry or not (self.is_inert or ("cut off", self.entry, reason) in self.memo):
             self.memo["cut off", self.entry, reason] = True
             self.trace.cutoffs.append(Cutoff(self.here, reason, self.frame.callers, self.entry, ends_entry))
+            if self.has_second_attempt and self.entry.may_differentiate and not ends_entry:
+                raise TryAgain
 
     def effects(self, *code: Site) -> Effect:
         """All that the index shows that running some code now may do."""
@@ -251,19 +269,19 @@ class Interpreter:
 
     def option(self, name: str, default: object) -> Unknown:
         """A setting whose default is the likely value, not the only one."""
-        self.options += 1
-        if self.options == MAX_OPTIONS and self.entry.function is None:
-            self.keep_defaults()
+        self.options += self.entry.function is None
         kind = type(default).__name__ if type(default) in (int, float, str) else ""
         return Unknown(Symbol(self.logic, name, Origin.OPTION, default), kind)
 
-    def keep_defaults(self) -> None:
-        """From now on the script varies only the options that its own loops test."""
-        self.trace.is_at_defaults = True
-        self.logic.keeps_default = lambda: self.entry.function is None and not self._is_in_own_loop()
-
-    def _is_in_own_loop(self) -> bool:
-        return self.loop is not None and self.frame.scope.file is self.script
+    def _keeps_default(self) -> bool:
+        """Asked when an option is first tested. Those that the file's own loops test are always varied."""
+        has_many = self.entry.function is None and self.options >= MAX_OPTIONS
+        if not (self.is_coarse or has_many) or (
+            self.loop is not None and self.frame.scope.file is self.script
+        ):
+            return False
+        self.trace.at_defaults.add(self.entry)
+        return True
 
     def settle(self, guard: Guard) -> Guard:
         """TRUE or FALSE where the runs at this point agree on `guard`."""
@@ -300,7 +318,16 @@ class Interpreter:
         if old is None or old is new or born is self.pc or self.covers(born):
             table[key] = new
         else:
-            table[key] = join([(self.pc, new), (~self.pc & born & self.alive, _untangled(old))])
+            table[key] = join([(self.pc, new), (~self.pc & born & self.alive, self._untangled(old))])
+
+    def _untangled(self, value: Value) -> Value:
+        """Unknown in the place of options that would make all later guards large, or all calls many."""
+        if type(value) is not Choice:
+            return value
+        objects = sum(type(option) is Instance for _, option in value.options) if self.is_coarse else 0
+        if objects > MAX_COARSE_OBJECTS or any(g.is_larger_than(MAX_CHOICE_NODES) for g, _ in value.options):
+            return widen(value.options)
+        return value
 
     def fail(self) -> None:
         """The runs at this point raise."""
@@ -332,7 +359,7 @@ class Interpreter:
             if self.pc is not guard:
                 after &= ~guard | self.pc
         self.pc = after
-        joined = _untangled(join(fuse(parts, first_new)))
+        joined = self._untangled(join(fuse(parts, first_new)))
         return self.unknown() if joined is MISSING else joined
 
     def spread(self, values: list[Value], action: Callable[[list[Value]], Value]) -> Value:
@@ -378,13 +405,6 @@ class Interpreter:
             return
         for guard, option in parts if len(seen) < MAX_OBSERVED else ():
             seen.append(_new_tuple(ObservedValue, (guard, option, snapshot(option), self.entry)))
-
-
-def _untangled(value: Value) -> Value:
-    """Unknown in the place of options that a tangled guard tells apart, since it would tangle all others."""
-    if type(value) is Choice and any(guard.is_larger_than(MAX_CHOICE_NODES) for guard, _ in value.options):
-        return widen(value.options)
-    return value
 
 
 def snapshot(value: Value | None) -> Snapshot | None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+
 from gradsight.domain import shapes
-from gradsight.domain.choices import tensor_behind
+from gradsight.domain.choices import options, tensor_behind
 from gradsight.domain.events import GradientAccess
-from gradsight.domain.shapes import ANY, Rest
+from gradsight.domain.shapes import ANY, ANY_BATCH, Rest
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.values import (
     Bound,
@@ -22,6 +24,7 @@ from gradsight.domain.values import (
     Unknown,
     Value,
     constant,
+    is_integer,
     is_number,
 )
 from gradsight.interp.core import attributes, calls
@@ -157,7 +160,15 @@ class Libraries:
             if part.tensor is not None:
                 part.tensor.shape = part.shape
             return part
-        return parallel.first_or_part(run, value, index)
+        found = parallel.first_or_part(run, value, index)
+        if found is None and is_integer(index) and _may_pick_a_sample(run, value):
+            found = attributes.item_of(run, value, index)
+            for _, option in options(found):
+                if isinstance(option, Unknown) and option.shape in (value.shape, ANY_BATCH):
+                    option.shape = ANY
+                    if option.tensor is not None:
+                        option.tensor.shape = ANY
+        return found
 
     def set_subscript(self, run: Interpreter, value: Value, index: Value, new: Value) -> bool:
         if (
@@ -204,6 +215,13 @@ def _indexed_tensor(run: Interpreter, value: Value, index: Value) -> Tensor | No
             return None
         return as_tensor(run, value)
     return as_tensor(run, value) if is_tensor(value) else None
+
+
+def _may_pick_a_sample(run: Interpreter, batch: Unknown) -> bool:
+    """`batch[0]` is taken for the first of a tuple, but not `labels[i]`, nor `labels.to(device)[0]`."""
+    node = run.here.node
+    is_computed = isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant | ast.UnaryOp)
+    return is_computed or not batch.members.keys().isdisjoint((*modules.MOVES, "shape", "size"))
 
 
 def _non_tensor_type(value: Value) -> str:

@@ -36,7 +36,7 @@ from gradsight.domain.values import (
 )
 from gradsight.interp.builtins import container_methods, containers
 from gradsight.interp.core import attributes, calls, iteration, operators
-from gradsight.interp.state import Interpreter
+from gradsight.interp.state import MAX_CHOICE_NODES, Interpreter
 
 Handler = Callable[[Interpreter, Call], Value]
 BUILTINS: dict[str, Value] = {name: External(f"builtins.{name}") for name in dir(builtins)}
@@ -263,7 +263,11 @@ def _quantifier(wanted: bool) -> Handler:
     def decide(run: Interpreter, call: Call) -> Value:
         seq = iteration.elements(run, call.args[0])
         truths = [(guard, operators.truth(run, item)) for guard, item in seq.items]
-        found = any_of(guard & (holds if wanted else ~holds) for guard, holds in truths)
+        found = FALSE
+        for guard, holds in truths:
+            found |= guard & (holds if wanted else ~holds)
+            if found.is_larger_than(MAX_CHOICE_NODES):
+                return boolean(run.unknown_here().symbol.is_truthy())
         if seq.gap:
             found |= run.unknown_here().symbol.is_truthy()
         return boolean(run.manageable(found if wanted else ~found))

@@ -180,7 +180,12 @@ def _copy(run: Interpreter, value: Value) -> Value:
 def _off_the_trace(run: Interpreter) -> Iterator[None]:
     flow, trace = run.flow(), run.trace
     outside = run.entry, run.watched, run.replaced, run.backward_calls, trace.calls, trace.type_mixups
-    run.entry, run.watched, run.replaced, trace.calls = Entry(guard=run.pc), frozenset(), frozenset(), {}
+    run.entry, run.watched, run.replaced, trace.calls = (
+        Entry(run.here, guard=run.pc, may_differentiate=False),
+        frozenset(),
+        frozenset(),
+        {},
+    )
     try:
         yield
     finally:
