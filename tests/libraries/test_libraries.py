@@ -131,3 +131,17 @@ def test_a_transformers_model_returns_its_loss(code, summary, workspace):
 def test_an_item_of_a_batch_may_be_one_sample(read, found, workspace):
     loop = "def f(data, n):\n    for batch in torch.utils.data.DataLoader(data, batch_size=8):\n"
     assert workspace.open(f"{loop}        {read}\n").summary == found
+
+
+@pytest.mark.parametrize(("listed", "count"), [("'mean', 'sum'", 0), ("'mean', 'none'", 1)])
+def test_a_test_gets_only_the_arguments_that_pytest_passes(listed, count, workspace):
+    code = f"""
+    import pytest
+    def step(loss):
+        loss.backward()
+    @pytest.mark.parametrize("how", [{listed}])
+    def test_it(how):
+        if how == "none":
+            step(model(x))
+    """
+    assert len(workspace.open(code).findings) == count

@@ -8,7 +8,7 @@ from gradsight.domain.blind_spots import BlindSpot, Obstacle
 from gradsight.domain.guards import FALSE, TRUE, UNSURE, Guard
 from gradsight.domain.shapes import ANY
 from gradsight.domain.symbols import Symbol
-from gradsight.domain.tape import any_of, edges_to
+from gradsight.domain.tape import any_of, edges_to, untangled
 from gradsight.domain.tensors import Node, Tensor
 from gradsight.domain.values import (
     MISSING,
@@ -96,9 +96,11 @@ def widen(parts: Options) -> Unknown:
         unknown.kind = "int" if all(is_integer(value) for _, value in parts) else "float"
     tensors = [(guard, tensor) for guard, value in parts if (tensor := tensor_behind(value))]
     if tensors:
-        edges = [edge for guard, tensor in tensors for edge in edges_to(tensor, guard)]
-        site = tensors[0][1].site
-        unknown.tensor = Tensor(ANY, site, any_of(guard for guard, _ in edges) | UNSURE, Node(site, edges))
+        edges = [edge for guard, tensor in tensors for edge in edges_to(tensor, untangled(guard))]
+        site, grad = tensors[0][1].site, UNSURE
+        for guard, _ in edges:
+            grad = untangled(grad | guard)
+        unknown.tensor = Tensor(ANY, site, grad, Node(site, edges))
         unknown.blind_spot = BlindSpot(site, Obstacle.WIDENING)
     spots = (value.blind_spot for _, value in parts if isinstance(value, Unknown | Tensor))
     unknown.blind_spot = next(filter(None, spots), unknown.blind_spot)

@@ -12,6 +12,7 @@ from gradsight.domain.tensors import Edge, Node, Saved, Tensor
 from gradsight.syntax.files import Site
 
 MAX_GRAD_NODES = 100
+MAX_ARRIVAL_NODES = 600  # of the runs on which a backward gets to a node, which include its path condition
 _SMOOTH = ("tanh", "sigmoid", "exp", "softmax", "log_softmax", "sqrt")
 
 
@@ -38,11 +39,15 @@ def refresh(tensor: Tensor) -> None:
         tensor.grad |= base.grad & written
 
 
+def untangled(flows: Guard) -> Guard:
+    """Gradient may or may not flow, where the runs on which it does would slow every later operation."""
+    return UNSURE if flows.is_larger_than(MAX_GRAD_NODES) else flows
+
+
 def edges_to(tensor: Tensor, guard: Guard) -> list[Edge]:
     """The edge along which gradient flows into `tensor` on the runs of `guard`, if any."""
     refresh(tensor)
-    if tensor.grad.is_larger_than(MAX_GRAD_NODES):  # each later operation would pay for it
-        tensor.grad = UNSURE
+    tensor.grad = untangled(tensor.grad)
     flows = guard & tensor.grad
     if not flows:
         return []
@@ -81,10 +86,14 @@ def reach(starts: Iterable[Edge]) -> dict[Node, Guard]:
 
     for start in starts:
         arrive(*start)
+    started = any_of(arriving.values())
     reached: dict[Node, Guard] = {}
     while queue:
         _, node = heapq.heappop(queue)
-        guard = reached[node] = arriving[node]
+        guard = arriving[node]
+        if guard.is_larger_than(MAX_ARRIVAL_NODES):
+            guard = started & UNSURE
+        reached[node] = guard
         for flows, parent in node.edges:
             arrive(guard & flows, parent)
     return reached

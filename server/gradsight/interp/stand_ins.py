@@ -39,7 +39,9 @@ def arguments(run: Interpreter, function: Function, skip: int, use_defaults: boo
         default = function.defaults.get(parameter.arg) if use_defaults else None
         is_constructor = function.name == "__init__"
         value: Value
-        if isinstance(default, Const) and (default.value is not None or is_constructor):
+        if (given := function.attributes.get(("argument", parameter.arg))) is not None:
+            value = given
+        elif isinstance(default, Const) and (default.value is not None or is_constructor):
             value = run.option(parameter.arg, default.value)
         elif default is None or isinstance(default, Const):
             value = _unknown_argument(run, function, parameter)
@@ -52,6 +54,11 @@ def arguments(run: Interpreter, function: Function, skip: int, use_defaults: boo
     if function.name != "__init__" or not use_defaults:
         call.more_args, call.more_kwargs = spec.vararg is not None, spec.kwarg is not None
     return call
+
+
+def set_argument(function: Function, name: str, value: Value) -> None:
+    """What a framework is known to pass. It is kept under a key that no code can name."""
+    function.attributes["argument", name] = value
 
 
 def _unknown_argument(run: Interpreter, function: Function, parameter: ast.arg) -> Unknown:

@@ -35,6 +35,7 @@ from gradsight.libraries import (  # noqa: F401  (importing a model registers it
     entry_calls,
     hugging_face,
     lightning,
+    pytest_marks,
     registry,
     standard,
     unknown_calls,
