@@ -29,7 +29,7 @@ test: $(VENV)/.installed-dev lint-client
 
 # What `make test` only samples: every case under every transformation, and the rest in full.
 test-thorough: $(VENV)/.installed-dev
-	GRADSIGHT_TEST_THOROUGH=1 $(BIN)/pytest -n 2 tests/metamorphic tests/sturdy
+	GRADSIGHT_TEST_THOROUGH=1 $(BIN)/pytest -n 2 tests/metamorphic tests/sturdy tests/engine
 
 freeze: $(VENV)/.installed
 	$(BIN)/python tests/case_programs.py

@@ -84,3 +84,18 @@ def test_a_step_that_the_set_up_rules_out_is_missing(test, workspace):
     code = setup + program("loss.backward()\n{}", f"if {test}: CALL", "optimizer.step()")
     assert workspace.open(code).summary == ["warning step-order"]
     assert not trains(code)
+
+
+def test_gradients_are_not_cleared_early_on_runs_without_a_step(workspace):
+    code = """
+    import os
+    trains = os.path.exists("train")
+    for _ in range(3):
+        if not trains:
+            F.cross_entropy(model(x), y).backward()
+        optimizer.zero_grad()
+        if trains:
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+    """
+    assert workspace.open(code).summary == []

@@ -33,9 +33,9 @@ from gradsight.diagnostics.certainty import Tally
 from gradsight.diagnostics.findings import Fix
 from gradsight.diagnostics.phrases import named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
-from gradsight.diagnostics.timelines import Timeline, some_of, timelines, without
+from gradsight.diagnostics.timelines import MAX_NODES, Timeline, some_of, timelines, without
 from gradsight.domain.events import Backward, Clear, GradientAccess, Step
-from gradsight.domain.guards import FALSE, Guard
+from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import steps
@@ -91,6 +91,11 @@ def _follow(timeline: Timeline, stale: dict[Step, list[Guard]], clean: dict[Step
     fresh = FALSE
     applied: dict[object, Guard] = {}  # by optimizer and loop, since several may share a parameter
     for event, guard in timeline.events:
+        if any(runs.is_larger_than(MAX_NODES) for runs in (fresh, *applied.values())):
+            # Too tangled to follow, so these parameters count as cleared.
+            for step in (step for step, _ in timeline.events if isinstance(step, Step)):
+                clean.setdefault(step, []).append(TRUE)
+            return
         if isinstance(event, Backward):
             fresh |= guard
         elif isinstance(event, Step):

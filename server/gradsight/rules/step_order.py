@@ -134,7 +134,7 @@ def _follow(
             owner is not None and event.owner is not owner
         ):
             continue  # it may be about other parameters
-        step = next((e for e, _ in later[position:] if isinstance(e, Step)), None)
+        step = next((e for e, runs in later[position:] if isinstance(e, Step) and runs & met), None)
         # A clear on every Nth pass is tied to the step's own count in a way that is not followed.
         own = guard.ranks() - backward.at.guard.ranks()
         is_periodic = any(trace.logic.origins.get(rank) is Origin.PERIODIC for rank in own)
