@@ -211,3 +211,4 @@ def test_one_of_many_costly_models_is_unknown_in_the_second_attempt(workspace):
     code += "    net(x)\n    model(x).backward()\n"
     outcome = judged(workspace.root, workspace.write("train.py", code, PRELUDE), entry=2000)
     assert outcome.shortfalls == [] and [f.severity for f in outcome.findings] == ["error"]
+    assert "analysed again" in outcome.coverage.stops[0].reason

@@ -117,6 +117,7 @@ class Trace:
     unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
     at_defaults: set[Entry] = field(default_factory=set)  # those in which most options were not varied
     cutoffs: list[Cutoff] = field(default_factory=list)
+    retried_from: list[Site] = field(default_factory=list)  # the cut-offs of a first attempt
     steps: int = 0
     inert: set[ast.AST] = field(default_factory=set)  # definitions that the index shows cannot matter
     summaries_used: int = 0

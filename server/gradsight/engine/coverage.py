@@ -12,6 +12,7 @@ from gradsight.syntax.parsing import describe
 from gradsight.syntax.text import Span
 
 MAX_CUTOFFS = 10  # that are told for one file
+_RETRIED = "it is too complex to analyse in full detail, and was analysed again with fewer alternatives"
 
 
 class Cause(Enum):
@@ -67,6 +68,8 @@ def coverage_of(file: SourceFile, trace: Trace) -> Coverage:
     outline = file.outline
     functions = [node for node in outline.parents if not isinstance(node, ast.ClassDef)]
     left = [node for node in functions if node not in trace.calls]
+    stops = [Stop(cutoff.site.span, cutoff.reason.value) for cutoff in trace.cutoffs]
+    stops += (Stop(site.span, _RETRIED) for site in trace.retried_from)
     return Coverage(
         len(trace.entries),
         trace.steps,
@@ -74,7 +77,7 @@ def coverage_of(file: SourceFile, trace: Trace) -> Coverage:
         len(functions) - len(left),
         sum(not trace.inert.isdisjoint([node, *outline.around(node)]) for node in left),
         trace.summaries_used,
-        tuple(dict.fromkeys(Stop(cutoff.site.span, cutoff.reason.value) for cutoff in trace.cutoffs)),
+        tuple(dict.fromkeys(stops)),
     )
 
 

@@ -36,11 +36,16 @@ def interpret(
 ) -> Trace:
     """An entry that does not fit into half of its share is tried again coarsely, with all of it."""
     trace = _attempt(Interpreter(project, library, file, budget), watched, replaced)
-    if coarse := {cutoff.entry.start for cutoff in trace.cutoffs if cutoff.is_told}:
-        trace.logic.dissolve()
-        del trace
-        return _attempt(Interpreter(project, library, file, budget, frozenset(coarse)), watched, replaced)
-    return trace
+    told = [cutoff for cutoff in trace.cutoffs if cutoff.is_told]
+    if not told:
+        return trace
+    coarse, steps = frozenset(cutoff.entry.start for cutoff in told), trace.steps
+    retried_from = [cutoff.site for cutoff in told]
+    trace.logic.dissolve()
+    del trace, told  # they take much memory
+    again = _attempt(Interpreter(project, library, file, budget, coarse), watched, replaced)
+    again.steps, again.retried_from = again.steps + steps, retried_from
+    return again
 
 
 def _attempt(run: Interpreter, watched: frozenset[Path], replaced: frozenset[Replaced]) -> Trace:
