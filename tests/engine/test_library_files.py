@@ -6,7 +6,7 @@ import pytest
 
 from gradsight.engine.analysis import Analysis
 from gradsight.project.files import Project
-from harness import IMPORTS, PRELUDE
+from harness import IMPORTS, PRELUDE, run
 
 ELSEWHERE = """
 class Shift(nn.Module):
@@ -150,3 +150,24 @@ def test_a_script_is_passed_over_only_if_no_import_leads_to_tensors(workspace):
     assert [f.rule for f in Analysis(Project(workspace.root)).outcome(path).findings] == [
         "non-scalar-backward"
     ]
+
+
+@pytest.mark.parametrize(("first", "needs_input"), [("torch.neg(x)", True), ("self.fc(x)", False)])
+def test_a_fault_before_any_weight_says_that_it_needs_a_gradient_for_the_input(first, needs_input, workspace):
+    code = f"""
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(4, 4)
+        def forward(self, x):
+            x = {first}
+            x /= x.var(1, keepdim=True)
+            return self.fc(x)
+    """
+    (finding,) = workspace.open(code, IMPORTS).findings
+    assert ("the input requires grad" in finding.message) == needs_input
+    train = IMPORTS + textwrap.dedent(code) + "Net()(torch.randn(8, 4, requires_grad={})).sum().backward()"
+    with pytest.raises(RuntimeError, match="inplace"):
+        run(train.format(needs_input))
+    if needs_input:
+        run(train.format(False))

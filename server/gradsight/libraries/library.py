@@ -162,7 +162,7 @@ class Libraries:
                 part.tensor.shape = part.shape
             return part
         found = parallel.first_or_part(run, value, index)
-        if found is None and is_integer(index) and _may_pick_a_sample(run, value):
+        if found is None and _may_pick_a_sample(run, value, index):
             found = attributes.item_of(run, value, index)
             for _, option in options(found):
                 if isinstance(option, Unknown) and option.shape in (value.shape, ANY_BATCH):
@@ -218,8 +218,10 @@ def _indexed_tensor(run: Interpreter, value: Value, index: Value) -> Tensor | No
     return as_tensor(run, value) if is_tensor(value) else None
 
 
-def _may_pick_a_sample(run: Interpreter, batch: Unknown) -> bool:
-    """`batch[0]` is taken for the first of a tuple, but not `labels[i]`, nor `labels.to(device)[0]`."""
+def _may_pick_a_sample(run: Interpreter, batch: Unknown, index: Value) -> bool:
+    """`batch[0]` is taken for the first of a tuple, but not `a[i]`, `a[0, 1]` or `a.to(device)[0]`."""
+    if not is_integer(index):
+        return isinstance(index, Seq) and any(map(is_integer, index.values))
     node = run.here.node
     is_computed = isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant | ast.UnaryOp)
     return is_computed or not batch.members.keys().isdisjoint((*modules.MOVES, "shape", "size"))

@@ -40,8 +40,8 @@ from gradsight.diagnostics.phrases import cited, named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.diagnostics.writes import SaveSite, WriteSite
 from gradsight.domain.events import Backward, Overwritten, Step, Write
-from gradsight.domain.guards import FALSE
-from gradsight.domain.tape import any_of
+from gradsight.domain.guards import FALSE, KNOWN, TRUE
+from gradsight.domain.tape import any_of, reach
 from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import out_of_place, steps
 from gradsight.syntax.files import Site
@@ -104,6 +104,9 @@ def _fault(trace: Trace, event: Backward, clash: Overwritten, verdict: Verdict) 
     write = WriteSite.of(trace, clash.write, next((c for c in calls if isinstance(c.node, ast.Call)), None))
     if event.is_implied:
         verdict = verdict.given(Premise.DIFFERENTIATED, "the result is differentiated")
+        leaves = (node.leaf for node in reach([(TRUE, clash.node)]) if node.leaf is not None)
+        if not any(leaf.is_parameter or leaf.grad & KNOWN for leaf in leaves):
+            verdict = verdict.given(Premise.DATA, "the input requires grad, as plain data does not")
     return OverwrittenSave(
         write.underlined,
         verdict,
