@@ -41,6 +41,13 @@ class LoopPass(NamedTuple):
     number: int  # unique in the analysis
     outer: LoopPass | None
 
+    def lies_in(self, loop: Site) -> bool:
+        """Whether it is a pass of that loop, or of one inside it."""
+        around: LoopPass | None = self
+        while around is not None and around.loop != loop:
+            around = around.outer
+        return around is not None
+
 
 class Moment(NamedTuple):
     """Where and on which runs something happened."""

@@ -132,6 +132,10 @@ class Function(Value):
     def name(self) -> str:
         return getattr(self.node, "name", "<lambda>")
 
+    @property
+    def definition(self) -> Site:
+        return Site(self.scope.file, self.node)
+
 
 @dataclass(eq=False, slots=True)
 class Native(Value):
@@ -173,6 +177,11 @@ class Class(Value):
     @property
     def order(self) -> list[Class]:
         return [self, *self.ancestors]
+
+    @property
+    def sites(self) -> list[Site]:
+        """The definitions of the class and of its ancestors, where those are in sight."""
+        return [base.site for base in self.order if base.site]
 
     def derives_from(self, other: Class) -> bool:
         return other is self or other in self.ancestors

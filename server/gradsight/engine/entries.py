@@ -95,10 +95,6 @@ def _start(run: Interpreter, entry: Entry, steps: int, action: Callable[[], obje
     return run.pc
 
 
-def _site(function: Function) -> Site:
-    return Site(function.scope.file, function.node)
-
-
 def _disjoint_parts(logic: Logic, runs: Guard, count: int) -> list[Guard]:
     """At least `count` of them, by halving: every guard of an entry is as long as that of its part."""
     parts = [runs]
@@ -156,7 +152,7 @@ class _Uncalled:
         return node in self.run.trace.inert
 
     def _may(self, wanted: Effect, code: Site, cls: Class | None = None) -> bool:
-        return self.run.call_graph.may(wanted, [code], stand_ins.class_sites(cls) if cls else ())
+        return self.run.call_graph.may(wanted, [code], cls.sites if cls else ())
 
     def _steps(self, code: Site, cls: Class | None = None, is_differentiated: bool = False) -> int:
         run = self.run
@@ -211,7 +207,9 @@ class _Uncalled:
             return
         made: list[Instance] = []
         entry = Entry(site, node.name, self._own_runs(node, definition))
-        entry.may_differentiate = any(self._may(Effect.BACKWARD, _site(method), cls) for method in methods)
+        entry.may_differentiate = any(
+            self._may(Effect.BACKWARD, method.definition, cls) for method in methods
+        )
         is_major = entry.may_differentiate or any(self._is_wanted(cls, method) for method in methods)
         steps = self._steps(site, cls, is_major)
         unused = self._start(entry, steps, lambda: made.append(stand_ins.instance(run, cls)))
@@ -220,10 +218,10 @@ class _Uncalled:
         methods.sort(key=lambda method: (not self._is_wanted(cls, method), method.name in self._used_names))
         for method, part in zip(methods, _disjoint_parts(run.logic, unused, len(methods)), strict=False):
             if self._needs_run(cls, method) and method.name != "__init__":
-                call = Entry(_site(method), entry.top_name, part)
+                call = Entry(method.definition, entry.top_name, part)
                 call.complete = entry.complete  # the constructor may have left a hook that clears or steps
-                call.may_differentiate = self._may(Effect.BACKWARD, _site(method), cls)
-                steps = self._steps(_site(method), cls, self._is_wanted(cls, method))
+                call.may_differentiate = self._may(Effect.BACKWARD, method.definition, cls)
+                steps = self._steps(method.definition, cls, self._is_wanted(cls, method))
                 self._start(call, steps, partial(self._call, method, made[0]))
 
     def _methods(self, node: ast.ClassDef, cls: Class) -> list[Function]:
@@ -235,7 +233,7 @@ class _Uncalled:
             for method in base.attributes.values()
             if isinstance(method, Function) and cls.find(method.name) is method
             if not self.run.project.is_installed(method.scope.file.path)
-            if self._may(Effect.GRADIENTS, _site(method), cls)
+            if self._may(Effect.GRADIENTS, method.definition, cls)
         )
         return [method for method in (*own, *inherited) if isinstance(method, Function)]
 

@@ -155,10 +155,6 @@ def instance(run: Interpreter, cls: Class, use_defaults: bool = True) -> Instanc
     return made
 
 
-def class_sites(cls: Class) -> list[Site]:
-    return [base.site for base in cls.order if base.site]
-
-
 def _setters(cls: Class, name: str) -> list[Function]:
     """The methods, other than the constructor, that assign to the attribute `name`."""
     return [
@@ -189,9 +185,7 @@ def run_setup(run: Interpreter, owner: Instance, name: str) -> None:
     method = setters[0]
     run.memo["setup", owner, method, run.entry] = True
     # A method that trains, or that adds to the attribute, is not the set-up that ran earlier.
-    if _adds_to(method, name) or run.call_graph.may(
-        Effect.GRADIENTS, [Site(method.scope.file, method.node)], class_sites(owner.cls)
-    ):
+    if _adds_to(method, name) or run.call_graph.may(Effect.GRADIENTS, [method.definition], owner.cls.sites):
         return
     pc, loop, modes = run.pc, run.loop, run.modes
     run.pc, run.loop, run.modes = run.entry.guard & run.alive, None, Modes()

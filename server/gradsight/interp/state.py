@@ -236,13 +236,13 @@ class Interpreter:
         return self.call_graph.may(wanted, code, self._live_sites())
 
     def _live_sites(self) -> dict[Site, None]:
-        return {base.site: None for cls in self.live_classes for base in cls.order if base.site}
+        return {site: None for cls in self.live_classes for site in cls.sites}
 
     def skip(self, function: Function) -> None:
         """What a function does to its arguments is forgotten anyway. It may also train with globals."""
         key = ("trains", function.node, len(self.live_classes))
         if self.entry.complete and key not in self.memo:
-            self.memo[key] = self.may(Effect.GRADIENTS, Site(function.scope.file, function.node))
+            self.memo[key] = self.may(Effect.GRADIENTS, function.definition)
         self.entry.complete = self.entry.complete and not self.memo[key]
 
     def site(self, node: Located) -> Site:

@@ -100,10 +100,9 @@ def _cleared_too_early(trace: Trace, entry: Entry) -> Iterator[EarlyClear]:
 def _is_misplaced(entry: Entry, backward: Backward, clear: Clear, step: Step) -> bool:
     """A warm-up pass, or what is left over when an accumulating loop ends, is rightly dropped."""
     own, around = backward.at.loop, clear.at.loop
-    while around is not None and own is not None and around.loop != own.loop:
-        around = around.outer
+    is_in_loop = own is not None and around is not None and around.lies_in(own.loop)
     between = entry.events[entry.events.index(clear) : entry.events.index(step)]
-    return (own is not None and around is not None) or not any(isinstance(e, Backward) for e in between)
+    return is_in_loop or not any(isinstance(e, Backward) for e in between)
 
 
 def _follow(

@@ -30,7 +30,6 @@ from gradsight.index.effects import Effect
 from gradsight.interp.builtins import containers
 from gradsight.interp.core import attributes, expressions, imports, iteration, statements
 from gradsight.interp.state import Frame, Interpreter, Table
-from gradsight.syntax.files import Site
 
 MAX_RECURSION = 3
 MAX_ABANDONED = 3
@@ -140,7 +139,7 @@ def _is_inert(run: Interpreter, function: Function, call: Call) -> bool:
     if function.scope.parent is not None or not all(map(_is_plain, call.values)):
         return False
     if (key := ("inert", function.node)) not in run.memo:
-        run.memo[key] = not run.call_graph.may(Effect.ANY, [Site(function.scope.file, function.node)])
+        run.memo[key] = not run.call_graph.may(Effect.ANY, [function.definition])
     return bool(run.memo[key])
 
 

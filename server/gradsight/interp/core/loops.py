@@ -57,7 +57,8 @@ class _Loop:
             return False
         # An inner loop that only accumulates has not shown what happens from one step to the next.
         last = [*self.run.entry.all(Backward), *self.run.entry.all(Step)][-1:]
-        return any(event.at.loop is not None and _is_inside(event.at.loop.outer, self.site) for event in last)
+        around = last[0].at.loop and last[0].at.loop.outer if last else None
+        return around is not None and around.lies_in(self.site)
 
     def skip_the_rest(self) -> None:
         """Not even the last pass runs, so no number that this one has stored is the final one."""
@@ -119,12 +120,6 @@ class _Loop:
         counter.varying = next_serial()
         counter.least = min(after) if min(after) >= min(before) else None
         return counter
-
-
-def _is_inside(around: LoopPass | None, loop: Site) -> bool:
-    while around is not None and around.loop != loop:
-        around = around.outer
-    return around is not None
 
 
 def _numbers(value: Value) -> list[float]:
