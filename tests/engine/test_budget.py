@@ -130,7 +130,7 @@ def test_a_cutoff_before_a_backward_is_told_with_its_line_and_reason(workspace, 
     (shortfall,) = judged(workspace.root, path, entry=300).shortfalls
     assert 8 < shortfall.span.start.line < 68
     assert shortfall.message.startswith(f"not checked from line {shortfall.span.start.line} on: ")
-    assert "limit on steps" in shortfall.message
+    assert "too many analysis steps" in shortfall.message
 
 
 def test_a_cutoff_in_another_file_is_told_at_the_call(workspace):

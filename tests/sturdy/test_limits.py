@@ -99,16 +99,18 @@ def test_the_manual_states_the_limits():
     rows = dict(re.findall(r"^\| (.+?) \| (.+?) \|", page, re.M))
     for row, value in {
         "Code in one file": f"{limits.MAX_CODE_BYTES // 10**6} MB",
-        "Words, signs and line ends in one file": f"{limits.MAX_TOKENS:,}",
+        "Tokens in one file": f"{limits.MAX_TOKENS:,}",
         "A notebook with its outputs": f"{MAX_NOTEBOOK_BYTES // 10**6} MB",
         "Nested brackets": f"{limits.MAX_BRACKETS}",
         "Nested blocks": f"{limits.MAX_INDENTS}",
-        "A chain of operators, calls or `elif`s": f"{limits.MAX_TREE_DEPTH:,}",
-        "Broken statements in one file": f"{limits.MAX_BROKEN_STATEMENTS}",
-        "Steps for a script, or a function that may reach a backward or computes a loss": f"{BUDGET.entry:,}",
-        "Steps for any other function that nothing calls": f"{BUDGET.minor_entry:,}",
-        "Steps for a call that can reach no tensor, module or option": f"{BUDGET.inert_call:,}",
+        "Length of a chain, such as `a + b + …`, `x.f().g()…` or `elif`s": f"{limits.MAX_TREE_DEPTH:,}",
+        "Statements with syntax errors in one file": f"{limits.MAX_BROKEN_STATEMENTS}",
+        "Steps for a script, or an uncalled function that may compute a loss or call backward": (
+            f"{BUDGET.entry:,}"
+        ),
+        "Steps for any other uncalled function": f"{BUDGET.minor_entry:,}",
+        "Steps for a call that has nothing to do with tensors, modules or options": f"{BUDGET.inert_call:,}",
         "Steps for one file": f"{BUDGET.file:,}",
-        "Call depth": f"{BUDGET.depth}",
+        "Depth of nested calls": f"{BUDGET.depth}",
     }.items():
         assert rows[row].startswith(value), row

@@ -88,9 +88,9 @@ class Assumption(NamedTuple):
 class Reason(Enum):
     """The bound that stopped the interpreter."""
 
-    STEPS = "it is too complex to analyse within the limit on steps"
+    STEPS = "it needs too many analysis steps"
     DEPTH = "its calls nest too deeply"
-    CONDITIONS = "it depends on too many conditions"
+    CONDITIONS = "it has too many combinations of branches to track"
 
 
 class Cutoff(NamedTuple):

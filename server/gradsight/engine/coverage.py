@@ -12,7 +12,7 @@ from gradsight.syntax.parsing import describe
 from gradsight.syntax.text import Span
 
 MAX_CUTOFFS = 10  # that are told for one file
-_RETRIED = "it is too complex to analyse in full detail, and was analysed again with fewer alternatives"
+_RETRIED = "it is too complex to analyse in full, and was analysed again with most options at their defaults"
 
 
 class Cause(Enum):

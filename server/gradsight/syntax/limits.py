@@ -21,6 +21,7 @@ _LINKS = "+-*/%@&|^<>.(["
 _CHAIN_SIGN = re.compile(r"[-+*/%@&|^.()\[\]{},;=]|<(?=<)|>(?=>)|(?<!\\)\n|\b(?:and|or)\b")
 
 TOO_LARGE = f"it is larger than {MAX_CODE_BYTES // 1_000_000} MB"
+TOO_MANY_TOKENS = f"it has more than {MAX_TOKENS:,} tokens (words, numbers, punctuation and line breaks)"
 TOO_DEEP = f"a chain of operators, calls or `elif`s is nested more than {MAX_TREE_DEPTH:,} deep"
 
 
@@ -34,7 +35,7 @@ def check_text(text: str) -> None:
     if len(text) > MAX_CODE_BYTES:
         raise UnreadableSource(TOO_LARGE)
     if len(text) > MAX_TOKENS and any(islice(re.finditer(r"\w+|\S|\n", text), MAX_TOKENS, None)):
-        raise UnreadableSource(f"it has more than {MAX_TOKENS:,} words, signs and line ends")
+        raise UnreadableSource(TOO_MANY_TOKENS)
     if (at := text.find("\0")) >= 0:
         line = text.count("\n", 0, at) + 1
         raise UnreadableSource(f"line {line} holds a NUL byte, which Python does not allow in source code")
