@@ -19,8 +19,8 @@ INTRODUCTION = """\
 | `warning` | It raises under a condition that the message names, or it silently trains the wrong thing |
 | `hint` | Often a mistake, sometimes meant |
 
-A fix is `safe` if the maths stays as written, and `unsafe` if it chooses for you. The first is the preferred
-one. A fix is offered only if analysing the edited text shows the finding gone, and no new error or warning.
+A fix is `safe` if it keeps the values and gradients that your formulas describe, and `unsafe` if it makes a
+choice for you. gradsight recommends the first one. [Fixes](command-line.md#fixes) says how each is checked.
 
 The examples start from:
 
@@ -39,7 +39,7 @@ x, y = torch.randn(8, 4), torch.randint(3, (8,))
 def render() -> str:
     rows = "".join(f"| [{name}](#{name}) | {summary} |\n" for name, summary in summaries().items())
     pages = (f"## {name}\n\n{body(name)}" for name in summaries())
-    return "\n".join([INTRODUCTION, f"| Rule | The fault |\n|---|---|\n{rows}", *pages])
+    return "\n".join([INTRODUCTION, f"| Rule | The bug |\n|---|---|\n{rows}", *pages])
 
 
 if __name__ == "__main__":

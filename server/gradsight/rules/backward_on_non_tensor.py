@@ -1,9 +1,9 @@
-"""`backward()` is called on something that is no tensor.
+"""`backward()` is called on something that is not a tensor.
 
 PyTorch never gets to run: Python raises "object has no attribute 'backward'". It happens to a number
-from `.item()`, a total that stayed `0`, a tuple or dict that a model returned, `None`, a criterion, and a
-method without its brackets, as in `loss.mean.backward()`. Lightning refuses the same with
-"In automatic optimization, `training_step` must return a Tensor, a dict, or None".
+from `.item()`, a total that stayed `0`, a tuple or dict that a model returned, `None`, a loss module that was
+never called, and a method without its parentheses, as in `loss.mean.backward()`. Lightning refuses the same
+with "In automatic optimization, `training_step` must return a Tensor, a dict, or None".
 
 Wrong:
 
@@ -19,9 +19,9 @@ total = F.cross_entropy(model(x), y)
 total.backward()
 ```
 
-Fixes: add `()`, drop `.item()`, take the loss or the total out of its tuple or dict, add up several that have
-no total, or skip the batches that have a constant for a loss. None is ever safe, because the program does not
-say which loss was meant.
+Fixes: add `()`, drop `.item()`, take the loss or the total out of its tuple or dict, add up several losses,
+or skip the batches whose loss is a plain number. None is ever safe, because the program does not say which
+loss was meant.
 """
 
 from __future__ import annotations

@@ -25,20 +25,20 @@ The first fix depends on what is shared:
 | A result of `autograd.grad` goes into a loss | `create_graph=True`, on each call that the loss needs |
 | Two optimizers' losses share a value, such as a GAN's sample | Detach it for the other network's loss |
 | A value is computed from trained weights before the loop | Move it into the loop |
-| A value is computed before the loop from weights in no optimizer, or is a network's old output | Detach it |
-| A cache keeps a value that is computed from trained weights | Compute it on every pass |
+| A value from before the loop needs no trained weights, or is a network's old output | Detach it |
+| A cache keeps a value that is computed from trained weights | Compute it in every iteration |
 | A list still holds what earlier steps appended | Empty it after each update |
 | A list is a memory of earlier steps, such as a bank of features | Detach what is appended |
 | A state is carried into the next step | Detach it after each step |
 | A total of losses is carried into the next step | Start it from zero for each step |
-| The input of a derivative is computed before the loop | Move it into the loop, or make it a leaf |
+| The input of `autograd.grad` is computed before the loop | Move it into the loop, or make it a leaf |
 | Two losses of one step | Call backward once on the sum, or `retain_graph=True` |
 
-Only the sum and `retain_graph=True` are ever safe: when both passes are in one step of one optimizer, no loss
-counts twice, no layer runs on the shared value once for each loss, no derivative goes into a loss, and
-nothing like `DistributedDataParallel` wraps the model. The sum also needs a graph without hooks and custom
-`Function`s. `retain_graph=True` is not offered where it would keep every old graph, use weights that have
-changed since, or let one network descend on another's loss.
+Only the sum and `retain_graph=True` are ever safe: when both backward calls feed one step of one optimizer,
+no loss counts twice, no layer is called on the shared value separately for each loss, no `autograd.grad`
+result goes into a loss, and nothing like `DistributedDataParallel` wraps the model. The sum also needs a
+graph without hooks and custom `Function`s. `retain_graph=True` is not offered where it would keep every old
+graph, use weights that have changed since, or train one network on another's loss.
 """
 
 from __future__ import annotations

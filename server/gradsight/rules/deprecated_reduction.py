@@ -1,7 +1,7 @@
 """A loss is given `size_average=` or `reduce=`, by name or by position.
 
-They are deprecated, override `reduction=`, and are easy to misread: `reduce="none"` is a true value, and so
-means `reduction="mean"`. This is a hint. PyTorch warns "size_average and reduce args will be deprecated".
+They are deprecated, override `reduction=`, and are easy to misread: `reduce="none"` is truthy, and so means
+`reduction="mean"`. This is a hint. PyTorch warns "size_average and reduce args will be deprecated".
 
 Wrong:
 
@@ -15,7 +15,7 @@ Right:
 nn.CrossEntropyLoss(reduction="sum")(model(x), y).backward()
 ```
 
-Fix: the equal `reduction=`. For `reduce="none"` and the like, the reduction that was meant. It is safe
+Fix: the equivalent `reduction=`. For `reduce="none"` and the like, the reduction that was meant. It is safe
 where the call names a torch loss, its old arguments are constants, and no `reduction=` or `**kwargs` beside
 them says otherwise.
 """

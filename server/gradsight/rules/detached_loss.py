@@ -5,9 +5,10 @@ Setting `requires_grad` on it hides the error, and still nothing trains. A cut t
 effect. `.detach()`, `.data`, `.item()`, `torch.tensor(...)`, `argmax`, comparisons, `no_grad` and freezing
 every parameter all cut. A term that is detached after its own backward, as in a running average, is fine.
 
-Two cuts are flagged though the term still has some gradient: a derivative without `create_graph=True` in a
-residual of the same network, as in `du + u`, and a `sample()` that goes on into a critic or a decoder while
-no weighted `log_prob` trains its distribution.
+Two cases are reported although the term still has some gradient. One is an `autograd.grad` result without
+`create_graph=True` that is combined with the same network's output, as in a physics-informed loss on
+`du + u`. The other is a `sample()` that goes into a critic or a decoder, unless a weighted `log_prob` trains
+its distribution, as in REINFORCE.
 
 Wrong:
 
@@ -24,7 +25,7 @@ torch.stack(terms).sum().backward()
 ```
 
 Fixes: remove the cut, `torch.stack`, `rsample`, `create_graph=True` for each derivative in the loss,
-`use_reentrant=False`, switch grad mode back, unfreeze the part that the optimizer holds, or drop a threshold
+`use_reentrant=False`, turn gradients back on, unfreeze the part that the optimizer holds, or drop a threshold
 on probabilities. `argmax` has no fix. None is ever safe, because each changes what is trained.
 """
 

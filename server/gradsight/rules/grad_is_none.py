@@ -25,7 +25,7 @@ F.cross_entropy(hidden, y).backward()
 print(hidden.grad.norm())
 ```
 
-A `None` that is only stored or printed is a warning. A read behind `is not None` is left alone.
+A `None` that is only stored or printed is a warning. A use inside `if x.grad is not None` is not reported.
 
 Fixes: `retain_grad()`, making the tensor a leaf with `.detach().requires_grad_()`, updating it under
 `no_grad`, moving the read, or slicing the result of `autograd.grad`. Each guesses which gradient was meant,

@@ -1,4 +1,4 @@
-"""The gradient passed to `backward()` has another shape than the output.
+"""The gradient passed to `backward()` does not have the shape of the output.
 
 PyTorch raises "Mismatch in shape". Old code often passes `torch.FloatTensor([1])`, of shape `(1,)`,
 for a loss that has shape `()` today.
@@ -17,9 +17,9 @@ loss = F.cross_entropy(model(x), y)
 loss.backward()
 ```
 
-Fixes: give a one-element gradient the output's shape, which keeps its sign; `ones_like`; or drop it. Only
-the first can be safe: where just axes of size one differ, at every run of that backward, and the edit is in
-the call.
+Fixes: reshape a one-element gradient, which keeps its value and sign; use `ones_like`; or remove the
+gradient. Only reshaping can be safe: if the shapes always differ only in dimensions of size 1, and the edit
+is inside the `backward()` call.
 """
 
 from __future__ import annotations

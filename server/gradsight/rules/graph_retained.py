@@ -27,8 +27,8 @@ for _ in range(3):
     total += loss.detach()
 ```
 
-Fixes: `.detach()`, which keeps a tensor, or `.item()`. `.detach()` is safe when every use of what is kept is
-in sight, in the callers too, and none of them can differentiate it.
+Fixes: `.detach()`, which keeps a tensor, or `.item()`. `.detach()` is safe if gradsight can see every use of
+the total or list, in the callers too, and none of them can lead to a backward.
 """
 
 from __future__ import annotations

@@ -1,11 +1,11 @@
-"""A gradient clip cannot change any step.
+"""Gradient clipping has no effect on any optimizer step.
 
 `clip_grad_norm_` and `clip_grad_value_` change the gradients that are there when they are called. They do
 nothing before the backward, after the step, or on another network than the one that steps. `parameters()`,
-`filter` and `chain` give their items only once, so a clip that gets a used-up one sees no parameter. For a
-generator PyTorch then warns "`parameters` is an empty generator, no gradient clipping will occur".
-Where there is no gradient at all, `clip_grad_value_` raises
-"Expected !nested_tensorlist[0].empty() to be true, but got false".
+`filter` and `chain` return iterators, which are empty once something, such as the optimizer, has read them.
+For a generator PyTorch then warns "`parameters` is an empty generator, no gradient clipping will occur".
+Where there is no gradient at all, `clip_grad_value_` raises "Expected !nested_tensorlist[0].empty() to be
+true, but got false".
 
 A call with an infinite `max_norm` only measures, and is not reported.
 

@@ -1,4 +1,4 @@
-"""A tensor that autograd saved for backward is overwritten first.
+"""A tensor that autograd saved for backward is overwritten before the backward runs.
 
 PyTorch raises "one of the variables needed for gradient computation has been modified by an inplace
 operation", at the backward, far from the write. ReLU, sigmoid and softmax save their result, and most other
@@ -22,16 +22,17 @@ out.sum().backward()
 ```
 
 Fixes: the out-of-place form, dropping `inplace=True`, or `.clone()` for every operation that saved the
-tensor. None is offered that loses a write which other code relies on. An early `optimizer.step()` is moved
-behind the other backward, which is then limited to its own parameters; that is never safe.
+tensor. No fix removes a write that other code relies on. If the write is an `optimizer.step()` between two
+backward calls, as in a GAN, the fix moves it after the second and limits that backward to its own parameters.
+That is never safe.
 
-Taking the write out of place is safe where the tensor was made in sight, the dtype stays, and no other
-variable, view, container, hook, caller or unknown code can still see it. Otherwise the fix is `.clone()`,
-because the write then keeps its effect. That is safe where the copy goes to the saving operation alone.
+The out-of-place form is safe if gradsight saw the tensor being created, its dtype stays the same, and no
+other variable, view, container, hook, caller or unknown code still refers to it. Otherwise the fix is
+`.clone()`, which keeps the write's effect. That is safe if only the saving operation gets the copy.
 
-A module's `forward` is checked on its own too, on the assumption that its result is differentiated.
-A write before its first layer does harm only if the input requires grad. In a project that trains, that is
-reported only where some code puts the module behind another layer.
+A module's `forward` is checked even if nothing calls it, assuming that a backward goes through its output. A
+write before its first layer does harm only if the input requires grad. So in a project with training code,
+that is reported only if the module gets another layer's output somewhere.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A leaf that requires grad is changed in place while grad mode is on.
+"""A leaf tensor that requires grad, such as a weight, is changed in place outside `no_grad`.
 
 PyTorch raises "a leaf Variable that requires grad is being used in an in-place operation". The same goes
 for a view of such a leaf, for the views that `chunk`, `split` and `unbind` return, and for a view made
@@ -21,8 +21,9 @@ with torch.no_grad():
 ```
 
 Fixes: `torch.no_grad()` to update or initialise a weight, which is never safe. Otherwise the out-of-place
-form, also where a `forward` computes with `+=` on a variable that holds a weight. That is safe only for one
-of several views that nothing else can see: a leaf that gives up its name loses its `.grad` too.
+form, also where a `forward` computes with `+=` on a variable that holds a weight. That is safe only for a
+piece from `chunk`, `split` or `unbind` that nothing else refers to. For a leaf it is not: after `w = w + 1`,
+`w` is no longer a leaf, and gets no `.grad`.
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
-"""A tensor is read as a Python value in a way that it does not allow.
+"""A tensor cannot be converted to a Python number, a bool or a NumPy array as written.
 
-`.item()`, `float()`, `if`, `"%.4f" % loss` and `ReduceLROnPlateau.step` need one element. Any format after
-a colon needs a tensor with no axes, so it fails on the shape `(1,)` too. `[0]` needs a dimension, which a
-reduced loss has not had since PyTorch 0.4. `.numpy()` needs a tensor that does not require grad. So does
-numpy itself, as in `np.mean(losses)`. Several reads of one loss are one finding.
+`.item()`, `float()`, `if`, `"%.4f" % loss` and `ReduceLROnPlateau.step` need one element. A format such as
+`:.4f` needs a 0-dim tensor, so it fails on the shape `(1,)` too. `loss[0]` fails on a reduced loss, which has
+been 0-dim since PyTorch 0.4. `.numpy()` needs a tensor that does not require grad. So does numpy itself, as
+in `np.mean(losses)`. Several reads of one loss are one finding.
 
 | Read | PyTorch raises |
 |---|---|

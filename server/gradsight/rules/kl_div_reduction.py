@@ -17,8 +17,8 @@ Right:
 F.kl_div(model(x).log_softmax(dim=1), torch.rand(8, 3).softmax(dim=1), reduction="batchmean").backward()
 ```
 
-Fixes: `reduction="batchmean"`. With more than two axes, the first fix is the mean per token:
-`reduction="none"`, then a sum along the axis of the softmax and a mean. Neither is ever safe, since it
+Fixes: `reduction="batchmean"`. With more than two dimensions, the first fix is the mean per token:
+`reduction="none"`, then a sum along the softmax's dimension and a mean. Neither is ever safe, since it
 changes the weight of the term.
 """
 

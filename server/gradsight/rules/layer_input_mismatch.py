@@ -1,8 +1,8 @@
-"""A layer gets another size or dtype than it was built for.
+"""A layer gets an input of a size or dtype that it was not built for.
 
-A layer fixes the width of its input when it is built. A flatten, a `cat` or a two-way RNN makes the tensor
-wider than the layer before it, and a convolution or a norm wants its channels on the second axis. Weights are
-float32, whereas numpy makes float64 and images load as uint8. An `Embedding` takes integers.
+A layer fixes the width of its input when it is built. A flatten, a `cat` or a bidirectional RNN makes the
+tensor wider than the layer before it, and a convolution or a norm wants its channels in dimension 1. Weights
+are float32, whereas numpy makes float64 and images load as uint8. An `Embedding` takes integers.
 
 PyTorch raises "mat1 and mat2 shapes cannot be multiplied", "expected input … to have … channels, but got …
 channels instead", "running_mean should contain … elements not", "Given normalized_shape",
@@ -26,11 +26,11 @@ head = nn.Linear(7, 2)
 head(torch.cat([model(x), x], dim=1)).sum().backward()
 ```
 
-A size that is unknown gets no finding. Nor does a dtype that autocast would accept, or float64 where code out
-of sight may have cast the model.
+A size that is unknown gets no finding. Nor does a dtype that autocast would accept, or float64 if unknown
+code may have cast the model.
 
 Fixes: build the layer for the size that arrives, or the layer before it for the size that is wanted; move or
-flatten the axes; cast the input with `.float()` or `.long()`. None is ever safe, since only you know which
+flatten dimensions; cast the input with `.float()` or `.long()`. None is ever safe, since only you know which
 side is the one that you meant.
 """
 

@@ -2,9 +2,10 @@
 
 The two broadcast to `(N, N)`, so each prediction is compared with every target and the model learns their
 mean. The same goes for `(N, 1, H, W)` against `(N, H, W)`, and for a prediction `(N, 1)` against a target
-`(N, K)`. A hand-written difference is flagged too, also a detached one that weights the loss, unless an
-`unsqueeze` or a `[:, None]` shows that all pairs are wanted. So is a per-sample loss or log-probability that
-is multiplied by weights or advantages of the other shape, `(N, 1, 1, 1)` included, and then averaged.
+`(N, K)`. A hand-written `prediction - target` is reported too, even a detached one that weights the loss,
+unless an `unsqueeze` or a `[:, None]` shows that you want all pairs. So is a per-sample loss or
+log-probability that is multiplied by weights or advantages of the other shape, `(N, 1, 1, 1)` included, and
+then averaged.
 
 PyTorch warns "Using a target size … that is different to the input size". The BCE losses raise that, or
 "Target size … must be the same as input size".

@@ -1,4 +1,4 @@
-"""A module in `eval()` records a graph that nothing differentiates, or a `no_grad` has no effect.
+"""A module in `eval()` builds a graph that no backward uses, or a `no_grad` has no effect.
 
 `eval()` changes dropout and batch norm, and leaves autograd on. Each call then keeps its activations for as
 long as its result lives, which can end in "CUDA out of memory" at the first validation. `torch.no_grad()`
@@ -22,9 +22,9 @@ with torch.no_grad():
         print(model(batch).argmax(1))
 ```
 
-It leaves alone frozen weights, results that are differentiated or leave sight, functions that nothing in
-sight calls, and a training script's one look at a prediction.
-Where the graph is also kept from pass to pass, the finding is `graph-retained`.
+It does not report frozen weights, outputs that go into a backward or into unknown code, functions that
+nothing calls, or a single prediction outside any loop in a training script. If the graphs also pile up across
+batches, the finding is `graph-retained`.
 
 Fixes: `with torch.no_grad():`, or the decorator. Neither is marked safe, since every caller loses the graph.
 """

@@ -1,4 +1,4 @@
-"""Backward and step repeat, and that optimizer's gradients are never cleared in between.
+"""A loop calls `backward()` and `step()`, but never `zero_grad()` for that optimizer.
 
 `backward()` adds to `.grad`, so each step also applies the gradients of all earlier batches. A
 hand-written update such as `w -= lr * w.grad` counts as a step, and clipping by hand clears nothing.

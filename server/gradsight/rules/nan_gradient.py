@@ -1,12 +1,12 @@
-"""A gradient passes a point at which the derivative is not finite, and the code shows that it gets there.
+"""A gradient becomes NaN at a point with an infinite slope, such as `sqrt` at 0.
 
 The loss may look fine, and one step later the weights are NaN. A gradient of 0 does not help: 0 times an
 infinite slope is NaN too, so masking the result comes too late.
 
-| Operation | Flagged on |
+| Operation | Reported when applied to |
 |---|---|
-| `sqrt`, a power below 1 | the squared distances between all pairs of one set, which are 0 on the diagonal |
-| `sqrt`, `log`, a fractional power, a division | the input that a later `where` or `masked_fill` tests |
+| `sqrt`, a power below 1 | pairwise squared distances within one set, which are 0 on the diagonal |
+| `sqrt`, `log`, a fractional power, a division | `x`, as in `torch.where(x > 0, x.sqrt(), 0)` |
 | `acos`, `asin`, `acosh` | a clamp to exactly ±1 |
 | `log` | a softmax with masked entries |
 
@@ -28,8 +28,8 @@ points = model(x)
 (points[:, None] - points[None]).pow(2).sum(-1).clamp_min(1e-12).sqrt().mean().backward()
 ```
 
-Fixes: a floor on the input, a divisor without zeros, a tighter clamp, or `log_softmax`. None is ever safe,
-since each changes the values near that point.
+Fixes: `clamp_min` on the input, a divisor without zeros, a tighter clamp, or `log_softmax`. None is ever
+safe, since each changes the values near that point.
 """
 
 from __future__ import annotations

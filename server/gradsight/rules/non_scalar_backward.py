@@ -25,10 +25,10 @@ chooses a scale.
 
 | The loss | First fix |
 |---|---|
-| is also formatted, compared, read or given to a scheduler | `.mean()` on its assignment |
-| ... and its elements are used too, as priorities or weights | `.mean()` at the backward and at each read |
+| is also printed, compared or passed to a scheduler | `.mean()` where it is assigned |
+| is also used per sample, as for priorities | `.mean()` at the backward and wherever one number is needed |
 | has an `ignore_index` or class weights | `reduction="mean"`, or that division written out |
-| is multiplied by a mask, or filled through one | `.sum() / mask.sum()` |
+| is multiplied by a mask, or goes through `masked_fill` | `.sum() / mask.sum()` |
 | is a KL divergence | The sum over the classes, then the mean |
 """
 

@@ -1,4 +1,4 @@
-"""A weight gets gradients and nothing updates it, or one that is meant to be frozen trains on.
+"""A weight gets gradients but is never updated, or one that should be frozen keeps training.
 
 `parameters()` lists only the modules and `nn.Parameter`s that are attributes at that moment. It misses layers
 in a plain list or dict, a plain tensor that requires grad, a layer that is made in `forward` or after the
@@ -10,7 +10,8 @@ optimizer itself raises if it gets a computed tensor ("can't optimize a non-leaf
 `module.requires_grad = False` and a misspelt `p.require_grad = False` only set an attribute that nothing
 reads. That is a hint where no optimizer holds the weights.
 
-A teacher, critic or backbone that is left out by naming only other parts is fine, as are updates by hand.
+Passing only some networks to the optimizer is fine, as with a teacher, critic or backbone. So are updates by
+hand.
 
 Wrong:
 

@@ -1,4 +1,4 @@
-"""An optimizer holds a trainable layer that no loss reaches, so it keeps its first values.
+"""An optimizer holds a trainable layer that no loss reaches, so it keeps its initial values.
 
 The layer is never called, its result is dropped or overwritten, or it runs inside a reentrant `checkpoint`
 none of whose inputs requires grad. PyTorch warns of the last with "None of the inputs have
@@ -7,8 +7,8 @@ parameter, and on the second step raises "Expected to have finished reduction in
 starting a new one". Those two are warnings. Otherwise it is a hint, since a spare layer does no harm.
 
 A layer does not count if it is frozen, if its weights are read directly or tied, or if some option, task or
-later epoch may use it. The probe reports what got no gradient in its run, where a branch that only later
-batches take looks the same. It warns only if no optimizer gets any gradient in six steps.
+later epoch may use it. The probe cannot tell an unused layer from one that only later batches use, so it
+gives a hint. It warns if no optimizer gets any gradient in six steps.
 
 Wrong:
 

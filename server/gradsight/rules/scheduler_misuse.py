@@ -11,8 +11,9 @@ A scheduler moves one step for each call of its `step()`, and only the optimizer
 | `ReduceLROnPlateau.step()` with no metric | Python raises "ReduceLROnPlateau.step() missing 1 required positional argument: 'metrics'" |
 | Stepped before the optimizer's first step (a hint) | The first rate is skipped, and PyTorch warns "Detected call of `lr_scheduler.step()` before `optimizer.step()`" |
 
-A length has a unit only where it is computed from the bounds of the training loops, as in `T_max=epochs` with
-`range(epochs)`, or `epochs * len(loader)`. Restarts, cycles and `step(epoch)` are not judged.
+gradsight can tell epochs from batches only if the length is computed from your loops' bounds, as in
+`T_max=epochs` with `range(epochs)`, or `epochs * len(loader)`. Warm restarts, cyclic schedules and
+`step(epoch)` are not checked.
 
 Wrong:
 
@@ -40,7 +41,7 @@ for _ in range(epochs):
     scheduler.step()
 ```
 
-Fixes: move or add the step, pass the metric, or make the scheduler anew. None is ever safe, because each
+Fixes: move or add the step, pass the metric, or create the scheduler again. None is ever safe, because each
 changes the learning rates.
 """  # noqa: E501
 

@@ -1,8 +1,8 @@
 """`zero_grad`, `backward` and `step` are in an order that throws gradients away.
 
-`zero_grad()` stands between the backward and the step, or inside the loop that should accumulate; the
-optimizer steps though nothing calls backward; or it never steps, perhaps for want of brackets. With several
-optimizers, each is judged by itself. Nothing raises, and the model does not learn from those batches.
+`zero_grad()` comes between the backward and the step, or inside the loop that should accumulate; the
+optimizer steps though nothing calls backward; or it never steps, as with `optimizer.step` without `()`. Each
+optimizer is checked separately. Nothing raises, and the model does not learn from those batches.
 
 Wrong:
 
@@ -22,8 +22,8 @@ for _ in range(3):
     optimizer.zero_grad()
 ```
 
-Fixes: move `zero_grad()` behind the step, or add the missing call or its brackets. None is ever safe,
-because each changes what is trained.
+Fixes: move `zero_grad()` after the step, or add the missing call or its `()`. None is ever safe, because each
+changes what is trained.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Several mean-reduced backward passes feed one step, undivided.
+"""Gradients are accumulated over several batches, but the loss is not divided by their number.
 
 Gradients add up, so backward per sample or per micro-batch equals one backward of the sum. To get the
 gradient of the mean over all of them, divide each loss by their number. Summing may be meant, so this is

@@ -1,8 +1,8 @@
 """A loss is computed, and then overwritten or dropped before anything uses it.
 
-`=` stands where `+=` was meant, a term is left out of the sum, or the result of `loss.mean()` or
-`loss.add(...)` is thrown away. A loss that is only logged or returned counts as used, and one
-that is assigned to `_` as dropped on purpose. No other name means anything.
+`=` is written where `+=` was meant, a term is left out of the sum, or the result of `loss.mean()` or
+`loss.add(...)` is thrown away. A loss that is only logged or returned counts as used. To drop one on purpose,
+assign it to `_`.
 
 Wrong:
 

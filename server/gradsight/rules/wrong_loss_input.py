@@ -1,6 +1,6 @@
-"""A loss gets another kind of numbers than it is defined for.
+"""A loss gets the wrong kind of input, such as probabilities instead of logits.
 
-| Loss | Input | Flagged |
+| Loss | It expects | Reported if it gets |
 |---|---|---|
 | cross-entropy | logits | softmax |
 | NLL, CTC | log-probabilities | softmax, logits |
@@ -8,8 +8,9 @@
 | BCE | probabilities | logits, log-probabilities |
 | KL divergence | log-probabilities | softmax, sigmoid, logits |
 
-The target of KL divergence must be a distribution, or its logarithm with `log_target=True`. Values that were
-only clamped or scaled are none, and the loss then goes negative. Slicing a softmax leaves probabilities.
+The target of KL divergence must be a distribution, or its logarithm with `log_target=True`. Clamping or
+scaling values does not make them one, and the loss then goes negative. A slice of a softmax still counts as
+probabilities.
 
 Only BCE raises: "all elements of input should be between 0 and 1". The others train on the wrong numbers.
 
@@ -25,11 +26,10 @@ Right:
 F.cross_entropy(model(x), y).backward()
 ```
 
-Fixes: the right activation, or the loss that fits the one in place. A model that ends in `nn.Softmax` or
-`nn.Sigmoid` gives one finding, however many losses it feeds. The first fix removes the layer, which keeps
-the keys of `state_dict()`, or puts `nn.Identity()` in its place. That is not offered where training also
-uses the layer in another way, as for attention or a Dice loss. No fix is ever safe, since each changes the
-loss.
+Fixes: use the right activation, or the loss that fits the current one. A model that ends in `nn.Softmax` or
+`nn.Sigmoid` gives one finding, however many losses it feeds. The first fix removes the layer, which keeps the
+keys of `state_dict()`, or puts `nn.Identity()` in its place. That is not offered where training also uses the
+layer in another way, as for attention or a Dice loss. No fix is ever safe, since each changes the loss.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
-"""The target does not fit the loss: in dtype, in shape, in range, or in its place among the arguments.
+"""The target does not fit the loss: in dtype, in shape, in range, or in the order of the arguments.
 
-Cross-entropy takes scores `(N, C, …)` with the classes on the second axis. Its target is either int64 indices
+Cross-entropy takes scores `(N, C, …)` with the classes in dimension 1. Its target is either int64 indices
 `(N, …)` from 0 to `C - 1`, or float probabilities of the scores' own shape. The BCE losses take a float
 target of their input's shape. In all of them the prediction comes first. With the two swapped BCE still runs,
 and minimises something else. With labels of exactly 0 and 1 its gradient is then infinite.
@@ -26,8 +26,8 @@ F.cross_entropy(model(x), y.long()).backward()
 A float target of unknown shape gets no finding, since it may hold soft labels. `(N, 1)` against `(N,)` in BCE
 is `loss-broadcast`.
 
-Fixes: cast the target with `.long()` or `.float()`, squeeze its spare axis, move the class axis, or swap the
-arguments. None is ever safe, since the analysis does not know what the numbers stand for.
+Fixes: cast the target with `.long()` or `.float()`, squeeze its extra dimension, move the class dimension, or
+swap the arguments. None is ever safe, since the analysis does not know what the numbers stand for.
 """
 
 from __future__ import annotations

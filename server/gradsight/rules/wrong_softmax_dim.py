@@ -1,12 +1,12 @@
-"""A softmax runs over an axis of size 1, or over another axis than the one that holds the classes.
+"""A softmax runs over a dimension of size 1, or one that does not hold the classes.
 
 Over one value a softmax is always 1 and passes no gradient, and cross-entropy on one logit is always 0. That
-is flagged where the 1 is written out, as in `nn.Linear(width, 1)`. Where it comes from an argument or a
-config, as the classes of a one-class detector do, it is flagged only if the whole loss depends on it.
+is reported if the 1 is a literal, as in `nn.Linear(width, 1)`. If it comes from an argument or a config, such
+as `num_classes=1`, it is reported only if the whole loss depends on it.
 
-Any other axis is wrong only if a later use says so: a loss, `gather`, `Categorical` or `multinomial` takes
-another one for the classes. Without `dim`, PyTorch picks axis 0 of a tensor with three axes, and warns
-"Implicit dimension choice for … has been deprecated". A square matrix of similarities may go either way.
+Any other `dim` is reported only if a later loss, `gather`, `Categorical` or `multinomial` expects the classes
+in a different one. Without `dim`, PyTorch picks dimension 0 of a 3-D tensor, and warns "Implicit dimension
+choice for … has been deprecated". A square similarity matrix may use either dimension.
 
 Wrong:
 

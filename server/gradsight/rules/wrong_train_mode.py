@@ -1,10 +1,10 @@
 """Dropout or batch norm runs in the wrong mode: `eval()` while training, or `train()` while scoring.
 
 `eval()` turns dropout off and makes batch norm use its running statistics, and it lasts until `train()`.
-`no_grad` does neither. The rule finds three mistakes, where such a layer is in sight:
+`no_grad` does neither. The rule finds three mistakes, if it can see such a layer:
 
 - A validation leaves the model in `eval()`, and the training goes on in that mode.
-- A metric is computed in training mode, so it is random and the held-out data moves the statistics.
+- A metric is computed in training mode, so it is random, and validation changes batch norm's statistics.
 - `F.dropout` without `training=` drops values in a module that is in `eval()`.
 
 Wrong:
@@ -34,8 +34,8 @@ for _ in range(3):
         print((net(x).argmax(1) == y).sum())
 ```
 
-It leaves alone a frozen part in `eval()`, a model that is in `eval()` from the first step on, a pass that
-feeds the training or is thrown away, Monte Carlo dropout, a literal `training=True`, and Lightning.
+It does not report a frozen part in `eval()`, a model that is in `eval()` from the first step on, a forward
+whose output feeds the training or is unused, Monte Carlo dropout, a literal `training=True`, and Lightning.
 
 Fixes: insert `train()` or `eval()`, or pass `training=self.training`. Each changes the numbers, so none
 is safe.
