@@ -1,9 +1,9 @@
 """A custom `Function` returns wrong gradients, or a backward raises for another reason.
 
-Its `backward` must return one value for each argument of `apply`: None for an argument that is not a tensor,
-and otherwise a gradient of that input's shape, or of one that the input broadcasts to. Surplus trailing
-`None`s are legal. PyTorch raises "returned an incorrect number of gradients", "returned a gradient different
-than None" or "returned an invalid gradient".
+Its `backward` must return one value for each argument of `apply`: None for what is no tensor, and otherwise a
+gradient of that input's shape, or of one that the input broadcasts to. Surplus trailing `None`s are legal.
+PyTorch raises "returned an incorrect number of gradients", "returned a gradient different than None" or
+"returned an invalid gradient".
 
 The probe also compares the `backward` of a smooth function with finite differences, and warns if they are
 over 5% apart. It does not report those that differ on purpose, such as straight-through estimators and
