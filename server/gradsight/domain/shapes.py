@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 from gradsight.domain.symbols import Symbol
 
 
-class Rest(enum.Enum):
+class _Mark(enum.Enum):
+    __hash__ = object.__hash__  # that of an Enum runs Python code, and shapes are searched all the time
+
+
+class Rest(_Mark):
     """Any number of unknown dimensions, none included."""
 
     PLAIN = enum.auto()
@@ -18,7 +21,7 @@ class Rest(enum.Enum):
     LONE = enum.auto()  # it was computed from a batch of one, so a first one may well be one
 
 
-class Batch(enum.Enum):
+class Batch(_Mark):
     """Sizes about which only their kind is known."""
 
     SIZE = enum.auto()  # of a batch
@@ -35,20 +38,24 @@ SCALAR: Shape = ()
 ANY: Shape = (Rest.PLAIN,)
 ANY_BATCH: Shape = (Rest.BATCHED,)
 
+_RESTS = frozenset(Rest)
+_MANY = frozenset({Batch.SIZE, Batch.MASKED_SAMPLES})
+_LONE = frozenset({1, Rest.LONE, Batch.LONE})
+
 
 def rest_index(shape: Shape) -> int | None:
-    for index, dim in enumerate(shape):
+    for dim in shape:
         if type(dim) is Rest:
-            return index
+            return shape.index(dim)
     return None
 
 
 def rank(shape: Shape) -> int | None:
-    return len(shape) if rest_index(shape) is None else None
+    return len(shape) if _RESTS.isdisjoint(shape) else None
 
 
 def least_rank(shape: Shape) -> int:
-    return len(shape) - (rest_index(shape) is not None)
+    return len(shape) if _RESTS.isdisjoint(shape) else len(shape) - 1
 
 
 def is_blank(shape: Shape) -> bool:
@@ -57,15 +64,19 @@ def is_blank(shape: Shape) -> bool:
 
 
 def count(shape: Shape) -> int | None:
-    sizes = [dim for dim in shape if isinstance(dim, int)]
-    return math.prod(sizes) if len(sizes) == len(shape) else None
+    total = 1
+    for dim in shape:
+        if not isinstance(dim, int):
+            return None
+        total *= dim
+    return total
 
 
 def is_many(dim: Dim) -> bool:
     """Whether the size is above one in ordinary use."""
-    if isinstance(dim, Symbol):
+    if type(dim) is Symbol:
         return dim.many or is_surely_many(dim) or (type(dim.default) is int and dim.default > 1)
-    return dim in (Batch.SIZE, Batch.MASKED_SAMPLES) or is_surely_many(dim)
+    return dim > 1 if type(dim) is int else dim in _MANY
 
 
 def is_surely_many(dim: Dim) -> bool:
@@ -75,11 +86,11 @@ def is_surely_many(dim: Dim) -> bool:
 
 
 def has_many(shape: Shape) -> bool:
-    return any(is_many(dim) for dim in shape)
+    return any(map(is_many, shape))
 
 
 def is_single(shape: Shape) -> bool:
-    return all(dim == 1 for dim in shape)
+    return shape.count(1) == len(shape)
 
 
 def is_lone(shape: Shape) -> bool:
@@ -89,7 +100,7 @@ def is_lone(shape: Shape) -> bool:
         return first.default == 1
     if first is Rest.PLAIN:
         return len(shape) > 2 and shape[1] == 1
-    return first in (1, Rest.LONE, Batch.LONE)
+    return first in _LONE
 
 
 def from_lone(shape: Shape) -> Shape:
@@ -121,8 +132,10 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def tidy(dims: Sequence[Dim]) -> Shape:
     """Merge several stretches of unknown length, and all between them, into one."""
-    rests = [index for index, dim in enumerate(dims) if isinstance(dim, Rest)]
-    return (*dims[: rests[0] + 1], *dims[rests[-1] + 1 :]) if rests else tuple(dims)
+    if len(dims) < 2 or _RESTS.isdisjoint(dims):
+        return tuple(dims)
+    rests = [index for index, dim in enumerate(dims) if type(dim) is Rest]
+    return (*dims[: rests[0] + 1], *dims[rests[-1] + 1 :])
 
 
 def _first_size(shape: Shape) -> Dim:
@@ -135,10 +148,10 @@ def with_ends(shape: Shape, leading: int, trailing: int) -> Shape:
     rest = rest_index(shape)
     if rest is None:
         return shape
+    if leading <= rest and trailing < len(shape) - rest:
+        return shape
     head, tail = shape[:rest], shape[rest + 1 :]
     before, after = max(leading - len(head), 0), max(trailing - len(tail), 0)
-    if not before and not after:
-        return shape
     # The axes that are spelled out at one end may be those that were known at the other.
     head = head[: max(len(head) - after, leading)] + (None,) * before
     tail = (None,) * after + tail[max(min(before, len(tail) - trailing), 0) :]
@@ -154,9 +167,9 @@ def expose(shape: Shape, axes: Sequence[int], are_apart: bool = False) -> tuple[
 
     With `are_apart`, the axes that count from the end lie after all that count from the start.
     """
-    if not axes or max(map(abs, axes)) > MAX_RANK:
+    if not axes or (highest := max(axes)) > MAX_RANK or (lowest := min(axes)) < -MAX_RANK:
         return None
-    leading, trailing = max(max(axes) + 1, 0), max(-min(axes), 0)
+    leading, trailing = highest + 1 if highest >= 0 else 0, -lowest if lowest < 0 else 0
     spelled = with_ends(shape, leading, trailing)
     if max(leading, trailing) > len(spelled) or (
         spelled is not shape and leading and trailing and not are_apart
@@ -165,27 +178,35 @@ def expose(shape: Shape, axes: Sequence[int], are_apart: bool = False) -> tuple[
     return spelled, [axis % len(spelled) for axis in axes]
 
 
+def _locate(shape: Shape, axis: int) -> tuple[Shape, int] | None:
+    """As `expose`, for one axis."""
+    if abs(axis) > MAX_RANK:
+        return None
+    leading, trailing = (axis + 1, 0) if axis >= 0 else (0, -axis)
+    if not _RESTS.isdisjoint(shape):
+        shape = with_ends(shape, leading, trailing)
+    return (shape, axis % len(shape)) if leading + trailing <= len(shape) else None
+
+
 def size_at(shape: Shape, axis: int) -> Dim:
-    exposed = expose(shape, [axis])
-    return exposed[0][exposed[1][0]] if exposed else None
+    found = _locate(shape, axis)
+    return found[0][found[1]] if found else None
 
 
 def replace(shape: Shape, axis: int, *dims: Dim) -> Shape:
     """The shape with `dims` in the place of `axis`."""
-    exposed = expose(shape, [axis])
-    if exposed is None:
+    if (found := _locate(shape, axis)) is None:
         return ANY
-    shape, (index,) = exposed
-    return (*shape[:index], *dims, *shape[index + 1 :])
+    shape, index = found
+    return shape[:index] + dims + shape[index + 1 :]
 
 
 def insert(shape: Shape, axis: int, dim: Dim) -> Shape:
     if axis in (0, -1):
         return (dim, *shape) if axis == 0 else (*shape, dim)
-    exposed = expose(shape, [axis - 1 if axis > 0 else axis + 1])
-    if exposed is None:
+    if (found := _locate(shape, axis - 1 if axis > 0 else axis + 1)) is None:
         return ANY
-    shape, (neighbour,) = exposed
+    shape, neighbour = found
     index = neighbour + 1 if axis > 0 else neighbour
     return (*shape[:index], dim, *shape[index:])
 
@@ -225,28 +246,29 @@ def broadcast(left: Shape, right: Shape) -> Shape:
         return right
     left_rest, right_rest = rest_index(left), rest_index(right)
     if left_rest == right_rest and (left_rest is None or len(left) == len(right)):
-        pairs = zip_longest(reversed(left), reversed(right), fillvalue=1)
-        return tuple(_broadcast_size(a, b) for a, b in pairs)[::-1]
-    tails = [
-        (shape, 1) if rest is None else (shape[rest + 1 :], None)
-        for shape, rest in ((left, left_rest), (right, right_rest))
-    ]
-    width = max(len(tail) for tail, _ in tails)
-    padded = [(*[fill] * (width - len(tail)), *tail) for tail, fill in tails]
-    tail = tuple(map(_broadcast_size, *padded))
-    return _broadcast_front(left, right, tail)
+        return _broadcast_ends(left, 1, right, 1)
+    left_tail, left_fill = (left, 1) if left_rest is None else (left[left_rest + 1 :], None)
+    right_tail, right_fill = (right, 1) if right_rest is None else (right[right_rest + 1 :], None)
+    tail = _broadcast_ends(left_tail, left_fill, right_tail, right_fill)
+    return _broadcast_front(left, right, left[: left_rest or 0], right[: right_rest or 0], tail)
 
 
-def _broadcast_front(left: Shape, right: Shape, tail: Shape) -> Shape:
+def _broadcast_ends(left: Shape, left_fill: Dim, right: Shape, right_fill: Dim) -> Shape:
+    """The shorter one is filled up at its start."""
+    more = len(left) - len(right)
+    return tuple(map(_broadcast_size, (left_fill,) * -more + left, (right_fill,) * more + right))
+
+
+def _broadcast_front(left: Shape, right: Shape, left_head: Shape, right_head: Shape, tail: Shape) -> Shape:
     """Operands of unknown rank are taken to start at the same axis, as two batches do."""
     least = max(least_rank(left), least_rank(right))
-    heads = [shape[:rest] for shape in (left, right) if (rest := rest_index(shape))]
-    padded = zip_longest(*heads)
-    head = tuple(next((dim for dim in dims if is_many(dim)), None) for dims in padded)
-    is_batched = has_many(head) or (not heads and Rest.BATCHED in (left[0], right[0]))
-    if has_many(head) and not has_many(head[: least - len(tail)]) and not has_many(tail):
+    head = tuple(
+        [a if is_many(a) else b if is_many(b) else None for a, b in zip_longest(left_head, right_head)]
+    )
+    is_batched = has_many(head) if head else Rest.BATCHED in (left[0], right[0])
+    if head and is_batched and not has_many(head[: least - len(tail)]) and not has_many(tail):
         return (*head, *[None] * (least - len(head)), Rest.PLAIN)
-    head = (*head, *[None] * least)[: least - len(tail)]
+    head = (head + (None,) * least)[: least - len(tail)]
     shape: Shape = (*head, Rest.BATCHED if is_batched and not head else Rest.PLAIN, *tail)
     if is_lone(left) or is_lone(right):
         return from_lone(shape)
@@ -260,11 +282,12 @@ def _broadcast_size(left: Dim, right: Dim) -> Dim:
         return right
     if isinstance(left, int):
         return left
-    if isinstance(left, Rest):
+    if type(left) is Rest:
         return Rest.LONE if Rest.LONE in (left, right) else Rest.BATCHED
-    many = [dim for dim in (left, right) if is_many(dim)]
-    unknown = Batch.LONE if Batch.LONE in (left, right) else None
-    return max(many, key=lambda dim: isinstance(dim, Symbol), default=unknown)
+    first, second = (right, left) if type(right) is Symbol and type(left) is not Symbol else (left, right)
+    if is_many(first):  # a symbol tells more
+        return first
+    return second if is_many(second) else Batch.LONE if Batch.LONE in (left, right) else None
 
 
 def common(left: Shape, right: Shape) -> Shape:

@@ -6,8 +6,9 @@ What dtypes depend on is kept in every analysis.
 from __future__ import annotations
 
 import ast
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from gradsight.domain import caveats, shapes
@@ -71,7 +72,7 @@ class Sightings:
     numbered_items: set[Value] = field(default_factory=set)  # `batch[0]` may be a part, or else a sample
     latest: dict[ast.AST, Value] = field(default_factory=dict)
     by_value: dict[tuple[Scope, Value], list[Sighting]] = field(default_factory=dict)
-    bindings: Counter[tuple[Scope, str]] = field(default_factory=Counter)
+    bindings: dict[tuple[Scope, str], int] = field(default_factory=partial(defaultdict, int))
     axis_names: dict[Value, AxisNames] = field(default_factory=dict)
     caveats: int = 0  # on all that is met now
 

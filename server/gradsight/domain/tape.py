@@ -65,14 +65,26 @@ def untangled(flows: Guard) -> Guard:
 
 def edges_to(tensor: Tensor, guard: Guard) -> list[Edge]:
     """The edge along which gradient flows into `tensor` on the runs of `guard`, if any."""
-    refresh(tensor)
-    tensor.grad = untangled(tensor.grad)
-    flows = guard & tensor.grad
-    if not flows:
+    if tensor.base is not None:
+        refresh(tensor)
+    if tensor.grad is FALSE:
+        return []
+    if tensor.grad is not TRUE:
+        tensor.grad = untangled(tensor.grad)
+        guard &= tensor.grad
+    if guard is FALSE:
         return []
     if tensor.node is None:
         tensor.node = Node(tensor.site, [], leaf=tensor)
-    return [(flows, tensor.node)]
+    return [(guard, tensor.node)]
+
+
+def runs_along(edges: list[Edge]) -> Guard:
+    """The runs on which gradient flows along any of `edges`."""
+    total = FALSE
+    for guard, _ in edges:
+        total = guard if total is FALSE or total is guard else total | guard
+    return total
 
 
 def any_of(guards: Iterable[Guard]) -> Guard:
@@ -108,17 +120,18 @@ def reach(starts: Iterable[Edge]) -> dict[Node, Guard]:
     arriving: dict[Node, Guard] = {}
     queue: list[tuple[int, Node]] = []
 
-    def arrive(guard: Guard, node: Node) -> None:
-        if not guard:
-            return
-        if node in arriving:
-            arriving[node] |= guard
-        else:
-            arriving[node] = guard
-            heapq.heappush(queue, (-node.order, node))
+    def pass_on(runs: Guard, edges: Iterable[Edge]) -> None:
+        for flows, node in edges:
+            guard = runs if flows is TRUE else runs & flows
+            if guard is FALSE:
+                continue
+            if (earlier := arriving.get(node)) is None:
+                arriving[node] = guard
+                heapq.heappush(queue, (-node.order, node))
+            elif earlier is not guard:
+                arriving[node] = earlier | guard
 
-    for start in starts:
-        arrive(*start)
+    pass_on(TRUE, starts)
     started = any_of(arriving.values())
     reached: dict[Node, Guard] = {}
     while queue:
@@ -127,8 +140,8 @@ def reach(starts: Iterable[Edge]) -> dict[Node, Guard]:
         if guard.is_larger_than(MAX_ARRIVAL_NODES):
             guard = started & UNSURE
         reached[node] = guard
-        for flows, parent in node.edges:
-            arrive(guard & flows, parent)
+        if node.edges:
+            pass_on(guard, node.edges)
     return reached
 
 
@@ -145,11 +158,12 @@ def run_backward(event: Backward, starts: list[Edge], frees: Guard, wanted: dict
         }
         running = {**own, **running}
     event.is_linear = not any(node.holds or not guard & KNOWN for node, guard in running.items())
-    event.is_curved = any(_is_curved(node) for node in running)
+    event.is_curved = any(map(_is_curved, running))
     for node, guard in running.items():
         guard.logic.overflows = 0  # a large graph is much work, and no sign of a tangle
-        _check_buffers(event, node, guard)
-        if freed := guard & frees & node.holds:
+        if node.saved or node.freed_by:
+            _check_buffers(event, node, guard)
+        if node.holds is not FALSE and (freed := guard & frees & node.holds):
             node.freed_by.append((freed, event))
     if event.function == "autograd.grad":
         return
@@ -161,9 +175,11 @@ def run_backward(event: Backward, starts: list[Edge], frees: Guard, wanted: dict
 
 def _is_curved(node: Node) -> bool:
     """Whether its derivative needs its own result or a trained weight."""
+    if not node.saved:
+        return False
     is_smooth = any(saved.is_result and saved.operation in _SMOOTH for saved in node.saved)
     has_weight = any(parent.leaf is not None and parent.leaf.is_parameter for _, parent in node.edges)
-    return is_smooth or (has_weight and len(node.edges) > 1 and bool(node.saved))
+    return is_smooth or (has_weight and len(node.edges) > 1)
 
 
 def _leading_to(wanted: dict[Node, Guard], reached: dict[Node, Guard]) -> dict[Node, Guard]:
@@ -181,6 +197,8 @@ def _check_buffers(event: Backward, node: Node, guard: Guard) -> None:
             event.refreed.append(Refreed(clash, node, earlier))
             guard &= ~freed
     for saved in node.saved:
+        if len(saved.storage.writes) <= saved.version:
+            continue
         intact = guard & saved.guard
         # Only the first write after the save is to blame.
         for write in saved.storage.writes[saved.version :]:

@@ -183,7 +183,7 @@ class Tensor(Value):
     @property
     def has_guessed_sizes(self) -> bool:
         proven = self.proven_shape
-        return proven is not None and any(isinstance(d, int | Symbol) and d not in proven for d in self.shape)
+        return proven is not None and any(type(d) in (int, Symbol) and d not in proven for d in self.shape)
 
     @property
     def is_leaf(self) -> bool:
@@ -218,4 +218,5 @@ class Snapshot(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> Snapshot:
         version = len(tensor.storage.writes)
-        return cls(tensor, tensor.shape, tensor.grad, tensor.node, tensor.loss, version, tensor.lineage)
+        parts = tensor, tensor.shape, tensor.grad, tensor.node, tensor.loss, version, tensor.lineage
+        return tuple.__new__(cls, parts)  # twice as fast as cls(...), and each operation takes several

@@ -9,7 +9,6 @@ from gradsight.libraries.registry import (
     NAMES,
     define_class,
     does_nothing,
-    field,
     first_argument,
     function,
     method,
@@ -65,9 +64,7 @@ def _initialize_deepspeed(run: Interpreter, call: Call) -> Value:
     return pack(engine, *(run.unknown_here(key=index) for index in range(3)))
 
 
-@method(_ENGINE, "forward")
-def _forward(run: Interpreter, engine: Instance, call: Call) -> Value:
-    return calls.call_value(run, field(run, engine, "module"), call)
+method(_ENGINE, "forward")(parallel.call_wrapped)
 
 
 @method(_ENGINE, "backward")

@@ -9,7 +9,7 @@ from functools import partial, reduce
 from gradsight.domain import shapes
 from gradsight.domain.choices import options, tensor_behind
 from gradsight.domain.guards import TRUE, Guard
-from gradsight.domain.shapes import Shape
+from gradsight.domain.shapes import Dim, Shape
 from gradsight.domain.sightings import AxisName, AxisNames
 from gradsight.domain.symbols import Symbol
 from gradsight.domain.tensors import Tensor
@@ -25,29 +25,20 @@ _TAKE_SIZES = frozenset({"view", "reshape", "expand", "broadcast_to"})
 
 def names_of(run: Interpreter, value: Value, runs: Guard) -> AxisNames:
     """Those that still mean, at this point and on these runs, what they meant when they were given."""
-    if not (found := run.trace.sightings.axis_names.get(value)):
-        return {}
-    return {
-        axis: name if name.runs is TRUE else AxisName(name.text, name.scope, name.binding)
-        for axis, name in found.items()
-        if name.scope is run.frame.scope
-        and (name.runs is TRUE or name.runs is runs or runs.implies(name.runs))
-        and name.binding in (None, run.trace.sightings.bindings[name.scope, name.text])
-    }
+    sightings, current = run.trace.sightings, {}
+    for axis, name in sightings.axis_names[value].items() if value in sightings.axis_names else ():
+        text, scope, binding, given_on = name
+        if scope is run.frame.scope and (binding is None or binding == sightings.bindings[scope, text]):
+            if given_on is TRUE:
+                current[axis] = name
+            elif given_on is runs or runs.implies(given_on):
+                current[axis] = AxisName(text, scope, binding)
+    return current
 
 
 def _variable(run: Interpreter, name: ast.Name, runs: Guard = TRUE) -> AxisName:
     scope = run.frame.scope
     return AxisName(name.id, scope, run.trace.sightings.bindings[scope, name.id], runs)
-
-
-def _positions(shape: Shape) -> list[int | None]:
-    """The number of each axis, as `AxisNames` has it. None for the stretch of unknown length."""
-    rest = shapes.rest_index(shape)
-    return [
-        at if rest is None or at < rest else None if at == rest else at - len(shape)
-        for at in range(len(shape))
-    ]
 
 
 def give(run: Interpreter, value: Value, names: AxisNames) -> None:
@@ -137,13 +128,12 @@ def note_sizes(run: Interpreter, name: str, result: Tensor, call: Call) -> None:
                 give(run, result, {axis: _variable(run, part)})
 
 
-def _marked(run: Interpreter, tensor: Tensor, marks: dict[Symbol, AxisName]) -> Shape:
+def _marked(run: Interpreter, tensor: Tensor, marks: dict[AxisName, Symbol]) -> Shape:
     shape = tensor.shape
     for axis, name in names_of(run, tensor, run.pc).items():
-        mark = next((mark for mark, known in marks.items() if known == name), None)
-        mark = mark or Symbol(run.logic, many=shapes.is_many(shapes.size_at(tensor.shape, axis)))
-        marks[mark] = name
-        shape = shapes.replace(shape, axis, mark)
+        if name not in marks:
+            marks[name] = Symbol(run.logic, many=shapes.is_many(shapes.size_at(tensor.shape, axis)))
+        shape = shapes.replace(shape, axis, marks[name])
     return shape
 
 
@@ -153,32 +143,38 @@ def note_rule(
     """Run the `rule` for the result's shape with a symbol for each named size, to see where those go."""
     if run.trace.sightings.axis_names.keys().isdisjoint(inputs):
         return
-    marks: dict[Symbol, AxisName] = {}
+    marks: dict[AxisName, Symbol] = {}
     given = [_marked(run, tensor, marks) for tensor in inputs]
     if marks and shapes.rank(shape := shapes.tidy(rule(given))) == shapes.rank(result.shape):
-        places = zip(_positions(shape), shape, strict=True)
+        named: dict[Dim, AxisName] = {mark: name for name, mark in marks.items()}
+        rest = shapes.rest_index(shape)
+        places = enumerate(shape)
         give(
             run,
             result,
             {
-                at: marks[dim]
-                for at, dim in places
-                if at is not None and isinstance(dim, Symbol) and dim in marks
+                at if rest is None or at < rest else at - len(shape): named[d]
+                for at, d in places
+                if d in named
             },
         )
 
 
 def note_result(run: Interpreter, name: str, found: Match, call: Call, result: Tensor) -> None:
-    inputs = found.tensors
-    if name in RULES:
-        note_rule(run, inputs, result, lambda given: RULES[name](given, call))
-    elif found.facts.broadcasts:
-        # Where a rank is unknown, which axes meet is only a guess.
-        if len(inputs) == 1 or shapes.rank(result.shape) is not None:
-            note_rule(run, inputs, result, partial(reduce, shapes.broadcast))
-        for tensor in inputs:
-            is_whole = tensor.shape == result.shape and shapes.count(tensor.shape) is not None
-            if is_whole or all(other is tensor or not other.shape for other in inputs):
-                carry(run, tensor, result)
+    if not run.trace.sightings.axis_names.keys().isdisjoint(found.tensors):
+        if name in RULES:
+            note_rule(run, found.tensors, result, lambda given: RULES[name](given, call))
+        elif found.facts.broadcasts:
+            _note_broadcast(run, found.tensors, result)
     if name in _TAKE_SIZES:
         note_sizes(run, name, result, call.rest)
+
+
+def _note_broadcast(run: Interpreter, inputs: list[Tensor], result: Tensor) -> None:
+    # Where a rank is unknown, which axes meet is only a guess.
+    if len(inputs) == 1 or shapes.rank(result.shape) is not None:
+        note_rule(run, inputs, result, partial(reduce, shapes.broadcast))
+    for tensor in inputs:
+        is_whole = tensor.shape == result.shape and shapes.count(tensor.shape) is not None
+        if is_whole or all(other is tensor or not other.shape for other in inputs):
+            carry(run, tensor, result)

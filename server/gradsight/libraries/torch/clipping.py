@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from gradsight.domain.choices import options, tensor_behind
-from gradsight.domain.guards import FALSE, Guard
+from gradsight.domain.guards import TRUE, Guard
 from gradsight.domain.shapes import SCALAR
 from gradsight.domain.step_events import Clip
 from gradsight.domain.tensors import Tensor
@@ -29,9 +29,9 @@ def clip(run: Interpreter, call: Call, is_by_value: bool = False, unscales: bool
         listed = iteration.elements(run, source) if is_listed else Seq("list", [(there, source)])
         is_partial |= listed.gap is not None
         for inner, item in listed.items:
-            for guard, option in options(item, there & inner):
+            for guard, option in options(item, there if inner is TRUE else there & inner):
                 if tensor := tensor_behind(option):
-                    found[tensor] = found.get(tensor, FALSE) | guard
+                    found[tensor] = found[tensor] | guard if tensor in found else guard
                 is_partial |= not isinstance(option, Tensor)
     limit, spent = call.get(1, "max_norm", "clip_value"), one_shots.spent(run, given)
     run.emit(Clip(run.moment(), is_by_value, found, is_partial, limit, spent, unscales))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from gradsight.domain.choices import options, tensor_behind
+from gradsight.domain.symbols import next_serial
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.values import Call, Class, Const, Dict, External, Instance, Seq, Unknown, Value, is_none
 from gradsight.interp.state import Interpreter
@@ -156,7 +157,7 @@ def _held(module: Instance, seen: set[Value]) -> Iterator[Tensor]:
         inner.values if isinstance(inner, Seq) else inner.entries.values() if isinstance(inner, Dict) else ()
     )
     for member in (*module.attributes.values(), *items):
-        for _, value in options(member):
+        for _, value in options(member) if type(member) is not Const else ():
             if isinstance(value, Tensor):
                 yield value
             elif isinstance(value, Instance) and value not in seen:
@@ -175,6 +176,8 @@ def cast_module(run: Interpreter, module: Instance, dtype: str) -> None:
 def note_module_call(run: Interpreter, name: str, module: Instance, call: Call, first_new: int) -> None:
     """A method of torch's own has run. `first_new` is older than the tensors that it made."""
     if name == "__init__":
+        if next_serial() == first_new + 1:
+            return  # it made nothing, and a container's parts would be searched once for each level
         by_position = (value for value in call.args if isinstance(value, External))
         given = call.get(None, "dtype") or next(by_position, None)
         dtype = "" if call.more_kwargs else _default(run, call) if is_none(given) else named_by(run, given)

@@ -7,7 +7,8 @@ which is coarse and takes every weight to be float32.
 from __future__ import annotations
 
 import json
-from functools import reduce
+from functools import cache, reduce
+from operator import attrgetter
 from pathlib import Path
 
 from gradsight.domain import shapes
@@ -35,6 +36,7 @@ INDEXING = frozenset(
 )
 _NOT_AUTOCAST = (KEEPING | PROMOTING | FLOATING | {"embedding"}) - set(_MEASURED["operations"]["autocast"])
 _MAY_BE_COMPLEX = ("fft", "complex", "polar", "stft", "eig", "cfloat", "cdouble", "chalf")
+_exact_dtype = attrgetter("exact_dtype")
 
 
 def is_open_to_casts(run: Interpreter) -> bool:
@@ -43,8 +45,9 @@ def is_open_to_casts(run: Interpreter) -> bool:
 
 
 def dtype_of(run: Interpreter, tensor: Tensor) -> str:
-    is_models = tensor.is_parameter or tensor in run.trace.sightings.buffers
-    return "" if is_models and tensor.exact_dtype in FLOATS and is_open_to_casts(run) else tensor.exact_dtype
+    if tensor.exact_dtype in FLOATS and (tensor.is_parameter or tensor in run.trace.sightings.buffers):
+        return "" if is_open_to_casts(run) else tensor.exact_dtype
+    return tensor.exact_dtype
 
 
 def named_by(run: Interpreter, value: Value | None) -> str:
@@ -91,11 +94,13 @@ def _result_type(run: Interpreter, tensors: list[Tensor], numbers: list[Value]) 
     dtypes = [dtype_of(run, tensor) for tensor in tensors]
     if not dtypes or not all(dtypes):
         return ""
-    highest = max(map(category, dtypes))
-    rivals = [(d, t.shape) for d, t in zip(dtypes, tensors, strict=True) if category(d) == highest]
-    if len({dtype for dtype, _ in rivals}) > 1 and any(shapes.is_blank(shape) for _, shape in rivals):
-        return ""
-    result = reduce(promote, [dtype for dtype, shape in rivals if shape] or [dtype for dtype, _ in rivals])
+    result = dtypes[0]
+    if len(set(dtypes)) > 1:
+        highest = max(map(category, dtypes))
+        rivals = [(d, t.shape) for d, t in zip(dtypes, tensors, strict=True) if category(d) == highest]
+        if len({dtype for dtype, _ in rivals}) > 1 and any(shapes.is_blank(shape) for _, shape in rivals):
+            return ""
+        result = reduce(promote, [d for d, shape in rivals if shape] or [d for d, _ in rivals])
     for number in numbers:
         if isinstance(number, Const) and isinstance(number.value, complex):
             return ""
@@ -107,19 +112,18 @@ def _result_type(run: Interpreter, tensors: list[Tensor], numbers: list[Value]) 
 
 
 def _promoted(run: Interpreter, name: str, found: Match, call: Call) -> str:
-    if any(slot.endswith("*") for slot in found.slots):
-        return reduce(promote, (dtype_of(run, tensor) for tensor in found.tensors))
+    if any(slot.is_list for slot in found.facts.slots):
+        return reduce(promote, [dtype_of(run, tensor) for tensor in found.tensors])
     skipped = int(name == "where")  # its condition
-    given = [*call.args[skipped:], *(call.kwargs.get(key) for key in ("other", "exponent", "min", "max"))]
-    numbers = [
-        value
-        for value in given
-        if value is not None
-        and not is_none(value)
-        and (value.tensor if isinstance(value, Unknown) else value) not in found.tensors
-    ]
-    if any(isinstance(n, Tensor) or (isinstance(n, Unknown) and not n.is_number) for n in numbers):
-        return ""  # an array, or an operand that the table's row leaves out
+    given = call.args[skipped:]
+    if call.kwargs:
+        given += [call.kwargs[key] for key in ("other", "exponent", "min", "max") if key in call.kwargs]
+    numbers = []
+    for value in given:
+        if (value.tensor if type(value) is Unknown else value) not in found.tensors and not is_none(value):
+            if type(value) is Tensor or (type(value) is Unknown and not value.is_number):
+                return ""  # an array, or an operand that the table's row leaves out
+            numbers.append(value)
     return _result_type(run, found.tensors[skipped:], numbers)
 
 
@@ -151,12 +155,16 @@ def _computed(run: Interpreter, name: str, found: Match, call: Call) -> str:
     if name in ("cross_entropy", "nll_loss") and dtypes[0] in FLOATS and dtypes[-1] in (*INTEGERS, dtypes[0]):
         return dtypes[0]
     dtypes += [dtype_of(run, value) for value in call.args if isinstance(value, Tensor)]
-    is_real = name != "float_power" and not any(part in name for part in _MAY_BE_COMPLEX)
-    return dtypes[0] if is_real and dtypes[0] in FLOATS and len(set(dtypes)) == 1 else ""
+    return dtypes[0] if dtypes[0] in FLOATS and len(set(dtypes)) == 1 and _is_real(name) else ""
+
+
+@cache
+def _is_real(name: str) -> bool:
+    return name != "float_power" and not any(part in name for part in _MAY_BE_COMPLEX)
 
 
 def of_result(run: Interpreter, name: str, found: Match, call: Call, index: int) -> str:
-    kind = found.facts.outputs[min(index, len(found.facts.outputs) - 1)]
+    kind = found.facts.output(index)
     if kind == "bool":
         keeps_bytes = name in ("any", "all") and found.tensors[0].dtype == "bool"
         return "bool" if not keeps_bytes or dtype_of(run, found.tensors[0]) == "bool" else ""
@@ -164,8 +172,10 @@ def of_result(run: Interpreter, name: str, found: Match, call: Call, index: int)
         return "int64"
     if call.more_kwargs or "out_dtype" in call.kwargs:
         return ""
-    if not is_none(given := call.get(None, "dtype")):
+    if "dtype" in call.kwargs and not is_none(given := call.kwargs["dtype"]):
         return named_by(run, given)
-    if name != "view" and any(isinstance(value, External) for value in call.args):
+    if name != "view" and not any(map(_exact_dtype, found.tensors)):
+        return ""
+    if name != "view" and External in map(type, call.args):
         return ""  # a dtype, by position
     return _computed(run, name, found, call) if kind != "int" or name in PROMOTING or name in KEEPING else ""

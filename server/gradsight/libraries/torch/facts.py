@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,13 +18,35 @@ class Flow(NamedTuple):
     may_need: tuple[str, ...]  # for some inputs only
 
 
-class OperationFacts(NamedTuple):
-    slots: tuple[str, ...]  # the positions of tensors; "0*" is a list of them
+class Slot(NamedTuple):
+    """An argument that is a tensor, or a list of them."""
+
+    name: str  # its position; "0*" is a list
+    position: int
+    is_list: bool
+
+
+class Need(NamedTuple):
+    """A slot or a result that backward reads if one of some slots requires grad."""
+
+    name: str
+    surely_for: tuple[str, ...]
+    perhaps_for: tuple[str, ...]  # those too
+
+
+@dataclass(frozen=True, slots=True)
+class OperationFacts:
+    slots: tuple[Slot, ...]
     with_dim: bool
     flows: tuple[Flow, ...]
     outputs: tuple[str, ...]  # "like", "float", "int" or "bool" for each result
     view: str  # "must", "may" or ""
     broadcasts: bool
+    saved_inputs: tuple[Need, ...]  # what the flows say, by slot
+    saved_results: tuple[Need, ...]  # ... and for each result in turn; empty if none is needed
+
+    def output(self, index: int) -> str:
+        return self.outputs[index if index < len(self.outputs) else -1]
 
 
 @cache
@@ -41,18 +64,31 @@ def is_operation(name: str) -> bool:
 @cache
 def forms(name: str) -> tuple[OperationFacts, ...]:
     """The ways to call an operation, those with the most tensors first."""
-    found = []
-    for form, row in _table().get(name, {}).items():
-        positions, _, dim = form.partition("+")
-        flows = tuple(
-            Flow(slot, tuple(flow.get("must", ())), flow.get("frees") == "must", tuple(flow.get("may", ())))
-            for slot, flow in row["grad"].items()
-        )
-        slots = tuple(positions.split(",")) if positions else ()
-        outputs = tuple(row.get("outputs", ["like"]))
-        found.append(
-            OperationFacts(
-                slots, bool(dim), flows, outputs, row.get("view", ""), row.get("broadcasts", False)
-            )
-        )
+    found = (_facts(form, row) for form, row in _table().get(name, {}).items())
     return tuple(sorted(found, key=lambda facts: (-len(facts.slots), not facts.with_dim)))
+
+
+def _facts(form: str, row: dict[str, Any]) -> OperationFacts:
+    positions, _, dim = form.partition("+")
+    names = positions.split(",") if positions else []
+    flows = tuple(
+        Flow(slot, tuple(flow.get("must", ())), flow.get("frees") == "must", tuple(flow.get("may", ())))
+        for slot, flow in row["grad"].items()
+    )
+    needed = dict.fromkeys(name for flow in flows for name in (*flow.needs, *flow.may_need))
+    results = max((int(name.removeprefix("out")) + 1 for name in needed if name.startswith("out")), default=0)
+    return OperationFacts(
+        tuple(Slot(name, int(name.rstrip("*")), name.endswith("*")) for name in names),
+        bool(dim),
+        flows,
+        tuple(row.get("outputs", ["like"])),
+        row.get("view", ""),
+        row.get("broadcasts", False),
+        tuple(_need(name, flows) for name in needed if name in names),
+        tuple(_need(f"out{index}", flows) for index in range(results)),
+    )
+
+
+def _need(name: str, flows: tuple[Flow, ...]) -> Need:
+    surely = tuple(flow.slot for flow in flows if name in flow.needs)
+    return Need(name, surely, tuple(flow.slot for flow in flows if name in flow.needs + flow.may_need))

@@ -46,8 +46,9 @@ def forget(results: Iterable[Tensor]) -> None:
 
 def readings(shape: Shape, ranks: Iterable[int]) -> list[Shape]:
     """The shape at each of `ranks` that it can have."""
-    least, rank = shapes.least_rank(shape), shapes.rank(shape)
-    return [shapes.with_rank(shape, r) for r in ranks if r == rank or (rank is None and r >= least)]
+    if shapes.rank(shape) is not None:
+        return [shape] if len(shape) in ranks else []
+    return [shapes.with_rank(shape, rank) for rank in ranks if rank >= shapes.least_rank(shape)]
 
 
 @dataclass

@@ -25,7 +25,7 @@ def _argument(value: Value, is_item: bool = False) -> object:
     if type(value) is Const:
         if value.value is ...:
             return Given.OTHER_AXES
-        is_plain = value.value is None or isinstance(value.value, int | float | str)
+        is_plain = value.value is None or isinstance(value.value, (int, float, str))
         return value.value if is_plain and not value.varying else Given.UNKNOWN
     if type(value) is Unknown:
         if _is_lowest_number(value):
@@ -56,10 +56,10 @@ def _is_lowest_number(value: Unknown) -> bool:
 
 
 def arguments(values: Sequence[Value], keywords: dict[str, Value] | None = None) -> tuple[object, ...]:
-    found = [_argument(value) for value in values]
+    found = tuple(map(_argument, values))
     if keywords:
-        found += [Keyword(name, _argument(value)) for name, value in keywords.items()]
-    return tuple(found)
+        found += tuple([Keyword(name, _argument(value)) for name, value in keywords.items()])
+    return found
 
 
 def of_call(call: Call) -> tuple[object, ...]:

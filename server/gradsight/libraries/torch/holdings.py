@@ -21,7 +21,7 @@ def holdings(run: Interpreter, extra: Mapping[Hashable, Value]) -> Holdings:
     for value in todo:
         if type(value) is Choice:
             todo += (option for _, option in value.options)
-        elif isinstance(value, Instance | Seq | Dict) and value not in found.objects:
+        elif isinstance(value, (Instance, Seq, Dict)) and value not in found.objects:
             if len(found.objects) >= MAX_HELD:
                 break
             held = found.objects[value] = _held(value)

@@ -41,7 +41,12 @@ def holds_integers(array: Unknown) -> bool:
 
 
 def _is_basic(part: Value) -> bool:
-    return is_integer(part) or isinstance(part, Slice) or constant(part, 0) in (None, ...)
+    return type(part) is Slice or is_integer(part) or _takes_no_axis(part)
+
+
+def _takes_no_axis(part: Value) -> bool:
+    """`None` or `...`."""
+    return type(part) is Const and (part.value is None or part.value is ...)
 
 
 def _save_index(run: Interpreter, node: Node, parts: list[Value]) -> None:
@@ -79,7 +84,7 @@ def get_item(run: Interpreter, source: Tensor, index: Value) -> Value:
     is_partial = isinstance(index, Seq) and index.gap is not None and index.kind == "tuple"
     is_view = all(map(_is_basic, parts)) and not is_partial
     if is_view and len(parts) > 1:
-        axes = sum(constant(part, 0) not in (None, ...) for part in parts)
+        axes = len(parts) - sum(map(_takes_no_axis, parts))
         rank_from_use.learn(run, source, rank_from_use.at_least(source.shape, axes))
     numbered = list(range(len(parts))) if all(map(is_integer, parts)) else []
     shape = ANY if is_partial else indexed_shape(rank_from_use.spelled_out(source.shape, numbered), parts)
@@ -91,7 +96,8 @@ def get_item(run: Interpreter, source: Tensor, index: Value) -> Value:
         result.contiguous = source.contiguous and len(parts) == 1 and is_none(getattr(index, "step", None))
         result.axis_added = "unsqueeze" if any(map(is_none, parts)) else source.axis_added
     if result.node is not None:
-        _save_index(run, result.node, parts)
+        if not is_view:
+            _save_index(run, result.node, parts)
         if source.loss and integer(index) is not None and shapes.rank(source.shape) == 1:
             run.emit(Pick(run.moment(), Snapshot.of(source), result.node, result))
     return result
@@ -123,9 +129,13 @@ def set_item(run: Interpreter, target: Tensor, index: Value, new: Value) -> Valu
 def indexed_shape(shape: Shape, parts: list[Value]) -> Shape:
     arrays: dict[int, Shape] = {}
     widths = []  # how many axes each part consumes
+    split = len(parts)  # the place of the first `...`
     for place, part in enumerate(parts):
-        widths.append(0 if constant(part, 0) in (None, ...) else 1)
-        if isinstance(part, Seq):
+        widths.append(0 if _takes_no_axis(part) else 1)
+        if type(part) is Slice or not widths[place]:
+            if type(part) is Const and part.value is ...:
+                split = min(split, place)
+        elif isinstance(part, Seq):
             is_flat = bool(part.items or not part.gap) and all(map(is_integer, part.values))
             arrays[place] = (length_of(part),) if is_flat else (None, Rest.PLAIN)
         elif isinstance(part, Unknown) and part.kind == "array" and shapes.rank(part.shape) == 1:
@@ -151,7 +161,6 @@ def indexed_shape(shape: Shape, parts: list[Value]) -> Shape:
                 arrays[place], widths[place] = (Batch.MASKED,), len(index.shape)
             else:
                 return ANY
-    split = next((place for place, part in enumerate(parts) if constant(part) is ...), len(parts))
     before, after = sum(widths[:split]), sum(widths[split:])
     axes = [*([before - 1] if before else []), *([-after] if after else [])]
     exposed = shapes.expose(shape, axes, are_apart=True) if axes else (shape, axes)
@@ -181,10 +190,10 @@ def _select_axes(
             end = len(shape) - sum(widths[split:])
             dims += shape[axis:end]
             axis = end
+        elif type(part) is Slice:
+            dims.append(sliced(shape[axis], part))
         elif is_none(part):
             dims.append(1)
-        elif isinstance(part, Slice):
-            dims.append(sliced(shape[axis], part))
         elif arrays and place == min(arrays):
             arrays_at = len(dims)
         axis += widths[place]

@@ -75,7 +75,8 @@ def check(run: Interpreter, name: str, module: Instance, value: Value, result: V
         return
     comparison = fitting.Comparison(run)
     has_size = bool(intake.argument) and weight.proven_shape is None
-    misfit = _of_size(comparison, name, module, tensor, weight) if has_size else None
+    wanted = _wanted(intake, module, weight) if has_size else None
+    misfit = _of_size(comparison, name, module, tensor, wanted) if has_size else None
     if misfit is None:
         comparison.defaults.clear()
         misfit = _of_dtype(run, name, module, tensor, weight)
@@ -85,7 +86,7 @@ def check(run: Interpreter, name: str, module: Instance, value: Value, result: V
         )
         fitting.forget(_tensors(result))
     elif has_size and tensor.proven_shape is None and intake.axis < 0:
-        _learn(run, intake.axis, _wanted(intake, module, weight), tensor, module.state)
+        _learn(run, intake.axis, wanted, tensor, module.state)
 
 
 def _learn(run: Interpreter, axis: int, width: Dim, tensor: Tensor, layer: Site) -> None:
@@ -128,7 +129,7 @@ def _wanted(intake: Intake, module: Instance, weight: Tensor) -> Dim:
 
 
 def _of_size(
-    comparison: fitting.Comparison, name: str, module: Instance, tensor: Tensor, weight: Tensor
+    comparison: fitting.Comparison, name: str, module: Instance, tensor: Tensor, wanted: Dim
 ) -> LayerMisfit | None:
     intake, shape = INTAKES[name], tensor.proven
     if shapes.is_blank(shape):
@@ -141,11 +142,9 @@ def _of_size(
         return LayerMisfit(
             "rank", name, module.state, fitting.given(comparison.run, tensor), intake.rank_error
         )
-    wanted = _wanted(intake, module, weight)
-    sizes = [shapes.size_at(form, intake.axis) for form in forms]
-    if not all(comparison.differ(wanted, size) for size in sizes):
-        return None
-    arrives = sizes[-1]
+    for form in forms:
+        if not comparison.differ(wanted, arrives := shapes.size_at(form, intake.axis)):
+            return None
     numbers = {"wanted": _number(wanted), "arrives": _number(arrives)}
     given = fitting.given(comparison.run, tensor)
     error = intake.error.format(**numbers)

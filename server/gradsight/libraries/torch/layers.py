@@ -10,7 +10,20 @@ from gradsight.domain.guards import FALSE, TRUE
 from gradsight.domain.shapes import Shape
 from gradsight.domain.tape import formula_of
 from gradsight.domain.tensors import Derivation, Tensor
-from gradsight.domain.values import NO, NONE, YES, Call, Class, Const, Descriptor, Instance, Value, is_none
+from gradsight.domain.values import (
+    NO,
+    NONE,
+    YES,
+    Call,
+    Choice,
+    Class,
+    Const,
+    Descriptor,
+    Instance,
+    Unknown,
+    Value,
+    is_none,
+)
 from gradsight.interp.core import attributes, operators
 from gradsight.interp.state import Interpreter
 from gradsight.libraries.registry import (
@@ -46,16 +59,21 @@ def layer(
     **defaults: object,
 ) -> Class:
     """A module whose constructor stores its arguments as attributes."""
-    cls = define_class(f"torch.nn.{name}", base)
+    cls, keys = define_class(f"torch.nn.{name}", base), signature.split()
 
     @method(cls, "__init__")
     def _init(run: Interpreter, module: Instance, call: Call) -> Value:
         in_doubt = call.more_args or call.more_kwargs
         given = named_arguments(call, signature)
-        for key in signature.split():
-            default = Const(defaults[key]) if key in defaults and not in_doubt else None
-            module.attributes[key] = given.get(key) or default or run.unknown()
-            multiples.note_formula(module.attributes[key])
+        for key in keys:
+            if key not in given:
+                module.attributes[key] = (
+                    Const(defaults[key]) if key in defaults and not in_doubt else run.unknown()
+                )
+                continue
+            setting = module.attributes[key] = given[key]
+            if type(setting) is Unknown:
+                multiples.note_formula(setting)
         module.state = run.here
         train_modes.note_layer(name, module, call)
         if setup is not None:
@@ -66,9 +84,9 @@ def layer(
 
     @method(cls, "forward")
     def _forward(run: Interpreter, module: Instance, call: Call) -> Value:
-        if not call.values:
+        if not (inputs := call.values):
             return run.library.call_unknown(run, run.unknown_here(), call)
-        is_checked = name in layer_inputs.INTAKES and (bool(call.args) or len(call.values) == 1)
+        is_checked = name in layer_inputs.INTAKES and (bool(call.args) or len(inputs) == 1)
 
         def with_options(values: list[Value]) -> Value:
             result = forward(run, module, values)
@@ -76,26 +94,27 @@ def layer(
                 layer_inputs.check(run, name, module, values[0], result)
             return result
 
-        return run.spread(call.values, with_options)
+        return run.spread(inputs, with_options)
 
     return cls
 
 
-def _functional(name: str, *fields: str, **keywords: str) -> Forward:
-    """A forward that passes attributes to an operation, by position and by keyword."""
+def _functional(name: str, *fields: str) -> Forward:
+    """A forward that passes attributes to an operation."""
     # Only tensors are worth running each option of.
     held = [index for index, key in enumerate(fields) if key in ("weight", "bias")]
 
     def forward(run: Interpreter, module: Instance, inputs: list[Value]) -> Value:
         as_tensor(run, inputs[0])
-        kwargs = {key: field(run, module, attribute) for key, attribute in keywords.items()}
         values = [field(run, module, key) if key != "-" else NONE for key in fields]
+        if Choice not in map(type, values):
+            return apply(run, name, Call(inputs + values))
 
         def call_with(chosen: list[Value]) -> Value:
             args = list(values)
             for index, value in zip(held, chosen, strict=True):
                 args[index] = value
-            return apply(run, name, Call([*inputs, *args], kwargs))
+            return apply(run, name, Call(inputs + args))
 
         return run.spread([values[index] for index in held], call_with)
 

@@ -21,12 +21,17 @@ def of_operation(
     numbers: Iterable[Value] = (),
 ) -> Lineage | None:
     """`numbers` are further arguments, which may have been read out of tensors."""
-    sources = [source for there, tensor in inputs for source in sources_of(tensor, there)]
-    sources += (Source(read, TRUE, FALSE) for value in numbers if (read := of_number(run, value)))
+    sources: list[Source] = []
+    for there, tensor in inputs:
+        sources += sources_of(tensor, there)
+    for value in numbers:
+        if type(value) is Unknown and value.cut and (read := of_cut(run, value.cut)):
+            sources.append(Source(read, TRUE, FALSE))
     if not sources:
         return None
-    if flows:
-        run.trace.graphed.update(origin for origin, _, grad in sources if isinstance(origin, Tensor) and grad)
+    for origin, _, grad in sources if flows is not FALSE else ():
+        if type(origin) is Tensor and grad is not FALSE:
+            run.trace.graphed.add(origin)
     cut = None
     if flows is not TRUE:
         is_off = run.settle(run.modes.grad) is not TRUE and not run.modes.grad & run.pc & ~flows
@@ -36,7 +41,7 @@ def of_operation(
 
 def note(run: Interpreter, result: Tensor, name: str, *inputs: Tensor) -> Tensor:
     if run.watched:
-        result.lineage = of_operation(run, name, ((TRUE, tensor) for tensor in inputs), result.grad)
+        result.lineage = of_operation(run, name, [(TRUE, tensor) for tensor in inputs], result.grad)
     return result
 
 

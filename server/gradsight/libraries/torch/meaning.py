@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 from gradsight.domain import shapes
 from gradsight.domain.choices import tensor_behind
 from gradsight.domain.events import DeadTerm, OuterDifference, Reduction
@@ -51,6 +53,8 @@ _WEIGHING = _SCALING | {"masked_fill", "where"}
 _KEEP_AXES = frozenset("contiguous clone detach to type_as flip roll".split())
 _KEEP_LAST_AXIS = _JOINING | set("view view_as reshape reshape_as flatten expand expand_as narrow".split())
 _CLAMPS = frozenset({"clamp", "clip", "clamp_min", "clamp_max"})
+_STARTS_DOMAIN = _CLAMPS | {*_MAKES, "one_hot", "scatter", "div"}
+_domain_of, _loss_of = attrgetter("domain"), attrgetter("loss")
 
 
 def derive(run: Interpreter, name: str, found: Match, call: Call, result: Tensor) -> None:
@@ -68,12 +72,14 @@ def derive(run: Interpreter, name: str, found: Match, call: Call, result: Tensor
 
 def _derive(run: Interpreter, name: str, found: Match, call: Call, result: Tensor) -> None:
     inputs = found.tensors
-    result.domain = _domain(run, name, inputs, call)
+    if name in _STARTS_DOMAIN or any(map(_domain_of, inputs)):
+        result.domain = _domain(run, name, inputs, call)
     if result.domain and result.domain.kind not in ("logits", "clamped", "one_hot") and name not in _MAKES:
         result.domain = _passed_on(result.domain, name, inputs[0].shape, call)
-    is_telling = name in _WEIGHING or any(tensor.loss and tensor.shape for tensor in inputs)
+    has_loss = any(map(_loss_of, inputs))
+    is_telling = name in _WEIGHING or (has_loss and any(tensor.loss and tensor.shape for tensor in inputs))
     if is_telling and result.storage is not inputs[0].storage and name not in REARRANGING:
-        arguments = (constant(v) if is_number(v) else tensor_behind(v) for v in call.values)
+        arguments = [v if type(v) is Tensor else _number_or_tensor(v) for v in call.values]
         result.storage.made_by = Derivation(name, run.here, tuple(arguments))
     if result.dtype == "bool" or name in ("argmax", "argmin"):
         return
@@ -86,10 +92,14 @@ def _derive(run: Interpreter, name: str, found: Match, call: Call, result: Tenso
         if result.shape.count(1) > source.shape.count(1):
             result.axis_added = "reshape" if name in ("view", "reshape") else "unsqueeze"
     elif name in _JOINING:
-        if loss := _leading_loss(inputs):
+        if has_loss and (loss := _leading_loss(inputs)):
             result.loss, result.terms = loss._replace(reduction="none", chosen_at=run.here), tuple(inputs)
     elif (found.facts.broadcasts or name in REDUCTIONS) and name not in _MIXING:
-        _combined(run, name, inputs, call, result)
+        _combined(run, name, inputs, call, result, _leading_loss(inputs) if has_loss else None)
+
+
+def _number_or_tensor(value: Value) -> Tensor | float | None:
+    return constant(value) if is_number(value) else tensor_behind(value)
 
 
 def _passed_on(domain: Domain, name: str, shape: Shape, call: Call) -> Domain:
@@ -179,13 +189,15 @@ def _reduced(run: Interpreter, name: str, source: Tensor, result: Tensor) -> Non
         run.emit(Reduction(run.moment(), name, Snapshot.of(source), Snapshot.of(result)))
 
 
-def _combined(run: Interpreter, name: str, inputs: list[Tensor], call: Call, result: Tensor) -> None:
-    loss = _leading_loss(inputs)
-    spread_out = shapes.has_many(result.shape) and not any(
-        t.loss and shapes.has_many(t.shape) for t in inputs
-    )
-    if loss and spread_out:
-        loss = Loss("none", run.here, loss.function) if loss.function else None
+def _combined(
+    run: Interpreter, name: str, inputs: list[Tensor], call: Call, result: Tensor, loss: Loss | None
+) -> None:
+    if (
+        loss
+        and shapes.has_many(result.shape)
+        and not any(t.loss and shapes.has_many(t.shape) for t in inputs)
+    ):
+        loss = Loss("none", run.here, loss.function) if loss.function else None  # it is spread out
     squares = name in ("pow", "square", "abs") or (name == "mul" and inputs[0] is inputs[-1])
     if squares and inputs[0].is_difference and loss is None:
         loss = Loss("none", run.here)
@@ -202,7 +214,9 @@ def _combined(run: Interpreter, name: str, inputs: list[Tensor], call: Call, res
         result.terms = tuple(inputs[:1] if "div" in name else inputs)
         result.negated = _negated(name, result.terms, call)
     result.scaling = _scaling(name, inputs, call)
-    result.axis_added = max(tensor.axis_added for tensor in inputs)
+    for tensor in inputs:
+        if tensor.axis_added > result.axis_added:
+            result.axis_added = tensor.axis_added
     if name == "sub" and len(inputs) == 2:
         result.is_difference = any(tensor.grad & ~UNSURE for tensor in inputs)
     _note_outer_difference(run, name, inputs, result)
@@ -235,7 +249,9 @@ def _note_outer_difference(run: Interpreter, name: str, inputs: list[Tensor], re
     if pair and (spare_axis(*pair) or is_stacked_column(*pair)):
         pending = run.moment(), Snapshot.of(inputs[0]), Snapshot.of(inputs[1])
     elif len(result.shape) > 1:
-        pending = next((found for t in inputs if (found := run.memo.get(("outer difference", t)))), None)
+        for tensor in inputs:
+            if pending := run.memo.get(("outer difference", tensor)):
+                break
     else:
         return
     if pending and result.node:
@@ -248,13 +264,13 @@ def _note_outer_difference(run: Interpreter, name: str, inputs: list[Tensor], re
 def _negated(name: str, terms: tuple[Tensor, ...], call: Call) -> tuple[Tensor, ...]:
     if name in ("add", "sub"):
         second = tensor_behind(call.get(1, "other"))
-        subtracts = (name == "sub") != _is_negative(call.get(None, "alpha"))
+        subtracts = (name == "sub") != _is_negative(call.kwargs.get("alpha"))
         return (second,) if second and subtracts else ()
     return terms if name == "neg" or any(map(_is_negative, call.values)) else ()
 
 
 def _is_negative(value: Value | None) -> bool:
-    return is_number(value) and bool(constant(value, 0) < 0)
+    return type(value) is Const and is_number(value) and bool(value.value < 0)
 
 
 def _dead_term(run: Interpreter, name: str, value: Value) -> Cut | None:
@@ -269,7 +285,7 @@ def _dead_term(run: Interpreter, name: str, value: Value) -> Cut | None:
 
 def spare_axis(left: Shape, right: Shape) -> int | None:
     """For `(N, 1)` against `(N,)`, or `(N, 1, H, W)` against `(N, H, W)`: the axis too many, from the end."""
-    longer, shorter = sorted((left, right), key=len, reverse=True)
+    longer, shorter = (left, right) if len(left) >= len(right) else (right, left)
     if shapes.rank(longer) is None and longer[-1:] == (1,) and shapes.rank(shorter) == 1:
         longer = (None if isinstance(longer[0], Rest) else longer[0], 1)
     if None in (shapes.rank(longer), shapes.rank(shorter)) or not shorter or len(longer) != len(shorter) + 1:
@@ -287,21 +303,23 @@ def spare_axis(left: Shape, right: Shape) -> int | None:
 
 def is_stacked_column(left: Shape, right: Shape) -> bool:
     """`(N, 1, 1, 1)` against `(N,)`, as after a convolution down to one pixel."""
-    longer, shorter = sorted((left, right), key=len, reverse=True)
+    longer, shorter = (left, right) if len(left) >= len(right) else (right, left)
     is_column = len(longer) > 2 and shapes.is_single(longer[1:])
     return is_column and len(shorter) == 1 and spare_axis(longer[:2], shorter) is not None
 
 
 def _scaling(name: str, inputs: list[Tensor], call: Call) -> str:
-    known = {tensor.scaling for tensor in inputs}
-    before = "mean" if "mean" in known else "scaled" if "scaled" in known else ""
+    before = ""
+    for tensor in inputs:
+        if tensor.scaling and before != "mean":
+            before = tensor.scaling
     if name not in _SCALING or len(call.args) < 2:
         return before
-    factor = next((value for value in call.args[:2] if is_number(value)), None)
-    if isinstance(factor, Const | Unknown) and factor.counts_elements:
+    factor = next(filter(is_number, call.args[:2]), None)
+    if isinstance(factor, (Const, Unknown)) and factor.counts_elements:
         return "scaled" if before else "mean"
-    grows = name in ("mul", "multiply") and abs(constant(factor, 0)) >= 1
-    return before if grows or not before else "scaled"
+    is_kept = not before or (name in ("mul", "multiply") and abs(constant(factor, 0)) >= 1)
+    return before if is_kept else "scaled"
 
 
 def _domain(run: Interpreter, name: str, inputs: list[Tensor], call: Call) -> Domain | None:
@@ -315,7 +333,7 @@ def _domain(run: Interpreter, name: str, inputs: list[Tensor], call: Call) -> Do
         return source  # each class gets the sum of some of the probabilities
     if name in _MAKES:
         # Without a trained weight, a product may be a mixture or a blur of probabilities.
-        is_mixture = _MAKES[name] == "logits" and not any(_is_signed(tensor) for tensor in inputs)
+        is_mixture = _MAKES[name] == "logits" and not any(map(_is_signed, inputs))
         axis = softmax_axis(inputs[0].shape, call.get(1, "dim", "axis")) if "softmax" in name else None
         return None if is_mixture else Domain(_MAKES[name], run.here, axis)
     if name in ("add", "sub") and "logits" in kinds and all(map(_is_signed, inputs)):
@@ -329,7 +347,7 @@ def _domain(run: Interpreter, name: str, inputs: list[Tensor], call: Call) -> Do
         and inputs[1].reduced_by in ("max", "amax")
     ):
         return Domain("clamped", run.here)
-    if _mixes_probabilities(name, kinds, call):
+    if ("softmax" in kinds or "sigmoid" in kinds) and _mixes_probabilities(name, kinds, call):
         return next(t.domain for t in inputs if t.domain and (t.domain.kind == "softmax" or len(inputs) == 1))
     if source is None:
         return None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import chain
 
 from gradsight.domain.choices import options
 from gradsight.domain.guards import ASSUMED, FALSE, TRUE, UNSURE, Guard
 from gradsight.domain.shapes import ANY, common
-from gradsight.domain.tape import any_of, edges_to, refresh
+from gradsight.domain.tape import edges_to, refresh, runs_along
 from gradsight.domain.tensors import Node, Tensor
 from gradsight.domain.values import Call, Choice, Seq, Unknown, Value
 from gradsight.interp.builtins import containers
@@ -20,18 +21,23 @@ from gradsight.libraries.torch.shape_rules import reduction_dim
 # In these an unknown second argument is as likely a dimension or a number as a tensor.
 _AMBIGUOUS = {"max", "min"}
 _NOT_OPERANDS = {"dim", "axis", "keepdim", "dtype", "device", "alpha", "p", "eps", "training", "out"}
+_OPERANDS = {"input", "tensors", "other", "index", "mask", "target"}
+_LISTS = (Seq, Unknown, iteration.Generator)
+
+# With the runs on which it is there, which for an item of a list may not be all.
+Operand = tuple[Guard, Tensor]
 
 
-class Operand(NamedTuple):
-    tensor: Tensor
-    there: Guard = TRUE  # an item of a list may be there on some runs only
-
-
-class Match(NamedTuple):
+@dataclass(slots=True)
+class Match:
     facts: OperationFacts
     slots: dict[str, list[Operand]]
     strays: list[Tensor]  # tensors that the row does not cover
     tensors: list[Tensor]  # those of the slots
+
+    @property
+    def operands(self) -> list[Operand]:
+        return list(chain.from_iterable(self.slots.values()))
 
 
 def is_tensor(value: Value | None) -> bool:
@@ -66,7 +72,8 @@ def as_tensor(run: Interpreter, value: Value | None, proves: bool = True) -> Ten
         value = value.tensor
     if not isinstance(value, Tensor):
         return None
-    refresh(value)
+    if value.base is not None:
+        refresh(value)
     if run.audit is not None:
         run.use(value)
     return value
@@ -77,9 +84,7 @@ def tensor_or_any(run: Interpreter, value: Value | None) -> Tensor:
     if isinstance(value, Choice):
         parts = [(guard, tensor_or_any(run, option)) for guard, option in options(value, run.pc)]
         edges = [edge for guard, tensor in parts for edge in edges_to(tensor, guard)]
-        merged = Tensor(
-            parts[0][1].shape if parts else ANY, run.here, run.settle(any_of(g for g, _ in edges))
-        )
+        merged = Tensor(parts[0][1].shape if parts else ANY, run.here, run.settle(runs_along(edges)))
         merged.node = Node(run.here, edges) if edges else None
         merged.lineage = lineages.of_operation(run, "", parts, TRUE) if run.watched else None
         if any(tensor.proven_shape is not None for _, tensor in parts):
@@ -99,55 +104,54 @@ def assume_prediction(tensor: Tensor) -> None:
 
 def tensor_list(run: Interpreter, value: Value) -> list[Operand]:
     seq = iteration.elements(run, value)
-    return [Operand(tensor_or_any(run, item), guard) for guard, item in seq.items]
+    return [(guard, tensor_or_any(run, item)) for guard, item in seq.items]
 
 
 def match(run: Interpreter, name: str, call: Call) -> Match | None:
     short = name.rpartition(".")[2]
-    args = list(call.args)
+    if short in _AMBIGUOUS and may_be_tensor(second := call.get(1, "other")):
+        if not (is_tensor(second) or getattr(second, "tensor", None)):
+            return None
     # Keyword tensors are nearly always passed in the order of their positions.
-    keywords = [
-        value for key, value in call.kwargs.items() if key not in _NOT_OPERANDS and _is_operand(key, value)
-    ]
-    second = call.get(1, "other")
-    if (
-        short in _AMBIGUOUS
-        and may_be_tensor(second)
-        and not (is_tensor(second) or getattr(second, "tensor", None))
-    ):
-        return None
-    has_dim = reduction_dim(short, call) is not None and not may_be_tensor(second)
+    keywords = []
+    for key, value in call.kwargs.items():
+        if key in _OPERANDS or (key not in _NOT_OPERANDS and is_tensor(value)):
+            keywords.append(value)
     for facts in forms(name):
-        if facts.with_dim and not has_dim:
+        if facts.with_dim and (reduction_dim(short, call) is None or may_be_tensor(call.get(1, "other"))):
             continue
-        spare, chosen = list(keywords), {}
-        for slot in facts.slots:
-            position = int(slot.rstrip("*"))
-            value = args[position] if position < len(args) else spare.pop(0) if spare else None
-            if value is None or not _fits(slot, value):
-                break
-            chosen[slot] = value
-        else:
-            return _matched(run, facts, chosen, [*args, *keywords])
+        if (chosen := _chosen(facts, call.args, keywords)) is not None:
+            return _matched(run, facts, chosen, call.args + keywords)
     return None
 
 
-def _is_operand(keyword: str, value: Value) -> bool:
-    return is_tensor(value) or keyword in ("input", "tensors", "other", "index", "mask", "target")
+def _chosen(facts: OperationFacts, args: list[Value], keywords: list[Value]) -> list[Value] | None:
+    """The argument for each slot, if all fit."""
+    chosen, spare = [], iter(keywords)
+    for _, position, is_list in facts.slots:
+        value = args[position] if position < len(args) else next(spare, None)
+        if value is None:
+            return None
+        if is_list:
+            if not isinstance(containers.payload(value), _LISTS):
+                return None
+        elif type(value) is not Tensor:
+            if not (may_be_tensor(value) or (isinstance(value, Unknown) and value.kind == "array")):
+                return None
+        chosen.append(value)
+    return chosen
 
 
-def _fits(slot: str, value: Value) -> bool:
-    if slot.endswith("*"):
-        return isinstance(containers.payload(value), Seq | Unknown | iteration.Generator)
-    return may_be_tensor(value) or (isinstance(value, Unknown) and value.kind == "array")
-
-
-def _matched(run: Interpreter, facts: OperationFacts, chosen: dict[str, Value], given: list[Value]) -> Match:
-    slots = {}
-    for slot, value in chosen.items():
-        if slot.endswith("*"):
-            slots[slot] = tensor_list(run, value) or [Operand(tensor_or_any(run, None))]
-        elif tensor := as_tensor(run, value, proves=False):
-            slots[slot] = [Operand(tensor)]
-    strays = [v for v in given if isinstance(v, Tensor) and v.grad is not FALSE and v not in chosen.values()]
-    return Match(facts, slots, strays, [operand.tensor for held in slots.values() for operand in held])
+def _matched(run: Interpreter, facts: OperationFacts, chosen: list[Value], given: list[Value]) -> Match:
+    found = Match(facts, {}, [], [])
+    for index, (slot, _, is_list) in enumerate(facts.slots):
+        if is_list:
+            held = found.slots[slot] = tensor_list(run, chosen[index]) or [(TRUE, tensor_or_any(run, None))]
+            found.tensors += [tensor for _, tensor in held]
+        elif tensor := as_tensor(run, chosen[index], proves=False):
+            found.slots[slot] = [(TRUE, tensor)]
+            found.tensors.append(tensor)
+    for value in given:
+        if type(value) is Tensor and value not in chosen and value.grad is not FALSE:
+            found.strays.append(value)
+    return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
+from operator import attrgetter
 
 from gradsight.domain import shapes
 from gradsight.domain.events import Clear, ForbiddenWrite, GradientAccess, NotTaken, Step, Use, Write
@@ -10,14 +11,22 @@ from gradsight.domain.guards import ASSUMED, FALSE, KNOWN, TRUE, UNSURE, Guard
 from gradsight.domain.lineage import Lineage
 from gradsight.domain.mode_events import Comparison
 from gradsight.domain.shapes import ANY, ANY_BATCH, Shape
-from gradsight.domain.tape import any_of, edges_to, formula_of, refresh, save
+from gradsight.domain.tape import edges_to, formula_of, refresh, runs_along, save
 from gradsight.domain.tensors import Cut, Edge, Node, Tensor
 from gradsight.domain.values import Call, External, Unknown, Value, constant, is_none
 from gradsight.interp.builtins import containers
 from gradsight.interp.core import calls
 from gradsight.interp.state import Interpreter
 from gradsight.libraries.records import named_tuple_class
-from gradsight.libraries.torch import formulas, lineages, meaning, rank_from_use, replacements, watching
+from gradsight.libraries.torch import (
+    formulas,
+    lineages,
+    meaning,
+    proven_shapes,
+    rank_from_use,
+    replacements,
+    watching,
+)
 from gradsight.libraries.torch.operands import Match, as_tensor, match
 from gradsight.libraries.torch.shape_rules import RULES
 from gradsight.syntax.files import Site
@@ -38,13 +47,14 @@ _RESHAPING = frozenset({"squeeze", "unsqueeze", "transpose", "t"})
 _MOVE_AXES = frozenset({"transpose", "swapaxes", "swapdims", "permute", "movedim", "t", "T", "mT"})
 _RESULT_PER_INPUT = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"})
 _FRESH_LAYOUT = frozenset({"linear", "matmul", "mm", "bmm", "cat", "stack", "softmax", "log_softmax"})
+_is_contiguous = attrgetter("contiguous")
 
 
 def apply(
     run: Interpreter, name: str, call: Call, switch: Site | None = None, shape: Shape | None = None
 ) -> Value:
     """Run the operation `name`, as spelled in the table. No argument may be a Choice."""
-    if not is_none(out := call.kwargs.get("out")):
+    if "out" in call.kwargs and not is_none(out := call.kwargs["out"]):
         result = apply(run, name, Call(call.args, {k: v for k, v in call.kwargs.items() if k != "out"}))
         target = as_tensor(run, out)
         if target is not None:
@@ -91,15 +101,16 @@ def make_results(
     first = inputs[0]
     result_shapes = result_shapes or [_result_shape(run, name, found, call)] * len(facts.outputs)
     node = _node(run, name, found, call, run.modes.grad)
-    grad = run.settle(any_of(guard for guard, _ in node.edges)) if node else FALSE
+    grad = run.settle(runs_along(node.edges)) if node else FALSE
     is_view = facts.view == "must" or (
         name in _COPY_IF_NEEDED and (first.contiguous or shapes.is_single(first.shape))
     )
     results = []
     for index, shape in enumerate(result_shapes):
-        result = Tensor(shape, run.here, device=first.device, born=run.pc)
-        result.dtype = _dtype(run, name, facts.outputs[min(index, len(facts.outputs) - 1)], inputs, call)
-        if node and grad and result.dtype not in ("int", "bool"):
+        result = Tensor(shape, run.here)
+        result.device, result.born = first.device, run.pc
+        result.dtype = _dtype(run, name, facts.output(index), inputs, call)
+        if grad is not FALSE and result.dtype not in ("int", "bool"):
             result.grad, result.node = grad, node
         else:
             result.cut = cut_of(run, name, inputs, call.args)
@@ -109,14 +120,16 @@ def make_results(
         else:
             if facts.view or "dropout" in name or (name == "einsum" and len(inputs) == 1):
                 result.storage.perhaps_same_as = first.storage  # with nothing to drop or to add up
-            result.contiguous = name in _FRESH_LAYOUT or name in _COPY_IF_NEEDED or _all_contiguous(inputs)
+            result.contiguous = (
+                name in _FRESH_LAYOUT or name in _COPY_IF_NEEDED or all(map(_is_contiguous, inputs))
+            )
         result.is_answer = shape == ANY_BATCH and any(tensor.is_answer for tensor in inputs)
         if run.watched:
             result.lineage = _lineage(run, name, found, call, result.grad if result.node is node else FALSE)
             if name in _RESULT_PER_INPUT and len(inputs) > 1:
                 lineages.note_doubt(result, f"The results of `{name}` are not told apart")
         results.append(result)
-    if node:
+    if node and facts.saved_results:
         _save_results(run, node, name, found, results, run.modes.grad)
     if run.audit is not None:
         replacements.note_results(run, name, found, call, results)
@@ -127,13 +140,9 @@ def make_results(
 
 
 def _lineage(run: Interpreter, name: str, found: Match, call: Call, flows: Guard) -> Lineage | None:
-    inputs = [(there, tensor) for operands in found.slots.values() for tensor, there in operands]
+    inputs = found.operands
     used = inputs[:1] if name.endswith("_as") else inputs  # the other gives only its shape
     return lineages.of_operation(run, name, used, flows, call.args)
-
-
-def _all_contiguous(inputs: list[Tensor]) -> bool:
-    return all(tensor.contiguous for tensor in inputs)
 
 
 def make_view(run: Interpreter, view: Tensor, source: Tensor) -> None:
@@ -154,8 +163,12 @@ def make_view(run: Interpreter, view: Tensor, source: Tensor) -> None:
 def _dtype(run: Interpreter, name: str, kind: str, inputs: list[Tensor], call: Call) -> str:
     if kind in ("int", "bool"):
         return kind
-    types = {tensor.dtype for tensor in inputs}
-    if "dtype" in call.kwargs or run.modes.autocast & run.pc or "" in types or "other float" in types:
+    types = set()
+    for tensor in inputs:
+        if tensor.dtype in ("", "other float"):
+            return ""
+        types.add(tensor.dtype)
+    if "dtype" in call.kwargs or (run.modes.autocast is not FALSE and run.modes.autocast & run.pc):
         return ""
     if kind == "float" or "float" in types or any(isinstance(constant(value), float) for value in call.args):
         return "float"
@@ -166,16 +179,18 @@ def _dtype(run: Interpreter, name: str, kind: str, inputs: list[Tensor], call: C
 
 def derived(run: Interpreter, shape: Shape, inputs: list[Tensor], name: str, holds: Guard = FALSE) -> Tensor:
     """A new tensor that depends on `inputs`, for what has no row in the table."""
+    edges: list[Edge] = []
     for tensor in inputs:
-        _check_base_unchanged(run, tensor)
-    edges = [edge for tensor in inputs for edge in edges_to(tensor, run.modes.grad)]
-    result = Tensor(shape, run.here, run.settle(any_of(guard for guard, _ in edges)), born=run.pc)
-    if result.grad:
+        if tensor.split_by:
+            _check_base_unchanged(run, tensor)
+        edges += edges_to(tensor, run.modes.grad)
+    result = Tensor(shape, run.here, run.settle(runs_along(edges)), born=run.pc)
+    if result.grad is not FALSE:
         result.node = Node(run.here, edges, holds=result.grad & holds)
     else:
         result.cut = cut_of(run, name, inputs)
     formulas.note(run, result, name, formulas.arguments(inputs))
-    if any(tensor.proven_shape is not None for tensor in inputs):
+    if not proven_shapes.are_plain(inputs):
         result.proven_shape = ANY
     return lineages.note(run, result, name, *inputs)
 
@@ -183,18 +198,23 @@ def derived(run: Interpreter, shape: Shape, inputs: list[Tensor], name: str, hol
 def cut_of(run: Interpreter, name: str, inputs: list[Tensor], args: list[Value] | None = None) -> Cut | None:
     """Why a result has no gradient, if any of its inputs ever had one."""
     for tensor in inputs:
-        if tensor.grad & run.pc & ~UNSURE:
+        if tensor.grad is not FALSE and tensor.grad & run.pc & ~UNSURE:
             if run.settle(run.modes.grad) is FALSE:
                 return Cut("no_grad", run.modes.grad_switched_at or run.here)
             return Cut(name, run.here, shapes.is_single(tensor.shape))
-    sources: list[Tensor | Unknown] = [*inputs, *(v for v in args or () if isinstance(v, Unknown))]
-    return next((source.cut for source in sources if source.cut), None)
+    for tensor in inputs:
+        if tensor.cut:
+            return tensor.cut
+    for value in args or ():
+        if type(value) is Unknown and value.cut:
+            return value.cut
+    return None
 
 
 def _check_base_unchanged(run: Interpreter, view: Tensor) -> None:
     """A view that torch cannot give a new history must not enter the graph once its base was written."""
-    if view.split_by and view.base is not None:
-        for write in view.storage.writes[view.seen_version :][:1]:
+    if view.base is not None:
+        for write in view.storage.writes[view.seen_version : view.seen_version + 1]:
             fault = write.at.guard & run.pc & run.modes.grad & view.base.grad
             # A buffer that is filled with what is only assumed to require grad nearly always holds data.
             if fault & KNOWN or fault & view.grad:
@@ -204,42 +224,61 @@ def _check_base_unchanged(run: Interpreter, view: Tensor) -> None:
 
 def _requires_grad(found: Match, slot: str) -> Guard:
     total = FALSE
-    for tensor, there in found.slots.get(slot, ()):
+    for there, tensor in found.slots.get(slot, ()):
         total |= there & tensor.grad
     return total
 
 
 def _node(run: Interpreter, name: str, found: Match, call: Call, mode: Guard) -> Node | None:
     edges: list[Edge] = []
-    for flow in found.facts.flows:
-        for tensor, there in found.slots.get(flow.slot, ()):
-            _check_base_unchanged(run, tensor)
-            edges += edges_to(tensor, mode & there)
+    flowing: dict[str, Guard] = {}  # by slot
+    holds = FALSE
+    for slot, _, frees, _ in found.facts.flows:
+        into: list[Edge] = []
+        for there, tensor in found.slots.get(slot, ()):
+            if tensor.split_by:
+                _check_base_unchanged(run, tensor)
+            into += edges_to(tensor, mode if there is TRUE else mode & there)
+        if into:
+            edges += into
+            flowing[slot] = runs_along(into)
+            if frees:
+                holds |= flowing[slot]
     for tensor in found.strays:
         edges += edges_to(tensor, mode & UNSURE)
     if not edges:
         return None
     node = Node(run.here, edges)
-    saves_inputs = FALSE if _saves_copies(name, found, call) else run.saving
-    if name in _MATRIX_PRODUCTS or name.startswith("conv"):
-        saves_inputs &= ~run.modes.autocast
-    needed: dict[str, Guard] = {}
-    perhaps_needed: dict[str, Guard] = {}
-    for flow in found.facts.flows:
-        guard = mode & _requires_grad(found, flow.slot)
-        if flow.frees:
-            node.holds |= guard
-        for slot in flow.needs:
-            needed[slot] = needed.get(slot, FALSE) | guard
-        for slot in (*flow.needs, *flow.may_need):
-            perhaps_needed[slot] = perhaps_needed.get(slot, FALSE) | guard
-    for slot, guard in perhaps_needed.items():
-        for tensor, there in found.slots.get(slot, ()):
-            is_plain = tensor.contiguous or name not in _MATRIX_PRODUCTS or _is_matrix(tensor)
-            sure = needed.get(slot, FALSE) & there & saves_inputs if is_plain else FALSE
-            positions = run.positions_of(tensor)
-            save(node, tensor, sure or guard & there & run.saving, name, False, positions, bool(sure))
+    node.holds = holds
+    if found.facts.saved_inputs:
+        _save_inputs(run, node, name, found, call, flowing)
     return node
+
+
+def _save_inputs(
+    run: Interpreter, node: Node, name: str, found: Match, call: Call, flowing: dict[str, Guard]
+) -> None:
+    saving = run.saving
+    saves_inputs = FALSE if _saves_copies(name, found, call) else saving
+    if run.modes.autocast is not FALSE and (name in _MATRIX_PRODUCTS or name.startswith("conv")):
+        saves_inputs &= ~run.modes.autocast
+    for slot, surely_for, perhaps_for in found.facts.saved_inputs:
+        if (perhaps := _flowing_into(perhaps_for, flowing)) is FALSE:
+            continue
+        needed = perhaps if surely_for == perhaps_for else _flowing_into(surely_for, flowing)
+        for there, tensor in found.slots.get(slot, ()):
+            is_plain = tensor.contiguous or name not in _MATRIX_PRODUCTS or _is_matrix(tensor)
+            sure = needed & there & saves_inputs if is_plain else FALSE
+            guard = perhaps & there & saving if sure is FALSE else sure
+            save(node, tensor, guard, name, False, run.positions_of(tensor), sure is not FALSE)
+
+
+def _flowing_into(slots: tuple[str, ...], flowing: dict[str, Guard]) -> Guard:
+    total = FALSE
+    for slot in slots:
+        if slot in flowing and flowing[slot] is not total:
+            total |= flowing[slot]
+    return total
 
 
 def _is_matrix(tensor: Tensor) -> bool:
@@ -249,7 +288,7 @@ def _is_matrix(tensor: Tensor) -> bool:
 
 def _saves_copies(name: str, found: Match, call: Call) -> bool:
     """The calls that the table's samples leave out, because torch takes another path for them."""
-    if not is_none(call.get(None, "rounding_mode", "dtype")):
+    if call.kwargs and not is_none(call.get(None, "rounding_mode", "dtype")):
         return True
     if name.startswith("conv"):
         return bool(constant(call.get(4, "padding")) == "same")
@@ -264,11 +303,10 @@ def _saves_copies(name: str, found: Match, call: Call) -> bool:
 def _save_results(
     run: Interpreter, node: Node, name: str, found: Match, results: list[Tensor], mode: Guard
 ) -> None:
-    for index, result in enumerate(results):
-        slot, needed = f"out{index}", FALSE
-        for flow in found.facts.flows:
-            if slot in flow.needs:
-                needed |= mode & _requires_grad(found, flow.slot)
+    for result, need in zip(results, found.facts.saved_results, strict=False):
+        needed = FALSE
+        for slot in need.surely_for:
+            needed |= mode & _requires_grad(found, slot)
         if needed:
             save(node, result, needed & run.saving, name, is_result=True)
 
@@ -321,7 +359,7 @@ def write(
         else:
             run.emit(GradientAccess(event.at, leaf, changes=True))
     base = target.base or target
-    tracked = any_of(guard for guard, _ in node.edges) if node else run.modes.grad & run.pc & target.grad
+    tracked = runs_along(node.edges) if node else run.modes.grad & run.pc & target.grad
     culprit = base if base.is_leaf and base.grad & run.pc else None
     refused = run.pc & run.modes.grad & base.grad if culprit else tracked if target.split_by else FALSE
     if not culprit and not target.grad & run.pc and not refused & KNOWN:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from functools import partial
 
 from gradsight.domain.choices import options, tensor_behind
@@ -85,7 +86,11 @@ def parameters_of(run: Interpreter, optimizer: Instance) -> dict[Tensor, Guard] 
                 found[tensor] = found[tensor] | guard if tensor in found else guard
             elif isinstance(option, Seq) and depth < 3:
                 for inner, item in option.items:
-                    collect(item, guard & inner, depth + 1)
+                    runs = guard if inner is TRUE else guard & inner
+                    if type(item) is Tensor and item not in found:
+                        found[item] = runs
+                    else:
+                        collect(item, runs, depth + 1)
             elif isinstance(option, Dict) and depth < 3:
                 collect(option.entries.get(("const", "params"), NONE), guard, depth + 1)
 
@@ -102,7 +107,8 @@ def _is_partial(value: Value, depth: int = 0) -> bool:
     """Whether groups of parameters may have more than those in sight."""
     for _, option in options(value):
         if isinstance(option, Seq) and depth < 3:
-            if option.gap or any(_is_partial(item, depth + 1) for item in option.values):
+            others = (item for _, item in option.items if type(item) is not Tensor)
+            if option.gap or any(_is_partial(item, depth + 1) for item in others):
                 return True
         elif isinstance(option, Dict) and depth < 3:
             if _is_partial(option.entries.get(("const", "params"), NONE), depth + 1):
@@ -136,13 +142,17 @@ def step(run: Interpreter, optimizer: Value, call: Call) -> Value:
     event = run.emit(step_event(run, optimizer))
     event.has_closure = not is_none(closure)
     counted = getattr(optimizer, "state", None) or FALSE
-    writes: dict[Guard, Write] = {}
+    alike: dict[tuple[Guard, Guard], list[Tensor]] = defaultdict(list)
     for tensor, there in (event.parameters or {}).items():
+        alike[there, tensor.has_gradient].append(tensor)
+    writes: dict[Guard, Write] = {}
+    for (there, has_gradient), tensors in alike.items():
         # A parameter without a gradient is left alone.
-        if guard := there & tensor.has_gradient & counted & run.pc:
+        if guard := there & has_gradient & counted & run.pc:
             if guard not in writes:
                 writes[guard] = Write(run.moment(guard), "step")
-            tensor.storage.writes.append(writes[guard])
+            for tensor in tensors:
+                tensor.storage.writes.append(writes[guard])
     return loss
 
 

@@ -105,7 +105,7 @@ method(SHARDED, "clip_grad_norm_")(lambda run, wrapper, call: clipping.total_nor
 
 
 @method(SHARDED, "forward")
-def _forward(run: Interpreter, wrapper: Instance, call: Call) -> Value:
+def call_wrapped(run: Interpreter, wrapper: Instance, call: Call) -> Value:
     return calls.call_value(run, field(run, wrapper, "module"), call)
 
 
@@ -113,7 +113,7 @@ def _forward(run: Interpreter, wrapper: Instance, call: Call) -> Value:
 def _distributed_forward(run: Interpreter, wrapper: Instance, call: Call) -> Value:
     tolerates_unused = wrapper.state if isinstance(wrapper.state, Guard) else TRUE
     run.trace.weights.replications.append(Replication(run.moment(run.modes.grad), wrapper, tolerates_unused))
-    return _forward(run, wrapper, call)
+    return call_wrapped(run, wrapper, call)
 
 
 for _wrapper in (DISTRIBUTED, SHARDED):
@@ -138,7 +138,7 @@ def _splits(run: Interpreter, device_ids: Value) -> Guard:
 
 @method(DATA_PARALLEL, "forward")
 def _parallel_forward(run: Interpreter, wrapper: Instance, call: Call) -> Value:
-    outputs = _forward(run, wrapper, call)
+    outputs = call_wrapped(run, wrapper, call)
     return _gather(run, outputs, _splits(run, field(run, wrapper, "device_ids")), wrapper.site or run.here)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 from functools import reduce
+from operator import attrgetter
 
 from gradsight.domain import multiples, shapes
 from gradsight.domain.shapes import ANY, Dim, Rest, Shape
@@ -32,13 +33,18 @@ _JOINING = frozenset({"cat", "concat", "concatenate"})
 _MERGING = _JOINING | {"view", "reshape", "flatten"}
 # The likely shape of these follows one operand, or has one size for all results.
 _LOOSE = frozenset({"gather", "atleast_1d", "atleast_2d", "atleast_3d"})
+_proven_shape = attrgetter("proven_shape")
 
 
 def settle(tensor: Tensor, shape: Shape) -> None:
-    rank = shapes.rank(tensor.shape)
-    if rank is not None and shapes.rank(shape) not in (None, rank):
+    if len(shape) != len(tensor.shape) and None not in (shapes.rank(tensor.shape), shapes.rank(shape)):
         shape = ANY  # a rule took an input of unproven rank for a batch, and it is likely none
     tensor.proven_shape = None if shape == tensor.shape else shape
+
+
+def are_plain(tensors: list[Tensor]) -> bool:
+    """Whether the likely shape of each is proven."""
+    return list(map(_proven_shape, tensors)).count(None) == len(tensors)
 
 
 def note_write(target: Tensor, operation: str) -> None:
@@ -55,15 +61,15 @@ def note_rule(source: Tensor, result: Tensor, rule: Callable[[list[Shape]], Shap
 
 def note_result(run: Interpreter, name: str, found: Match, call: Call, result: Tensor) -> None:
     tensors = found.tensors
-    is_plain = all(tensor.proven_shape is None for tensor in tensors)
+    is_plain = are_plain(tensors)
     if call.more_args or call.more_kwargs or name in _LOOSE:
         settle(result, ANY)
     elif name not in RULES:
         if not found.facts.broadcasts:
             result.proven_shape = None if is_plain else ANY
         elif not is_plain or (len(tensors) > 1 and result.shape and _may_be_guessed(tensors)):
-            is_likely = result.shape == reduce(shapes.broadcast, (tensor.shape for tensor in tensors))
-            settle(result, reduce(_broadcast, (tensor.proven for tensor in tensors)) if is_likely else ANY)
+            is_likely = result.shape == reduce(shapes.broadcast, [tensor.shape for tensor in tensors])
+            settle(result, reduce(_broadcast, [tensor.proven for tensor in tensors]) if is_likely else ANY)
     elif name in _TAKING_SIZES and (tensors[0].has_guessed_sizes or may_pass_guesses(run)):
         settle(result, ANY)
     elif not is_plain or name in _MERGING or (name in REDUCTIONS and shapes.rank(tensors[0].shape) is None):
@@ -85,7 +91,8 @@ def _head(shape: Shape) -> Shape:
 
 
 def _may_be_guessed(tensors: list[Tensor]) -> bool:
-    return any(tensor.shape != tensors[0].shape or _head(tensor.shape) for tensor in tensors)
+    shape = tensors[0].shape
+    return bool(_head(shape)) or any(tensor.shape != shape for tensor in tensors)
 
 
 def _broadcast(left: Shape, right: Shape) -> Shape:
@@ -93,16 +100,17 @@ def _broadcast(left: Shape, right: Shape) -> Shape:
     if not left or not right:
         return left or right
     for one, other in zip(reversed(left), reversed(right), strict=False):
-        if isinstance(one, Rest) or isinstance(other, Rest):
+        if type(one) is Rest or type(other) is Rest:
             break
-        if 1 not in (one, other) and multiples.differ(one, other):
+        if one != other and 1 not in (one, other) and multiples.differ(one, other):
             return ANY
-    if any(isinstance(dim, int) for dim in (*_head(left), *_head(right))):
-        left, right = (shape[len(_head(shape)) :] for shape in (left, right))
+    left_head, right_head = _head(left), _head(right)
+    if int in map(type, left_head + right_head):
+        left, right = left[len(left_head) :], right[len(right_head) :]
     dims = list(shapes.broadcast(left, right))
-    for shape in (left, right):
+    for shape in (left, right) if None in dims else ():
         for axis in range(-1, -1 - min(len(shape), len(dims)), -1):
-            if isinstance(shape[axis], Rest):
+            if type(shape[axis]) is Rest:
                 break
             if dims[axis] is None and _is_width(shape[axis]):
                 dims[axis] = shape[axis]

@@ -7,6 +7,7 @@ Loaded data and the output of an unknown model have no known shape, but the prog
 from __future__ import annotations
 
 import ast
+from weakref import WeakKeyDictionary
 
 from gradsight.domain import caveats, shapes
 from gradsight.domain.choices import narrow, tensor_behind
@@ -16,7 +17,7 @@ from gradsight.domain.tensors import Tensor
 from gradsight.domain.values import MISSING, Call, Unknown, Value, constant, integer
 from gradsight.interp.state import Interpreter
 from gradsight.libraries.settings import USED_AS_TENSOR
-from gradsight.libraries.torch.shape_rules import reduction_dim
+from gradsight.libraries.torch.shape_rules import REDUCTIONS, reduction_dim
 from gradsight.libraries.torch.sizes import axes_argument, from_size, rank_value, shape_argument, shape_value
 from gradsight.syntax.files import Site
 
@@ -45,6 +46,9 @@ _FEATURE_AXES = {
 }
 # These are applied to a model's scores, and not to a loss that it has computed.
 _ON_SCORES = frozenset({"softplus", "logsigmoid", "sigmoid", "relu", "tanh", *_FEATURE_AXES})
+# No other operation says anything of the rank of its first operand.
+_TELLING = _ON_SCORES | {*_LEAST_RANKS, *REDUCTIONS, "linear", "permute", "transpose", "t", "T", "diag"}
+_ONES: WeakKeyDictionary[ast.AST, set[str]] = WeakKeyDictionary()
 
 
 def at_least(shape: Shape, rank: int) -> Shape:
@@ -78,8 +82,8 @@ def _is_one_setup(run: Interpreter, born: Guard) -> bool:
 
 def computed_from(shape: Shape, inputs: list[Tensor]) -> Shape:
     """A batch of one must not get lost in an unknown size, which would later pass for a real batch."""
-    if shape and (shape[0] is None or shape[0] is Rest.PLAIN):
-        if any(shapes.is_lone(tensor.shape) and not tensor.is_parameter for tensor in inputs):
+    for tensor in inputs if shape and (shape[0] is None or shape[0] is Rest.PLAIN) else ():
+        if not tensor.is_parameter and shapes.is_lone(tensor.shape):
             return shapes.from_lone(shape)
     return shape
 
@@ -93,7 +97,7 @@ def operand_shapes(run: Interpreter, name: str, operands: list[Tensor], call: Ca
         for index, rank in enumerate(_RANKS.get(name) or _einsum_ranks(call)):
             if index < len(found):
                 found[index] = learn(run, operands[index], exactly(found[index], rank))
-    elif shapes.rest_index(found[0]) is not None:
+    elif name in _TELLING and shapes.rank(found[0]) is None:
         if (name in _ON_SCORES and operands[0].is_answer and found[0] == ANY_BATCH) or (
             name == "linear" and is_loaded(call.get(0))
         ):
@@ -147,7 +151,7 @@ def _first_operand(name: str, shape: Shape, call: Call) -> Shape:
 
 def _with_axes(shape: Shape, axes: list[int]) -> Shape:
     """Operations accept the axes 0 and -1 of a scalar too, so those show nothing."""
-    rank = max((axis + 1 if axis >= 0 else -axis for axis in axes), default=0)
+    rank = max(max(axes) + 1, -min(axes)) if axes else 0
     return at_least(shape, rank) if rank > 1 else shape
 
 
@@ -214,16 +218,16 @@ def _is_required_to_be_one(site: Site) -> bool:
     if not isinstance(parent, ast.Assign):
         return _demands_one(site, size)
     name = (_targets(parent) or parent.targets)[0]
-    checks = (
-        statement
-        for statement in ast.iter_child_nodes(parents[parent])
-        if isinstance(statement, ast.Assert | ast.If)
-    )
-    return isinstance(name, ast.Name) and any(
-        isinstance(node, ast.Name) and node.id == name.id and _demands_one(site, node)
-        for check in checks
-        for node in ast.walk(check.test)
-    )
+    return isinstance(name, ast.Name) and name.id in _required_to_be_one(site, parents[parent])
+
+
+def _required_to_be_one(site: Site, block: ast.AST) -> set[str]:
+    """The variables that the statements right inside `block` check to be one."""
+    if block not in _ONES:
+        checks = (part for part in ast.iter_child_nodes(block) if isinstance(part, ast.Assert | ast.If))
+        nodes = (node for check in checks for node in ast.walk(check.test))
+        _ONES[block] = {node.id for node in nodes if isinstance(node, ast.Name) and _demands_one(site, node)}
+    return _ONES[block]
 
 
 def _demands_one(site: Site, size: ast.AST) -> bool:

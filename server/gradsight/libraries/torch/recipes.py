@@ -44,12 +44,13 @@ def note_in_place(run: Interpreter, name: str, found: Match, call: Call) -> None
 def _operands(name: str, found: Match, call: Call) -> list[Operand]:
     if name in _BINARY and (first := call.get(0, "input")) and (second := call.get(1, "other")):
         return [recording.operand(first), recording.operand(second)]
-    held = (operand for operands in found.slots.values() for operand in operands)
-    return [Operand(tensor, Snapshot.of(tensor), there) for tensor, there in held]
+    return [Operand(tensor, Snapshot.of(tensor), there) for there, tensor in found.operands]
 
 
 def _option(name: str, call: Call) -> Value | None:
-    return reduction_dim(name, call) if name in REDUCTIONS else call.get(None, "alpha", "rounding_mode")
+    if name in REDUCTIONS:
+        return reduction_dim(name, call)
+    return call.get(None, "alpha", "rounding_mode") if call.kwargs else None
 
 
 def _keep_from_summaries(run: Interpreter, result: Tensor) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from gradsight.domain import multiples, shapes
 from gradsight.domain.applications import Application
 from gradsight.domain.choices import options, tensor_behind
+from gradsight.domain.guards import TRUE
 from gradsight.domain.shapes import ANY, Dim, Shape
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.values import Call, Instance, Seq, Value, constant, is_none, pack
@@ -16,7 +17,7 @@ from gradsight.libraries.torch import creation, lineages, proven_shapes
 from gradsight.libraries.torch.facts import forms
 from gradsight.libraries.torch.layers import layer, size
 from gradsight.libraries.torch.modules import MODULE
-from gradsight.libraries.torch.operands import Match, Operand, is_tensor, tensor_or_any
+from gradsight.libraries.torch.operands import Match, is_tensor, tensor_or_any
 from gradsight.libraries.torch.operations import derived, make_results
 from gradsight.libraries.torch.parameter_counts import ALL_WEIGHTS
 
@@ -36,10 +37,10 @@ def _run(
         if not all(is_none(option) or isinstance(constant(option), bool) for _, option in options(item))
     ]
     # The table has no slot for a state or a memory, so they pass their gradient without being saved.
-    operands = [Operand(first), *(Operand(derived(run, ANY, [other], name)) for other in others)]
-    weights = Operand(tensor_or_any(run, field(run, module, ALL_WEIGHTS)))
-    tensors = [operand.tensor for operand in (*operands, weights)]
-    found = Match(forms(f"nn.{name}")[0], {"0": operands, "1": [weights]}, [], tensors)
+    given = [first, *(derived(run, ANY, [other], name) for other in others)]
+    weights = tensor_or_any(run, field(run, module, ALL_WEIGHTS))
+    slots = {"0": [(TRUE, tensor) for tensor in given], "1": [(TRUE, weights)]}
+    found = Match(forms(f"nn.{name}")[0], slots, [], [*given, weights])
     results = make_results(run, name, found, Call([]), outputs)
     for result in results:
         result.contiguous, result.device = False, "model"

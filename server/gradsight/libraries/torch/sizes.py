@@ -59,7 +59,7 @@ def shape_argument(values: list[Value], more: bool = False) -> Shape:
         return (*map(to_size, values), Rest.PLAIN)
     if len(values) == 1 and not is_integer(values[0]):
         return ANY  # a lone unknown may be a whole shape
-    return tuple(to_size(value) for value in values)
+    return tuple(map(to_size, values))
 
 
 def _is_there(seq: Seq, item: Value) -> bool:
@@ -82,7 +82,7 @@ def shape_value(run: Interpreter, shape: Shape, owner: Value | None = None) -> S
     if shape[:1] == (Rest.BATCHED,):
         # What a layer makes of a batch has an axis for the samples beside that for the features.
         shape = (Batch.SIZE, Rest.PLAIN, *shape[1 + (len(shape) > 2) :])
-    made = sequence("tuple", [from_size(run, dim) for dim in shape if not isinstance(dim, Rest)])
+    made = sequence("tuple", [from_size(run, dim) for dim in shape if type(dim) is not Rest])
     rest = shapes.rest_index(shape)
     made.gap, made.length = None if rest is None else (rest, rest), length
     return made
@@ -126,7 +126,7 @@ def reshaped(old: Shape, wanted: Shape) -> Shape:
         size = shapes.product([known // divisor, *others])
     elif not unmatched and wanted[0] == -1 and old and not isinstance(old[0], int) and shapes.is_many(old[0]):
         size = Batch.SIZE
-    return tuple(size if dim == -1 else dim for dim in wanted)
+    return tuple([size if dim == -1 else dim for dim in wanted])
 
 
 def note_width(dim: Dim) -> None:

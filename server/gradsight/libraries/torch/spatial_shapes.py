@@ -27,7 +27,7 @@ def _spatial(shape: Shape, axes: int, channels: Dim | Rest, sizes: Callable[[int
     if len(shape) <= axes:
         return ANY
     lead = shape[:-axes] if channels is Rest.PLAIN else (*shape[: -axes - 1], channels)
-    return (*lead, *(sizes(axis, dim) for axis, dim in enumerate(shape[-axes:])))
+    return (*lead, *map(sizes, range(axes), shape[-axes:]))
 
 
 def _slid(size: Dim, kernel: Dim, stride: int | None, padding: int | None, dilation: int | None) -> Dim:
@@ -40,15 +40,18 @@ def _conv(axes: int, inputs: list[Shape], call: Call) -> Shape:
     weight = shapes.with_rank(inputs[1], axes + 2)
     if len(weight) != axes + 2:
         return ANY
-    stride, dilation = per_axis(call.get(3, "stride"), axes, 1), per_axis(call.get(5, "dilation"), axes, 1)
     padding = call.get(4, "padding")
+    is_same = constant(padding) == "same"
+    shape = shapes.with_rank(inputs[0], axes + 2)
+    if is_same or int not in map(type, shape[-axes:]):
+        return _spatial(shape, axes, weight[0], lambda axis, dim: dim if is_same else None)
+    stride, dilation = per_axis(call.get(3, "stride"), axes, 1), per_axis(call.get(5, "dilation"), axes, 1)
     pads = per_axis(padding, axes, 0)
 
     def size(axis: int, dim: Dim) -> Dim:
-        is_same = constant(padding) == "same"
-        return dim if is_same else _slid(dim, weight[2 + axis], stride[axis], pads[axis], dilation[axis])
+        return _slid(dim, weight[2 + axis], stride[axis], pads[axis], dilation[axis])
 
-    return _spatial(inputs[0], axes, weight[0], size)
+    return _spatial(shape, axes, weight[0], size)
 
 
 def _conv_transpose(axes: int, inputs: list[Shape], call: Call) -> Shape:

@@ -64,11 +64,10 @@ def operation_of(operator_name: str) -> str:
 
 
 def operator(run: Interpreter, name: str, operands: list[Value], in_place: bool) -> Value | None:
-    if not any(is_tensor(value) or tensor_behind(value) for value in operands):
-        return None
-    if not all(is_number(value) or may_be_tensor(value) or _is_array(value) for value in operands):
-        return None
-    if settings.are_plain(operands):
+    if Tensor not in map(type, operands):
+        if not any(map(_has_tensor, operands)) or settings.are_plain(operands):
+            return None
+    if not all(map(_is_operand, operands)):
         return None
     name = operation_of(name)
     train_modes.note_comparison(run, name, operands)
@@ -83,8 +82,12 @@ def operator(run: Interpreter, name: str, operands: list[Value], in_place: bool)
     return result if any(map(is_tensor, operands)) else in_doubt(run, result)
 
 
-def _is_array(value: Value) -> bool:
-    return isinstance(value, Unknown) and value.kind == "array"
+def _has_tensor(value: Value) -> bool:
+    return type(value) is Unknown and (value.kind == "tensor" or value.tensor is not None)
+
+
+def _is_operand(value: Value) -> bool:
+    return may_be_tensor(value) or is_number(value) or (isinstance(value, Unknown) and value.kind == "array")
 
 
 def in_doubt(run: Interpreter, result: Value) -> Value:

@@ -12,7 +12,7 @@ from functools import partial
 from gradsight.domain import caveats, shapes
 from gradsight.domain.applications import Application
 from gradsight.domain.choices import options, tensor_behind
-from gradsight.domain.guards import UNSURE, Guard
+from gradsight.domain.guards import FALSE, UNSURE, Guard
 from gradsight.domain.shapes import Shape
 from gradsight.domain.sightings import Sighting
 from gradsight.domain.symbols import next_serial
@@ -70,7 +70,7 @@ def note_value(run: Interpreter, node: ast.AST, value: Value) -> None:
         return
     if type(node) is ast.Name and type(node.ctx) is ast.Store:
         sightings.bindings[run.frame.scope, node.id] += 1
-        if type(value) is not Tensor and all(is_integer(option) for _, option in options(value, run.pc)):
+        if _is_integer_here(run, value):
             _note_size(run, node)
     elif type(node) is ast.Subscript and type(value) is Unknown and number_in(node.slice) is not None:
         sightings.numbered_items.add(value)
@@ -84,6 +84,12 @@ def note_value(run: Interpreter, node: ast.AST, value: Value) -> None:
             sightings.by_value.setdefault((run.frame.scope, holder), []).append(seen)
         elif option is not MISSING:
             sightings.not_tensors.add(node)
+
+
+def _is_integer_here(run: Interpreter, value: Value) -> bool:
+    if type(value) is not Choice:
+        return is_integer(value)
+    return all(is_integer(option) or not guard & run.pc for guard, option in value.options)
 
 
 def _note_changes(run: Interpreter, call: ast.Call) -> None:
@@ -100,15 +106,15 @@ def _note_changes(run: Interpreter, call: ast.Call) -> None:
 
 
 def _sighting(run: Interpreter, guard: Guard, value: Tensor | Unknown) -> Sighting:
+    sightings = run.trace.sightings
     tensor, unproven = (value, None) if isinstance(value, Tensor) else (value.tensor, value)
-    seen = Sighting(run.entry, guard, value.shape, {}, "", UNSURE, run.trace.sightings.caveats, unproven)
+    seen = Sighting(run.entry, guard, value.shape, {}, "", UNSURE, sightings.caveats, unproven)
     if unproven is not None:
-        seen.caveats |= run.trace.sightings.caveats_on(unproven)
+        seen.caveats |= sightings.caveats_on(unproven)
     for holder in (unproven, tensor):
-        if holder is not None and holder in run.trace.sightings.axis_names:
-            seen.names.update(
-                {axis: name.text for axis, name in axis_names.names_of(run, holder, guard).items()}
-            )
+        if holder is not None and holder in sightings.axis_names:
+            for axis, name in axis_names.names_of(run, holder, guard).items():
+                seen.names[axis] = name.text
     if tensor is not None:
         if tensor.base is not None:
             refresh(tensor)
@@ -151,15 +157,16 @@ def _caveats(run: Interpreter, name: str, found: Match, result: Tensor, index: i
         return caveats.DTYPE | caveats.GRAD
     if name == "MultiheadAttention" and index:
         return caveats.PRESENCE  # with `need_weights=False`
-    if name == "polygamma" or (
-        name == "linear" and any(shapes.rank(t.shape) == 1 for t in found.tensors[1:2])
-    ):
+    if name == "polygamma" or (name == "linear" and shapes.rank(found.tensors[1].shape) == 1):
         return caveats.RANK
-    if result.grad or result.dtype in ("int", "bool"):
+    if result.grad is not FALSE or result.dtype in ("int", "bool"):
         return 0
     # An operation without a derivative still gets a node, and a possible view keeps the flag under no_grad.
     runs = run.pc if found.facts.view else run.modes.grad & run.pc
-    return caveats.GRAD if any(tensor.grad & runs for tensor in found.tensors) else 0
+    for tensor in found.tensors:
+        if tensor.grad is not FALSE and tensor.grad & runs:
+            return caveats.GRAD
+    return 0
 
 
 def note_part(run: Interpreter, source: Tensor, part: Tensor) -> None:
