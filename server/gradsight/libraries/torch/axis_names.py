@@ -147,17 +147,13 @@ def note_rule(
     given = [_marked(run, tensor, marks) for tensor in inputs]
     if marks and shapes.rank(shape := shapes.tidy(rule(given))) == shapes.rank(result.shape):
         named: dict[Dim, AxisName] = {mark: name for name, mark in marks.items()}
-        rest = shapes.rest_index(shape)
-        places = enumerate(shape)
-        give(
-            run,
-            result,
-            {
-                at if rest is None or at < rest else at - len(shape): named[d]
-                for at, d in places
-                if d in named
-            },
-        )
+        give(run, result, {_number(shape, at): named[dim] for at, dim in enumerate(shape) if dim in named})
+
+
+def _number(shape: Shape, index: int) -> int:
+    """Of an axis, as `AxisNames` has it."""
+    rest = shapes.rest_index(shape)
+    return index if rest is None or index < rest else index - len(shape)
 
 
 def note_result(run: Interpreter, name: str, found: Match, call: Call, result: Tensor) -> None:
@@ -171,6 +167,9 @@ def note_result(run: Interpreter, name: str, found: Match, call: Call, result: T
 
 
 def _note_broadcast(run: Interpreter, inputs: list[Tensor], result: Tensor) -> None:
+    if len(inputs) == 1 and min(run.trace.sightings.axis_names[inputs[0]], default=0) >= 0:
+        carry(run, inputs[0], result)  # no axis counts from the end, so each keeps its number
+        return
     # Where a rank is unknown, which axes meet is only a guess.
     if len(inputs) == 1 or shapes.rank(result.shape) is not None:
         note_rule(run, inputs, result, partial(reduce, shapes.broadcast))

@@ -116,6 +116,7 @@ def _as_tensor(run: Interpreter, call: Call) -> str:
 
 _SAME = partial(_of_argument, 0)
 _CASTS = ("float", "double", "half", "bfloat16", "long", "int", "short", "bool", "byte")
+MODULE_METHODS = frozenset({"__init__", "register_buffer", "load_state_dict", "to", "type", *_CASTS})
 # By the name of the model. These return the same numbers in the same shape.
 COPIES: dict[str, Source] = {
     **dict.fromkeys(
@@ -174,7 +175,7 @@ def cast_module(run: Interpreter, module: Instance, dtype: str) -> None:
 
 
 def note_module_call(run: Interpreter, name: str, module: Instance, call: Call, first_new: int) -> None:
-    """A method of torch's own has run. `first_new` is older than the tensors that it made."""
+    """One of `MODULE_METHODS` has run. `first_new` is older than the tensors that it made."""
     if name == "__init__":
         if next_serial() == first_new + 1:
             return  # it made nothing, and a container's parts would be searched once for each level

@@ -25,7 +25,7 @@ from gradsight.domain.values import (
 )
 from gradsight.interp.core import iteration
 from gradsight.interp.state import Interpreter
-from gradsight.libraries.torch import formulas, lineages, rank_from_use, watching
+from gradsight.libraries.torch import formulas, lineages, proven_shapes, rank_from_use, watching
 from gradsight.libraries.torch.operands import as_tensor, is_tensor
 from gradsight.libraries.torch.operations import derived, make_view, write
 from gradsight.libraries.torch.sizes import from_size, length_of, shape_argument, to_size
@@ -87,10 +87,15 @@ def get_item(run: Interpreter, source: Tensor, index: Value) -> Value:
         axes = len(parts) - sum(map(_takes_no_axis, parts))
         rank_from_use.learn(run, source, rank_from_use.at_least(source.shape, axes))
     numbered = list(range(len(parts))) if all(map(is_integer, parts)) else []
-    shape = ANY if is_partial else indexed_shape(rank_from_use.spelled_out(source.shape, numbered), parts)
+    likely = rank_from_use.spelled_out(source.shape, numbered)
+    shape = ANY if is_partial else indexed_shape(likely, parts)
     result = _view_of(run, source, rank_from_use.computed_from(shape, [source]), is_view)
     if not is_partial:
         formulas.note(run, result, "index", formulas.arguments([source, *parts]))
+        if source.proven_shape is not None or shapes.rank(source.shape) is None:
+            # Without the guess that an index lists all axes.
+            proven = shape if source.proven is likely else indexed_shape(source.proven, parts)
+            proven_shapes.settle(result, proven)
         watching.note_index(run, source, result, parts, lambda given: indexed_shape(given[0], parts))
     if is_view:
         result.contiguous = source.contiguous and len(parts) == 1 and is_none(getattr(index, "step", None))
@@ -132,9 +137,10 @@ def indexed_shape(shape: Shape, parts: list[Value]) -> Shape:
     split = len(parts)  # the place of the first `...`
     for place, part in enumerate(parts):
         widths.append(0 if _takes_no_axis(part) else 1)
-        if type(part) is Slice or not widths[place]:
-            if type(part) is Const and part.value is ...:
-                split = min(split, place)
+        if type(part) is Slice:
+            continue
+        if not widths[place]:
+            split = split if is_none(part) else min(split, place)
         elif isinstance(part, Seq):
             is_flat = bool(part.items or not part.gap) and all(map(is_integer, part.values))
             arrays[place] = (length_of(part),) if is_flat else (None, Rest.PLAIN)

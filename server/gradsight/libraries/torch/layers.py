@@ -66,12 +66,11 @@ def layer(
         in_doubt = call.more_args or call.more_kwargs
         given = named_arguments(call, signature)
         for key in keys:
-            if key not in given:
-                module.attributes[key] = (
-                    Const(defaults[key]) if key in defaults and not in_doubt else run.unknown()
-                )
-                continue
-            setting = module.attributes[key] = given[key]
+            if key in given:
+                setting = given[key]
+            else:
+                setting = Const(defaults[key]) if key in defaults and not in_doubt else run.unknown()
+            module.attributes[key] = setting
             if type(setting) is Unknown:
                 multiples.note_formula(setting)
         module.state = run.here

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import chain
 
 from gradsight.domain.choices import options
 from gradsight.domain.guards import ASSUMED, FALSE, TRUE, UNSURE, Guard
@@ -32,12 +31,9 @@ Operand = tuple[Guard, Tensor]
 class Match:
     facts: OperationFacts
     slots: dict[str, list[Operand]]
+    operands: list[Operand]  # of all the slots
+    tensors: list[Tensor]  # ... without their runs
     strays: list[Tensor]  # tensors that the row does not cover
-    tensors: list[Tensor]  # those of the slots
-
-    @property
-    def operands(self) -> list[Operand]:
-        return list(chain.from_iterable(self.slots.values()))
 
 
 def is_tensor(value: Value | None) -> bool:
@@ -143,14 +139,18 @@ def _chosen(facts: OperationFacts, args: list[Value], keywords: list[Value]) -> 
 
 
 def _matched(run: Interpreter, facts: OperationFacts, chosen: list[Value], given: list[Value]) -> Match:
-    found = Match(facts, {}, [], [])
+    found = Match(facts, {}, [], [], [])
     for index, (slot, _, is_list) in enumerate(facts.slots):
         if is_list:
-            held = found.slots[slot] = tensor_list(run, chosen[index]) or [(TRUE, tensor_or_any(run, None))]
+            held = tensor_list(run, chosen[index]) or [(TRUE, tensor_or_any(run, None))]
             found.tensors += [tensor for _, tensor in held]
         elif tensor := as_tensor(run, chosen[index], proves=False):
-            found.slots[slot] = [(TRUE, tensor)]
+            held = [(TRUE, tensor)]
             found.tensors.append(tensor)
+        else:
+            continue
+        found.slots[slot] = held
+        found.operands += held
     for value in given:
         if type(value) is Tensor and value not in chosen and value.grad is not FALSE:
             found.strays.append(value)

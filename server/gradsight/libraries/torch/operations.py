@@ -107,8 +107,7 @@ def make_results(
     )
     results = []
     for index, shape in enumerate(result_shapes):
-        result = Tensor(shape, run.here)
-        result.device, result.born = first.device, run.pc
+        result = Tensor(shape, run.here, device=first.device, born=run.pc)
         result.dtype = _dtype(run, name, facts.output(index), inputs, call)
         if grad is not FALSE and result.dtype not in ("int", "bool"):
             result.grad, result.node = grad, node
@@ -140,8 +139,7 @@ def make_results(
 
 
 def _lineage(run: Interpreter, name: str, found: Match, call: Call, flows: Guard) -> Lineage | None:
-    inputs = found.operands
-    used = inputs[:1] if name.endswith("_as") else inputs  # the other gives only its shape
+    used = found.operands[:1] if name.endswith("_as") else found.operands  # the other gives only its shape
     return lineages.of_operation(run, name, used, flows, call.args)
 
 
@@ -181,8 +179,7 @@ def derived(run: Interpreter, shape: Shape, inputs: list[Tensor], name: str, hol
     """A new tensor that depends on `inputs`, for what has no row in the table."""
     edges: list[Edge] = []
     for tensor in inputs:
-        if tensor.split_by:
-            _check_base_unchanged(run, tensor)
+        _check_base_unchanged(run, tensor)
         edges += edges_to(tensor, run.modes.grad)
     result = Tensor(shape, run.here, run.settle(runs_along(edges)), born=run.pc)
     if result.grad is not FALSE:
@@ -198,7 +195,7 @@ def derived(run: Interpreter, shape: Shape, inputs: list[Tensor], name: str, hol
 def cut_of(run: Interpreter, name: str, inputs: list[Tensor], args: list[Value] | None = None) -> Cut | None:
     """Why a result has no gradient, if any of its inputs ever had one."""
     for tensor in inputs:
-        if tensor.grad is not FALSE and tensor.grad & run.pc & ~UNSURE:
+        if tensor.grad not in (FALSE, UNSURE) and tensor.grad & run.pc & ~UNSURE:
             if run.settle(run.modes.grad) is FALSE:
                 return Cut("no_grad", run.modes.grad_switched_at or run.here)
             return Cut(name, run.here, shapes.is_single(tensor.shape))
@@ -213,7 +210,7 @@ def cut_of(run: Interpreter, name: str, inputs: list[Tensor], args: list[Value] 
 
 def _check_base_unchanged(run: Interpreter, view: Tensor) -> None:
     """A view that torch cannot give a new history must not enter the graph once its base was written."""
-    if view.base is not None:
+    if view.split_by and view.base is not None:
         for write in view.storage.writes[view.seen_version : view.seen_version + 1]:
             fault = write.at.guard & run.pc & run.modes.grad & view.base.grad
             # A buffer that is filled with what is only assumed to require grad nearly always holds data.
@@ -236,8 +233,7 @@ def _node(run: Interpreter, name: str, found: Match, call: Call, mode: Guard) ->
     for slot, _, frees, _ in found.facts.flows:
         into: list[Edge] = []
         for there, tensor in found.slots.get(slot, ()):
-            if tensor.split_by:
-                _check_base_unchanged(run, tensor)
+            _check_base_unchanged(run, tensor)
             into += edges_to(tensor, mode if there is TRUE else mode & there)
         if into:
             edges += into
@@ -248,8 +244,7 @@ def _node(run: Interpreter, name: str, found: Match, call: Call, mode: Guard) ->
         edges += edges_to(tensor, mode & UNSURE)
     if not edges:
         return None
-    node = Node(run.here, edges)
-    node.holds = holds
+    node = Node(run.here, edges, holds=holds)
     if found.facts.saved_inputs:
         _save_inputs(run, node, name, found, call, flowing)
     return node

@@ -7,7 +7,6 @@ have run in full. Where the two differ, `Tensor.proven_shape` is set, and each s
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
 from functools import reduce
 from operator import attrgetter
 
@@ -50,13 +49,6 @@ def are_plain(tensors: list[Tensor]) -> bool:
 def note_write(target: Tensor, operation: str) -> None:
     if operation in RESIZING or operation == "out=" or (operation in MOVING_AXES and target.proven_shape):
         target.proven_shape = (target.storage.data_of or target).proven_shape = ANY
-
-
-def note_rule(source: Tensor, result: Tensor, rule: Callable[[list[Shape]], Shape]) -> None:
-    if source.proven_shape is not None:
-        settle(result, rule([source.proven_shape]))
-    elif shapes.rank(source.shape) is None:
-        settle(result, rule([source.shape]))  # without the guess that an index lists all axes
 
 
 def note_result(run: Interpreter, name: str, found: Match, call: Call, result: Tensor) -> None:

@@ -40,7 +40,7 @@ def _run(
     given = [first, *(derived(run, ANY, [other], name) for other in others)]
     weights = tensor_or_any(run, field(run, module, ALL_WEIGHTS))
     slots = {"0": [(TRUE, tensor) for tensor in given], "1": [(TRUE, weights)]}
-    found = Match(forms(f"nn.{name}")[0], slots, [], [*given, weights])
+    found = Match(forms(f"nn.{name}")[0], slots, slots["0"] + slots["1"], [*given, weights], [])
     results = make_results(run, name, found, Call([]), outputs)
     for result in results:
         result.contiguous, result.device = False, "model"

@@ -54,10 +54,10 @@ _SIZED = frozenset(
     for prefix in ("torch.", "new_")
     for name in "zeros ones empty rand randn full arange randperm".split()
 )
-_OF_MODULES = frozenset({"__init__", "register_buffer", "load_state_dict"})
 _MAKING = frozenset({*dtype_sources.COPIES, *dtype_sources.FACTORIES})
 _ASKING = frozenset({"isinstance", "hasattr", "type", "torch.is_tensor"})
-_FOLLOWED = _MAKING | _ASKING | _OF_MODULES | _CHECKPOINTS | {"torch.device", "torch.autograd.grad", "Buffer"}
+_FOLLOWED = _MAKING | _ASKING | _CHECKPOINTS | dtype_sources.MODULE_METHODS
+_FOLLOWED |= {"torch.device", "torch.autograd.grad", "Buffer"}
 
 
 def note_value(run: Interpreter, node: ast.AST, value: Value) -> None:
@@ -179,7 +179,6 @@ def note_index(
     run: Interpreter, source: Tensor, part: Tensor, index: list[Value], rule: Callable[[list[Shape]], Shape]
 ) -> None:
     """`rule` gives the shape of `part` from that of `source`."""
-    proven_shapes.note_rule(source, part, rule)
     if source.extremes is not None:
         part.extremes = label_ranges.of_part(source, index)
     if run.watched:
@@ -260,12 +259,13 @@ def _follow(native: Native, run: Interpreter, call: Call) -> Value:
     if name in _CHECKPOINTS:
         return _checkpointed(native, run, call)
     result = native.handler(run, call)
-    for _, first in options(call.get(0) or MISSING, run.pc):
-        if isinstance(first, Instance) and (first.cls.opaque or first.cls.find(name)):
-            dtype_sources.note_module_call(run, name, first, call, first_new)
-        elif name in _ASKING and isinstance(first, Unknown) and not first.kind:
+    for _, first in options(call.args[0], run.pc) if call.args else ():
+        if type(first) is Instance:
+            if name in dtype_sources.MODULE_METHODS and (first.cls.opaque or first.cls.find(name)):
+                dtype_sources.note_module_call(run, name, first, call, first_new)
+        elif name in _ASKING and type(first) is Unknown and not first.kind:
             sightings.asked_about.add(first)
-        elif isinstance(first, Tensor) and _asks_for_dtype(name, call):
+        elif type(first) is Tensor and _asks_for_dtype(name, call):
             first.caveats |= caveats.UNPROVEN_DTYPE
     if name == "torch.device":
         dtype_sources.note_device(run, result)
