@@ -43,7 +43,8 @@ ATOMS = frozenset(
     {NoneType, bool, int, float, str, FunctionType, Guard, type(FALSE), Site, BlindSpot, Cut, Domain, Loss}
     | {Value, Native, External, Symbol}
 )
-_RECORDS = frozenset({Unknown, Choice, Seq, Dict, Slice, Bound, Descriptor, Instance})
+_OBJECTS = frozenset({Tensor, Function, Class, Unknown, Choice, Seq, Dict, Slice, Bound, Descriptor, Instance})
+_LINK = object()
 # What only hover, a loop's widening or a backward reads.
 _UNREAD = {"blind_spot", "returned", "made", "serial", "has_gradient", "gradient", "is_differentiated"}
 _UNREAD |= {"making", "lineage", "formula"}
@@ -58,73 +59,83 @@ class Unreadable(Exception):
 def _reader(kind: type) -> Callable[[object], tuple[object, ...]]:
     left_out = _UNREAD | _TENSOR_LINKS if kind is Tensor else _UNREAD
     names = [field.name for field in fields(kind) if field.name not in left_out]
-    return attrgetter(*names, "__class__")
+    return attrgetter(*names) if len(names) > 1 else lambda value: (getattr(value, names[0]),)
 
 
 class Fingerprint:
     def __init__(self, roots: Iterable[object]) -> None:
-        self.marks: list[object] = []
+        self.marks: list[object] = []  # what the objects hold, with `_LINK` in the place of another object
+        self.links: list[int] = []  # the position of each of those
         self.objects: list[Any] = []
-        self.positions: dict[int, int] = {}  # by `id`
+        self._positions: dict[int, int] = {}  # by `id`
+        self._read: set[object] = set()  # the objects that are looked into
         self._todo: list[Any] = []
-        for root in roots:
-            self._add(root)
+        self._add(roots)
         while self._todo:
             if len(self.objects) > MAX_OBJECTS:
                 raise Unreadable
             self._expand(self._todo.pop())
 
-    def _place(self, value: object) -> bool:
-        """Mark where an object stands, and tell whether it is new."""
+    def matches(self, other: Fingerprint) -> bool:
+        return self.links == other.links and self.marks == other.marks
+
+    def _link(self, value: object) -> None:
         count = len(self.objects)
-        self.marks.append(position := self.positions.setdefault(id(value), count))
+        self.links.append(position := self._positions.setdefault(id(value), count))
         if position == count:
             self.objects.append(value)
-        return position == count
 
-    def _add(self, value: Any) -> None:
-        kind = type(value)
-        if kind in ATOMS or isinstance(value, Enum):
-            self.marks.append((value,) if kind is int else value)  # a bare number is a position
-        elif kind is Const:
-            self.marks.append((type(value.value), value.value, bool(value.varying), value.counts_elements))
-        elif isinstance(value, dict):
-            self.marks.append(tuple(value))
-            for part in value.values():
-                self._add(part)
-        elif isinstance(value, list | tuple):
-            self.marks.append((kind, len(value)))
-            for part in value:
-                self._add(part)
-        elif self._place(value):
-            self._todo.append(value)
+    def _add(self, values: Iterable[Any]) -> None:
+        mark = self.marks.append
+        for value in values:
+            kind = type(value)
+            if kind in ATOMS:
+                mark(value)
+            elif kind is Const:
+                mark((type(value.value), value.value, bool(value.varying), value.counts_elements))
+            elif kind in _OBJECTS:
+                mark(_LINK)
+                self._link(value)
+                if value not in self._read:
+                    self._read.add(value)
+                    self._todo.append(value)
+            elif kind is dict:
+                mark(tuple(value))
+                self._add(value.values())
+            elif isinstance(value, (list, tuple)):
+                mark((kind, len(value)))
+                self._add(value)
+            elif isinstance(value, Enum):
+                mark(value)
+            else:
+                raise Unreadable
 
     def _expand(self, value: Any) -> None:
         kind: type = type(value)
         if kind is Tensor:
             self._expand_tensor(value)
-        elif kind in _RECORDS:
-            self._add(_reader(kind)(value)[:-1])
-            self.marks.append(kind)
         elif kind is Function:
             self.marks.append(value)
-            self._add(value.attributes)
+            self._add([value.attributes])
         elif kind is Class:
             self.marks.append(value)
             shared = (part for base in value.order if base.site for part in base.attributes.values())
-            self._add([part for part in shared if type(part) is not Function])
+            self._add([[part for part in shared if type(part) is not Function]])
         else:
-            raise Unreadable
+            self.marks.append(kind)
+            self._add(_reader(kind)(value))
 
     def _expand_tensor(self, tensor: Tensor) -> None:
-        edges_to(tensor, tensor.grad)  # a leaf gets its node, and a view its history, as at any use
+        if tensor.node is None or tensor.base is not None:
+            edges_to(tensor, tensor.grad)  # a leaf gets its node, and a view its history, as at any use
         storage, node = tensor.storage, tensor.node
         is_stale = tensor.base is not None and tensor.seen_version != len(storage.writes)
-        self.marks.append((_reader(Tensor)(tensor), tensor.is_leaf, is_stale, bool(node and node.edges)))
-        self.marks.append((len(tensor.terms), storage.gradient_of, storage.data_of))
-        self._add(tensor.base)
+        self.marks += _reader(Tensor)(tensor), tensor.is_leaf, is_stale, bool(node and node.edges)
+        self.marks += len(tensor.terms), storage.gradient_of, storage.data_of
+        self._add([tensor.base])
         # Operations link to these, and do not look into them.
-        for linked in (storage, node, formula_of(tensor), tensor.piece, tensor.detached_from, *tensor.terms):
-            self._place(linked)
-        if tensor.lineage is not None:
-            self._place(tensor.lineage)
+        linked = storage, node, formula_of(tensor), tensor.piece, tensor.detached_from, tensor.lineage
+        for part in (*linked, *tensor.terms):
+            self.marks.append(part is None)
+            if part is not None:
+                self._link(part)

@@ -1,113 +1,169 @@
-"""Copying what a call made, its results and its part of the tape, onto the objects of another call."""
+"""Making again what a call made, its results and its part of the tape, on the objects of another call."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import cache
-from itertools import islice
+from functools import cache, partial
+from itertools import islice, repeat
+from operator import attrgetter
 from typing import Any
 
 from gradsight.domain.events import Write
 from gradsight.domain.fingerprints import ATOMS, Unreadable
+from gradsight.domain.guards import Logic
 from gradsight.domain.lineage import Lineage
 from gradsight.domain.symbols import Symbol, next_serial
 from gradsight.domain.tensors import Node, Saved, Snapshot, Storage, Tensor
 from gradsight.domain.trace import Entry, LoopPass
 from gradsight.domain.values import Class, Const, Function, Unknown
 
-_SHARED = (ATOMS - {Symbol}) | {Const, Class, Entry}
+_SHARED = (ATOMS - {Symbol}) | {Const, Class, Entry, Logic}
 _AGES: dict[type, str] = dict.fromkeys((Tensor, Storage, Symbol), "serial")
 _AGES |= dict.fromkeys((Node, Saved, Write, Lineage), "order")
 
 
 @cache
-def _names(kind: type) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(kind))
+def _layout(kind: type) -> tuple[tuple[str, ...], Callable[[object], tuple[object, ...]]]:
+    """The names of a dataclass's fields, and a function that reads them all."""
+    names = tuple(field.name for field in fields(kind))
+    return names, attrgetter(*names) if len(names) > 1 else lambda value: (getattr(value, names[0]),)
 
 
-class Copier:
-    """`outside` maps the `id` of each object that the call was given to the one that takes its place.
+def _exhaust(calls: Iterator[object]) -> None:
+    deque(calls, maxlen=0)
 
-    `made` are the serial numbers of what the call made. `versions` says how many writes each given storage
-    had seen at the time, since a copy counts from what its own has seen by now.
+
+class Template:
+    """How to build a value again. Each object in it has a numbered slot, and so has each of its parts.
+
+    `given` are the objects that the call was given, and `made` the serial numbers of what it made.
+    `versions` says by `id` how many writes each given storage had seen, since a copy counts on from its own.
     """
 
-    def __init__(
-        self, outside: Mapping[int, object], versions: Mapping[int, int], made: range, renumbers: bool
-    ) -> None:
-        self._copies: dict[int, Any] = dict(outside)
-        self._versions, self._made = versions, made
-        self._todo: list[tuple[Any, Any]] = []
-        self.saves_outside: list[Saved] = []  # for their storages to list
-        self._shift = 0
-        if renumbers:
-            self._shift = next_serial() - made.start
-            deque(islice(iter(next_serial, None), len(made)), maxlen=0)
+    def __init__(self, value: object, given: Sequence[object], versions: Mapping[int, int], made: range):
+        self.has_new_symbols = False
+        self._made, self._given = made, len(given)
+        self._constants: list[Any] = [None] * len(given)  # by slot, and None where a copy has its own
+        self._objects: list[tuple[int, type]] = []
+        self._serials: list[tuple[int, int]] = []
+        self._counts: list[tuple[int, int, int]] = []  # the slot, that of a storage, and the writes to add
+        self._containers: list[tuple[int, Callable[[Iterable[Any]], object], list[int]]] = []  # inner first
+        self._owners: list[int] = []  # with the next two, one assignment to a field
+        self._fields: list[str] = []
+        self._parts: list[int] = []
+        self._saves: list[int] = []  # of given storages
 
-    def whole(self, value: Any) -> Any:
-        """A graph may be thousands of nodes deep, so each object is made empty and filled in later."""
-        copy = self._copy(value)
+        self._slots = {id(each): slot for slot, each in enumerate(given)}
+        self._own = set(range(len(given)))
+        self._versions = versions
+        # A graph may be thousands of nodes deep, so an object's fields wait here.
+        self._todo: list[Any] = []
+        self._root = self._add(value)
         while self._todo:
-            self._fill(*self._todo.pop())
-        return copy
+            self._add_fields(self._todo.pop())
+        del self._slots, self._own, self._versions
 
-    def _copy(self, value: Any) -> Any:
+    def build(self, given: Sequence[object]) -> Any:
+        shift = next_serial() - self._made.start
+        _exhaust(islice(iter(next_serial, None), len(self._made)))
+        table = [*given, *self._constants[self._given :]]
+        at = table.__getitem__
+        for slot, kind in self._objects:
+            table[slot] = object.__new__(kind)
+        for slot, serial in self._serials:
+            table[slot] = serial + shift
+        for slot, storage, more in self._counts:
+            table[slot] = len(table[storage].writes) + more
+        for slot, make, parts in self._containers:
+            table[slot] = make(map(at, parts))
+        _exhaust(map(setattr, map(at, self._owners), self._fields, map(at, self._parts)))
+        for saved in map(at, self._saves):
+            saved.storage.saves.append(saved)
+        return table[self._root]
+
+    def _own_slot(self) -> int:
+        self._own.add(slot := len(self._constants))
+        self._constants.append(None)
+        return slot
+
+    def _shared_slot(self, value: object) -> int:
+        self._constants.append(value)
+        return len(self._constants) - 1
+
+    def _add_all(self, values: Iterable[object]) -> list[int]:
+        known = self._slots.get
+        return [self._add(value) if (slot := known(id(value))) is None else slot for value in values]
+
+    def _add(self, value: Any) -> int:
         kind = type(value)
-        if kind in _SHARED:
-            return value
-        if (known := self._copies.get(id(value))) is not None:
-            return known
-        if kind is tuple:
-            return tuple(map(self._copy, value)) if value else value
-        if kind is list:
-            # Storages that stand for one share their list of writes.
-            copy: list[Any] = []
-            self._copies[id(value)] = copy
-            copy += map(self._copy, value)
-            return copy
-        if kind is dict:
-            return {key: self._copy(part) for key, part in value.items()}
-        if isinstance(value, tuple):
-            return self._renumbered(value, kind(*map(self._copy, value)))
-        if isinstance(value, Enum):
-            return value
-        if kind in _AGES and getattr(value, _AGES[kind]) not in self._made:
-            if kind is Symbol:
-                return value
-            raise Unreadable  # the call got at it in a way that the fingerprint missed
-        if kind is Function or not (kind is object or is_dataclass(kind)):
+        if kind in _SHARED or isinstance(value, Enum):
+            slot = self._shared_slot(value)
+        elif isinstance(value, tuple):
+            slot = self._add_tuple(value)
+        elif kind is list:
+            slot = self._add_container(list, self._add_all(value))
+        elif kind is dict:
+            slot = self._add_container(partial(_keyed, tuple(value)), self._add_all(value.values()))
+        elif kind in _AGES and getattr(value, _AGES[kind]) not in self._made:
+            if kind is not Symbol:
+                raise Unreadable  # the call got at it in a way that the fingerprint missed
+            slot = self._shared_slot(value)
+        elif kind is object or (is_dataclass(kind) and kind is not Function):
+            self._objects.append((slot := self._own_slot(), kind))
+            self._todo += () if kind is object else (value,)
+        else:
             raise Unreadable
-        self._copies[id(value)] = empty = object.__new__(kind)
-        if kind is not object:
-            self._todo.append((value, empty))
-        return empty
+        self._slots[id(value)] = slot
+        return slot
 
-    def _renumbered(self, value: Any, copy: Any) -> Any:
+    def _add_container(self, make: Callable[[Iterable[Any]], object], parts: list[int]) -> int:
+        self._containers.append((slot := self._own_slot(), make, parts))
+        return slot
+
+    def _add_tuple(self, value: tuple[object, ...]) -> int:
+        parts = self._add_all(value)
         if type(value) is LoopPass:
-            copy = self._copies[id(value)] = copy._replace(number=value.number + self._shift)
+            if value.number not in self._made:
+                raise Unreadable
+            parts[value._fields.index("number")] = self._add_serial(value.number)
         elif type(value) is Snapshot:
-            copy = copy._replace(version=value.version + self._writes_since(value.tensor.storage))
-        return copy
+            parts[value._fields.index("version")] = self._add_count(value.version, value.tensor.storage)
+        if self._own.isdisjoint(parts):
+            return self._shared_slot(value)
+        return self._add_container(partial(tuple.__new__, type(value)), parts)
 
-    def _writes_since(self, storage: Storage) -> int:
-        then = self._versions.get(id(storage))
-        return 0 if then is None else len(self._copies[id(storage)].writes) - then
+    def _add_serial(self, serial: int) -> int:
+        self._serials.append((slot := self._own_slot(), serial))
+        return slot
 
-    def _fill(self, value: Any, copy: Any) -> None:
+    def _add_count(self, writes: int, storage: Storage) -> int:
+        if (then := self._versions.get(id(storage))) is None:
+            return self._shared_slot(writes)
+        self._counts.append((slot := self._own_slot(), self._slots[id(storage)], writes - then))
+        return slot
+
+    def _add_fields(self, value: Any) -> None:
         kind: type = type(value)
-        for name in _names(kind):
-            part = getattr(value, name)
-            is_shared = type(part) in _SHARED or name in ("logic", "lookup")
-            setattr(copy, name, part if is_shared else self._copy(part))
-        if kind in _AGES:
-            setattr(copy, _AGES[kind], getattr(value, _AGES[kind]) + self._shift)
-        if kind is Tensor and value.base is not None:
-            copy.seen_version += self._writes_since(value.storage)
-        elif kind is Saved and id(value.storage) in self._versions:
-            copy.version += self._writes_since(value.storage)
-            self.saves_outside += [copy] if value.is_sure else []
-        elif kind is Unknown and value.lookup is not None:
+        if kind is Unknown and value.lookup is not None:
             raise Unreadable
+        names, read = _layout(kind)
+        slot, parts = self._slots[id(value)], self._add_all(read(value))
+        if kind in _AGES:
+            parts[names.index(_AGES[kind])] = self._add_serial(getattr(value, _AGES[kind]))
+        if kind is Tensor and value.base is not None:
+            parts[names.index("seen_version")] = self._add_count(value.seen_version, value.storage)
+        elif kind is Saved and id(value.storage) in self._versions:
+            parts[names.index("version")] = self._add_count(value.version, value.storage)
+            self._saves += [slot] if value.is_sure else []
+        elif kind is Symbol:
+            self.has_new_symbols = True
+        self._owners += repeat(slot, len(names))
+        self._fields += names
+        self._parts += parts
+
+
+def _keyed(keys: tuple[object, ...], values: Iterable[object]) -> dict[object, object]:
+    return dict(zip(keys, values, strict=True))

@@ -2,24 +2,25 @@
 
 The twelve blocks of a transformer are called from one line, and so is the whole model on each pass of the
 training loop. The first such call shows which functions run. The second is recorded: its results, its part of
-the tape, its writes and the modes of its layers. A later one whose module, arguments and globals have the
+the tape, its events and the modes of its layers. A later one whose module, arguments and globals have the
 same fingerprint gets a copy of that, attached to its own input and parameters. A call that does anything else
 is never summarised.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from operator import is_
 from typing import NamedTuple
 
-from gradsight.domain.events import Reduction, Write
+from gradsight.domain.events import Append, Escape, NotTaken, Read, Reduction, Write
 from gradsight.domain.fingerprints import Fingerprint, Unreadable
 from gradsight.domain.mode_events import LayerUse
-from gradsight.domain.replay import Copier
+from gradsight.domain.replay import Template
 from gradsight.domain.symbols import next_serial
 from gradsight.domain.tensors import Storage, Tensor
-from gradsight.domain.trace import Event, LoopPass
+from gradsight.domain.trace import Event
 from gradsight.domain.values import Call, Function, Instance, Value
 from gradsight.interp.free_names import outer_values
 from gradsight.interp.state import Interpreter
@@ -29,6 +30,7 @@ MIN_STEPS = 25  # a cheaper call is interpreted faster than it is compared
 MAX_SUMMARIES = 8  # for one place, where the modules or their inputs differ
 MAX_FAILURES = 2  # to record one or to find room for it, after which the place is left alone
 
+_REPLAYED = frozenset({Write, Reduction, Escape, Append, Read})
 _Outcome = tuple[Value, list[Event], list[LayerUse]]
 
 
@@ -47,10 +49,7 @@ class _Counts(NamedTuple):
 @dataclass
 class _ModuleSummary:
     given: Fingerprint
-    versions: dict[int, int]
-    loop: LoopPass | None
-    made: range
-    outcome: _Outcome
+    outcome: Template
     cost: _Counts
     # A module that was called before may have left variables of its own in the guards.
     only_for: Instance | None
@@ -63,15 +62,22 @@ class _Place:
     functions: dict[Function, None] = field(default_factory=dict)
     summaries: list[_ModuleSummary] = field(default_factory=list)
     failures: int = 0
+    last_call: int = 0  # its serial number
+
+
+@dataclass
+class _Calls:
+    places: dict[Hashable, _Place] = field(default_factory=dict)
+    called: set[Instance] = field(default_factory=set)
+    recording_since: int = 0  # the serial number at which the innermost recording began
 
 
 def summarised(run: Interpreter, module: Instance, call: Call, interpret: Callable[[], Value]) -> Value:
     if not run.budget.uses_summaries or run.audit or module.cls.site is None:
         return interpret()
-    places: dict[Hashable, _Place] = run.memo.setdefault("summaries", {})
-    called: set[Instance] = run.memo.setdefault("called modules", set())
-    is_fresh = module not in called
-    called.add(module)
+    calls: _Calls = run.memo.get("summaries") or run.memo.setdefault("summaries", _Calls())
+    is_fresh = module not in calls.called
+    calls.called.add(module)
     control = (
         run.entry,
         run.pc,
@@ -82,12 +88,11 @@ def summarised(run: Interpreter, module: Instance, call: Call, interpret: Callab
         *vars(run.modes).values(),
     )
     key = (module.cls, run.frame.trail, run.here.node, control)
-    if (place := places.get(key)) is None:
-        place, first_step = places.setdefault(key, _Place()), run.steps
-        result = _noting_functions(run, place.functions, interpret)
-        place.failures = 0 if run.steps - first_step >= MIN_STEPS else MAX_FAILURES
-        return result
-    if place.failures >= MAX_FAILURES:
+    if (place := calls.places.get(key)) is None:
+        return _first_call(run, calls.places.setdefault(key, _Place(last_call=next_serial())), interpret)
+    # If the call around it gets a summary, one of its own is of use only to its siblings.
+    is_covered, place.last_call = place.last_call < calls.recording_since, next_serial()
+    if place.failures >= MAX_FAILURES or (is_covered and not place.summaries):
         return interpret()
     try:
         given = _fingerprint(run, place, module, call)
@@ -95,7 +100,7 @@ def summarised(run: Interpreter, module: Instance, call: Call, interpret: Callab
         place.failures = MAX_FAILURES
         return interpret()
     for summary in place.summaries:
-        if summary.only_for in (None, module) and summary.given.marks == given.marks:
+        if summary.only_for in (None, module) and summary.given.matches(given):
             if run.steps + 4 * summary.cost.steps > run.allowance:  # its callees might run out
                 return interpret()
             if run.entered is not None:
@@ -104,7 +109,24 @@ def summarised(run: Interpreter, module: Instance, call: Call, interpret: Callab
     if len(place.summaries) >= MAX_SUMMARIES:
         place.failures += 1
         return interpret()
-    return _record(run, place, module, call, given, None if is_fresh else module, interpret)
+    outer = calls.recording_since
+    calls.recording_since = outer if place.failures else place.last_call
+    try:
+        return _record(run, place, module, call, given, None if is_fresh else module, interpret)
+    finally:
+        calls.recording_since = outer
+
+
+def _first_call(run: Interpreter, place: _Place, interpret: Callable[[], Value]) -> Value:
+    first_step, first_event = run.steps, len(run.entry.events)
+    result = _noting_functions(run, place.functions, interpret)
+    repeated = (event for event in run.entry.events[first_event:] if type(event) is not NotTaken)
+    place.failures = 0 if run.steps - first_step >= MIN_STEPS and _can_replay(repeated) else MAX_FAILURES
+    return result
+
+
+def _can_replay(events: Iterable[Event]) -> bool:
+    return _REPLAYED.issuperset(map(type, events))
 
 
 def _fingerprint(run: Interpreter, place: _Place, module: Instance, call: Call) -> Fingerprint:
@@ -155,15 +177,13 @@ def _record(
     try:
         if (
             _surroundings(run) != before
-            or not all(type(event) in (Write, Reduction) for event in events)
+            or not _can_replay(events)
             or not known.issuperset(function.node for function in entered)
             or _versions(given) != versions
             or not _is_unchanged(given, _fingerprint(run, place, module, call))
         ):
             raise Unreadable
-        # The program goes on to change the results, so the summary keeps a copy.
-        same = {id(value): value for value in (*given.objects, run.loop)}
-        outcome = Copier(same, versions, made, renumbers=False).whole((result, events, uses[first_use:]))
+        outcome = Template((result, events, uses[first_use:]), _outside(run, given), versions, made)
     except Unreadable:
         if new := [function for function in entered if function.node not in known]:
             place.functions.update(dict.fromkeys(new))
@@ -171,24 +191,23 @@ def _record(
         place.failures += 1
         return result
     cost = _Counts(*(now - then for now, then in zip(_Counts.of(run), counts, strict=True)))
-    place.summaries.append(_ModuleSummary(given, versions, run.loop, made, outcome, cost, only_for))
+    place.summaries.append(_ModuleSummary(given, outcome, cost, only_for))
     return result
 
 
 def _is_unchanged(before: Fingerprint, after: Fingerprint) -> bool:
-    return before.marks == after.marks and before.positions == after.positions
+    return before.matches(after) and all(map(is_, before.objects, after.objects))
+
+
+def _outside(run: Interpreter, given: Fingerprint) -> list[object]:
+    """The objects of the caller's that a call's outcome may refer to."""
+    return given.objects if run.loop is None else [*given.objects, run.loop]
 
 
 def _replay(run: Interpreter, summary: _ModuleSummary, given: Fingerprint) -> Value:
-    outside = dict(
-        zip(map(id, (*summary.given.objects, summary.loop)), (*given.objects, run.loop), strict=True)
-    )
-    copier = Copier(outside, summary.versions, summary.made, renumbers=True)
-    outcome: _Outcome = copier.whole(summary.outcome)
+    outcome: _Outcome = summary.outcome.build(_outside(run, given))
     result, events, uses = outcome
     train_modes.layer_uses(run).extend(uses)
-    for saved in copier.saves_outside:
-        saved.storage.saves.append(saved)
     if run.watched and run.modes.grad:
         run.trace.graphed.update(value for value in given.objects if type(value) is Tensor)
     run.entry.events += events
