@@ -58,7 +58,7 @@ screenshot: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/editors/screenshot.py
 
 bench: $(VENV)/.installed-bench
-	$(BIN)/python server/tools/bench.py
+	$(BIN)/python server/tools/bench.py $(if $(CLONES),--clones "$(CLONES)")
 	$(BIN)/python server/tools/bench_probe.py
 
 vsix: $(VSIX)

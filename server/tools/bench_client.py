@@ -7,31 +7,31 @@ import os
 import subprocess
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 Message = dict[str, Any]
 
 
-class Editor:
-    """A server with one file open."""
+class Server(NamedTuple):
+    command: list[str]
+    variables: Mapping[str, str] = {}
+    options: Mapping[str, object] = {}
 
-    def __init__(self, command: list[str], root: Path, path: Path, variables: Mapping[str, str]) -> None:
-        pipe, environment = subprocess.PIPE, {**os.environ, **variables}
+
+class Editor:
+    def __init__(self, server: Server, root: Path) -> None:
+        pipe, environment = subprocess.PIPE, {**os.environ, **server.variables}
         self._server = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment
+            server.command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment
         )
         self._number = 0
-        self._document = {"uri": path.as_uri()}
-        self.text = path.read_text()
+        self._open: set[Path] = set()
         markdown = {"textDocument": {"hover": {"contentFormat": ["markdown"]}}}
-        self._ask(
-            "initialize", {"processId": os.getpid(), "rootUri": root.as_uri(), "capabilities": markdown}
-        )
+        start = {"processId": os.getpid(), "rootUri": root.as_uri(), "capabilities": markdown}
+        self._ask("initialize", {**start, "initializationOptions": server.options})
         self._tell("initialized", {})
-        opened = {**self._document, "languageId": "python", "version": 0, "text": self.text}
-        self._tell("textDocument/didOpen", {"textDocument": opened})
 
     def close(self) -> None:
         self._server.kill()
@@ -41,28 +41,39 @@ class Editor:
     def megabytes(self) -> float:
         return float(psutil.Process(self._server.pid).memory_info().rss / 1e6)
 
-    def edit(self, text: str) -> None:
+    def show(self, path: Path, text: str) -> None:
+        """Open the file with this text, or edit it."""
         self._number += 1
-        self.text, document = text, {**self._document, "version": self._number}
-        self._tell("textDocument/didChange", {"textDocument": document, "contentChanges": [{"text": text}]})
+        document = {"uri": path.as_uri(), "version": self._number}
+        if path in self._open:
+            self._tell(
+                "textDocument/didChange", {"textDocument": document, "contentChanges": [{"text": text}]}
+            )
+        else:
+            self._open.add(path)
+            language = "python" if path.suffix == ".py" else path.suffix[1:]
+            self._tell(
+                "textDocument/didOpen", {"textDocument": {**document, "languageId": language, "text": text}}
+            )
 
-    def save(self) -> None:
-        self._tell("textDocument/didSave", {"textDocument": self._document})
+    def hover(self, path: Path, line: int, column: int) -> str:
+        """Both count from 1."""
+        position = {"line": line - 1, "character": column - 1}
+        found = self._ask(
+            "textDocument/hover", {"textDocument": {"uri": path.as_uri()}, "position": position}
+        )
+        return str(found or "")
 
-    def hover(self, at: str) -> str:
-        """At the start of the last place that reads `at`."""
-        lines = self.text[: self.text.rindex(at)].split("\n")
-        position = {"line": len(lines) - 1, "character": len(lines[-1])}
-        return str(self._ask("textDocument/hover", {"textDocument": self._document, "position": position}))
-
-    def await_diagnostics(self, count: int) -> None:
-        def is_awaited(message: Message) -> bool:
-            if message.get("method") != "textDocument/publishDiagnostics":
-                return False
-            shown = message["params"]
-            return bool(shown["uri"] == self._document["uri"] and len(shown["diagnostics"]) == count)
-
-        self._await(is_awaited)
+    def await_diagnostics(self, path: Path) -> None:
+        """Those of the latest edit. The save passes over the pause that waits for more typing."""
+        wanted = {"uri": path.as_uri(), "version": self._number}
+        self._tell("textDocument/didSave", {"textDocument": {"uri": path.as_uri()}})
+        self._await(
+            lambda message: (
+                message.get("method") == "textDocument/publishDiagnostics"
+                and all(message["params"].get(key) == value for key, value in wanted.items())
+            )
+        )
 
     def _tell(self, method: str, params: Message, **more: int) -> None:
         assert self._server.stdin

@@ -2,49 +2,18 @@
 
 from __future__ import annotations
 
-import io
 import shutil
 import subprocess
 import sys
-import tarfile
+import tempfile
 from pathlib import Path
 
+from compare_repositories import export
+
 STORE = Path(__file__).resolve().parents[2] / "build" / "bench"
-TIMM_URL = "https://github.com/huggingface/pytorch-image-models"
-TIMM_COMMIT = "aa4b5850c1543fa488abf260f18390eda46cf85d"
+SCRATCH = tempfile.TemporaryDirectory()  # outside this project, whose .gitignore would hide what is in it
+TIMM_REPOSITORY = ("huggingface/pytorch-image-models", "aa4b5850c1543fa488abf260f18390eda46cf85d")
 
-SCRIPT = """\
-import torch
-from torch import nn
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.hidden = nn.Linear(20, 64)
-        self.out = nn.Linear(64, 5)
-
-    def forward(self, x):
-        return self.out(torch.relu(self.hidden(x)))
-
-
-model = Net()
-criterion = nn.CrossEntropyLoss()
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-data = torch.utils.data.TensorDataset(torch.randn(256, 20), torch.randint(5, (256,)))
-loader = torch.utils.data.DataLoader(data, batch_size=32)
-
-for epoch in range(10):
-    total = 0.0
-    for inputs, labels in loader:
-        optimizer.zero_grad()
-        outputs = model(inputs)
-        loss = criterion(outputs, labels)
-        loss.backward()
-        optimizer.step()
-        total += loss.item()
-    print(epoch, total / len(loader))
-"""
 _PART = """
 class Block{0}(nn.Module):
     def __init__(self):
@@ -81,22 +50,14 @@ def installed(requirement: str, *options: str) -> Path:
     return folder
 
 
-def timm_repository(source: str) -> Path | None:
-    """The Python files of the pinned commit, from a clone or a URL. None if that cannot be reached."""
-    folder, clone = STORE / "timm-repository", Path(source)
-    if not folder.exists():
-        try:
-            if not clone.exists():
-                clone = STORE / "timm.git"
-                subprocess.run(["git", "init", "--quiet", "--bare", clone], check=True)
-                subprocess.run(
-                    ["git", "-C", clone, "fetch", "--quiet", "--depth=1", source, TIMM_COMMIT], check=True
-                )
-            archive = subprocess.check_output(["git", "-C", clone, "archive", TIMM_COMMIT, "*.py", "*.toml"])
-        except subprocess.CalledProcessError:
-            return None
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(folder)
+def pyrefly() -> str:
+    return str(installed("pyrefly==1.5.3") / "bin" / "pyrefly")
+
+
+def repository(clones: Path, name: str, commit: str) -> Path:
+    """The code and configs of one commit."""
+    folder = Path(tempfile.mkdtemp(dir=SCRATCH.name)).resolve() / name.partition("/")[2]
+    export(clones / name.replace("/", "+"), commit, folder)
     return folder
 
 
