@@ -84,7 +84,8 @@ def growth(options: argparse.Namespace) -> None:
         small, large = median_costs(options.rounds, *(([*CHECK, "--no-cache"], folder) for folder in pair))
         print(
             f"| {work} | {small.cpu:.1f} s to {large.cpu:.1f} s | {large.cpu / small.cpu:.1f} | "
-            f"{small.megabytes:.0f} MB to {large.megabytes:.0f} MB | {large.megabytes / small.megabytes:.1f} |"
+            f"{small.megabytes:.0f} MB to {large.megabytes:.0f} MB | "
+            f"{large.megabytes / small.megabytes:.1f} |"
         )
 
 

@@ -158,7 +158,7 @@ def memory(options: argparse.Namespace) -> None:
             sizes.append(editor.megabytes)
     tenth = max(len(sizes) // 10, 1)
     print(
-        f"Memory with {len(OPEN_IN_TIMM) + 1} files of timm open, over {len(sizes)} edits of {EDITED_IN_TIMM}: "
+        f"With {len(OPEN_IN_TIMM) + 1} files of timm open, over {len(sizes)} edits of {EDITED_IN_TIMM}: "
         f"at most {max(sizes):.0f} MB; {median(sizes[tenth : 2 * tenth]):.0f} MB in the second tenth, "
         f"and {median(sizes[-tenth:]):.0f} MB in the last"
     )

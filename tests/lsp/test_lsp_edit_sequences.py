@@ -70,7 +70,8 @@ def test_edits_with_restarts_and_a_disk_cache(seed, tmp_path, cache_folder):
             assert hovers(analysis, tmp_path) == hovers(fresh, tmp_path), step
         if chance.random() < 0.6:
             programs = [path for path in shown if path.suffix == ".py"]
-            assert (found := findings(analysis, programs)) == findings(fresh, programs), step
+            found = findings(analysis, programs)
+            assert found == findings(fresh, programs), step
             rules.update(rule for rule, *_ in found)
     assert len(rules) >= 3
 
