@@ -8,7 +8,7 @@ VSIX := dist/gradsight.vsix
 # For a machine without Node.js: `make editors` brings one.
 export PATH := $(PATH):$(CURDIR)/.editors/bin
 
-.PHONY: bench demo docs editors freeze lint-client screenshot test test-editors test-thorough vsix
+.PHONY: always bench demo docs editors freeze lint-client screenshot test test-editors test-thorough vsix wheel
 .DELETE_ON_ERROR:
 
 # The demo programs are wrong on purpose, so findings (exit status 1) are the expected outcome.
@@ -31,7 +31,7 @@ test: $(VENV)/.installed-dev lint-client
 
 # What `make test` only samples: every case under every transformation, and the rest in full.
 # It also compares the models of other libraries with the real ones.
-test-thorough: $(VENV)/.installed-libraries
+test-thorough: $(VENV)/.installed-libraries $(VENV)/.installed-release
 	GRADSIGHT_TEST_THOROUGH=1 $(BIN)/pytest -n 2 --ignore tests/editors
 	$(BIN)/pytest tests/editors
 
@@ -61,17 +61,31 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python server/tools/bench.py
 	$(BIN)/python server/tools/bench_probe.py
 
+# The wheel is built from the sdist, which shows that the sdist is complete.
+wheel: $(VENV)/.installed-release
+	rm -f dist/gradsight-*
+	$(BIN)/python -m build --quiet
+	$(BIN)/twine check --strict dist/gradsight-*
+
 vsix: $(VSIX)
 
 # Folders are listed too, so that a deleted file counts as a change.
-PACKAGED := $(shell find server/gradsight $(CLIENT)/src $(CLIENT)/media -name __pycache__ -prune -o -print)
+PACKAGED := $(shell find server/gradsight server/tools $(CLIENT)/src $(CLIENT)/media -name __pycache__ -prune -o -print)
+PACKAGED += $(CLIENT)/README.md $(wildcard docs/*.png LICENSE*)
 
-$(VSIX): $(PACKAGED) $(CLIENT)/README.md $(CLIENT)/bundled/.installed $(CLIENT)/node_modules/.installed
-	rm -rf $(CLIENT)/bundled/gradsight
-	cp -R server/gradsight server/gradsight/__main__.py $(CLIENT)/bundled/
-	find $(CLIENT)/bundled -name __pycache__ -prune -exec rm -r {} +
+$(VSIX): $(PACKAGED) $(CLIENT)/bundled/.installed $(CLIENT)/dist/licences.json $(CLIENT)/dist/url $(VENV)/.installed-vsix
+	cd $(CLIENT) && npm run --silent build
+	$(BIN)/python -B server/tools/stage_extension.py
 	mkdir -p $(@D)
-	cd $(CLIENT) && npm run --silent build && npm run --silent package -- --out ../$@ </dev/null
+	cd $(CLIENT) && npm run --silent package -- --out ../../$@ </dev/null
+
+$(CLIENT)/dist/licences.json: $(CLIENT)/node_modules/.installed
+	cd $(CLIENT) && npm run --silent licences
+
+# Written only when the address changes, so that only then the extension is built again.
+$(CLIENT)/dist/url: always
+	@mkdir -p $(@D)
+	@echo "$$GRADSIGHT_REPOSITORY_URL" | cmp -s - $@ || echo "$$GRADSIGHT_REPOSITORY_URL" >$@
 
 # jedi's third-party stubs are 4,800 files that the server does not need, and slow vsce to minutes.
 # PyYAML has no wheel for any platform, but works without its compiled part.
@@ -104,6 +118,14 @@ $(VENV)/.installed-dev: pyproject.toml | $(VENV)/pyvenv.cfg
 
 $(VENV)/.installed-libraries: $(VENV)/.installed-dev
 	$(PIP) --editable '.[dev,libraries]'
+	touch $@
+
+$(VENV)/.installed-release: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(PIP) --editable '.[release]'
+	touch $@
+
+$(VENV)/.installed-vsix: | $(VENV)/pyvenv.cfg
+	$(PIP) pip-licenses-lib==1.2.2
 	touch $@
 
 $(VENV)/.installed-bench: $(VENV)/.installed-dev

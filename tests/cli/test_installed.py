@@ -10,14 +10,28 @@ import shlex
 import shutil
 import subprocess
 import sys
+from email import message_from_string
 from functools import cache
 from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 import pytest
 from command_samples import IN_PLACE, IN_PLACE_FIXED, NOT_SCALAR, notebook, write
 
+from shipped_files import assert_whole_server, files_in
+
 ROOT = Path(__file__).parents[2]
-SHIPPED = ("pyproject.toml", "README.md", ".pre-commit-hooks.yaml", "server")
+SHIPPED = (
+    "pyproject.toml",
+    "setup.py",
+    "MANIFEST.in",
+    "README.md",
+    ".pre-commit-hooks.yaml",
+    "docs",
+    "server",
+)
+SCRIPTS, EXE = ("Scripts", ".exe") if os.name == "nt" else ("bin", "")
 HOOK, WORKFLOW = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/command-line.md").read_text("utf-8"), re.S)
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
 
@@ -92,7 +106,8 @@ def first_diagnostics(command, path):
                 if is_awaited(answer):
                     return answer
 
-        start = {"processId": None, "rootUri": path.parent.as_uri(), "capabilities": {}}
+        capabilities = {"textDocument": {"publishDiagnostics": {"codeDescriptionSupport": True}}}
+        start = {"processId": None, "rootUri": path.parent.as_uri(), "capabilities": capabilities}
         exchange(lambda answer: answer.get("id") == 1, id=1, method="initialize", params=start)
         exchange(None, method="initialized", params={})
         document = {"uri": path.as_uri(), "languageId": "python", "version": 1, "text": path.read_text()}
@@ -123,9 +138,11 @@ def test_a_clean_install_works(python, source, repository, request, tmp_path):
     install, check = (shlex.split(line) for line in re.findall("run: (.*)", filled_in(WORKFLOW, repository)))
     wanted = request.getfixturevalue("wheel") if source == "wheel" else install[-1]
     call([interpreter, "-m", "venv", "--without-pip", "env"], tmp_path)
-    inside, command = tmp_path / "env/bin/python", tmp_path / "env/bin/gradsight"
+    inside, command = (tmp_path / "env" / SCRIPTS / (name + EXE) for name in ("python", "gradsight"))
     call([sys.executable, "-m", "pip", "--python", inside, "install", "--no-compile", wanted], tmp_path)
     call([inside, "-c", "import torch"], tmp_path, status=1)
+    (installed,) = tmp_path.glob("env/[lL]ib/**/site-packages/gradsight")
+    assert_whole_server(installed)
 
     project = tmp_path / "project"
     settings = '[tool.gradsight]\nexclude = ["old.py"]\n'
@@ -136,13 +153,38 @@ def test_a_clean_install_works(python, source, repository, request, tmp_path):
     assert "Applied 1 fix" in call([command, "check", "--fix"], project, status=1, FORCE_COLOR="1")
     page = call([command, "explain", "-"], project, stdin="Mismatch in shape", FORCE_COLOR="1")
     assert "gradient-shape-mismatch" in page
-    assert [found["code"] for found in first_diagnostics(command, project / "a.py")] == [
-        "non-scalar-backward"
-    ]
+    (diagnostic,) = first_diagnostics(command, project / "a.py")
+    assert diagnostic["code"] == "non-scalar-backward"
+    linked = Path(url2pathname(urlparse(diagnostic["codeDescription"]["href"]).path))
+    assert linked.read_text("utf-8").startswith("# non-scalar-backward\n")
     if source == "wheel":  # a git URL is built into the same wheel
         probe = [command, "probe", "a.py", "--python", sys.executable, "--output-format", "json"]
+        probe += ["--device", "cpu"]
         (finding,) = json.loads(call(probe, project, status=1))["findings"]
         assert (finding["rule"], finding["line"]) == ("non-scalar-backward", 8)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("url", ["", "https://example.invalid/owner/gradsight"])
+def test_the_sdist_and_its_wheel_are_fit_for_pypi(url, repository, tmp_path):
+    markdown = pytest.importorskip("readme_renderer.markdown", reason="needs `pip install '.[release]'`")
+    call([*GIT, "clone", repository[0], "clone"], tmp_path)
+    call([sys.executable, "-m", "build"], tmp_path / "clone", GRADSIGHT_REPOSITORY_URL=url)
+    wheel, sdist = sorted((tmp_path / "clone/dist").iterdir())
+    call([sys.executable, "-m", "twine", "check", "--strict", wheel, sdist], tmp_path)
+    shutil.unpack_archive(wheel, tmp_path / "wheel", "zip")
+    shutil.unpack_archive(sdist, tmp_path / "sdist")
+    (source,) = (tmp_path / "sdist").iterdir()
+    assert_whole_server(source / "server/gradsight")
+    assert files_in(source / "docs") == files_in(ROOT / "docs")
+
+    package, about = sorted((tmp_path / "wheel").iterdir())  # and so no third-party code
+    assert_whole_server(package)
+    metadata = message_from_string((about / "METADATA").read_text("utf-8"))
+    assert metadata["Project-URL"] == (f"Repository, {url}" if url else None)
+    shown = markdown.render(metadata.get_payload())
+    assert "Silencing a finding" in shown
+    assert shown.count("<img") == shown.count(f'<img src="{url}/raw/HEAD/') == (3 if url else 0)
 
 
 @pytest.mark.thorough

@@ -19,6 +19,7 @@ from gradsight import __version__
 from gradsight.engine.settings import Settings
 from lsp_editor import codes, editing
 from programs import PER_SAMPLE, write_files
+from shipped_files import assert_whole_server
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -76,6 +77,30 @@ def test_the_server_accepts_every_setting_that_the_extension_offers(extension, t
             for part in reversed(key.split(".")[1:]):
                 value = {part: value}
             assert not Settings().overridden(value, tmp_path).problems
+
+
+def test_it_carries_the_whole_server_and_its_pictures(extension):
+    assert_whole_server(extension / "bundled/gradsight")
+    manifest = json.loads((extension / "package.json").read_text())
+    (walkthrough,) = manifest["contributes"]["walkthroughs"]
+    for picture in (manifest["icon"], *(step["media"]["image"] for step in walkthrough["steps"])):
+        assert (extension / picture).read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_notices_cover_all_that_is_bundled(extension):
+    notices = (extension / "ThirdPartyNotices.txt").read_text("utf-8")
+    locked = json.loads((ROOT / "vscode-client/package-lock.json").read_text())["packages"]
+    assert set(re.findall(r"^(\S+) \(npm\)$", notices, re.M)) == {
+        f"{path.rpartition('node_modules/')[2]}@{package['version']}"
+        for path, package in locked.items()
+        if path and not package.get("dev")
+    }
+    for each in distributions(path=[str(extension / "bundled")]):
+        assert f"\n{canonicalize_name(each.name)} {each.version} (Python)\n" in notices
+    licences = list((extension / "bundled").rglob("LICENSE*"))
+    assert extension / "bundled/jedi/third_party/typeshed/LICENSE" in licences
+    assert [path for path in licences if path.read_text("utf-8").strip() not in notices] == []
+    assert "UNKNOWN" not in notices
 
 
 def test_the_bundle_is_pure_python(extension):
