@@ -23,7 +23,7 @@ class Workspace:
     def write(self, name, code, prelude=IMPORTS):
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(prelude + textwrap.dedent(code).lstrip("\n"))
+        path.write_text(prelude + textwrap.dedent(code).lstrip("\n"), newline="\n")
         return path
 
     def open(self, code, prelude=PRELUDE, name="train.py"):
