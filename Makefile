@@ -77,7 +77,7 @@ $(VSIX): $(PACKAGED) $(CLIENT)/bundled/.installed $(CLIENT)/dist/licences.json $
 	cd $(CLIENT) && npm run --silent build
 	$(BIN)/python -B server/tools/stage_extension.py
 	mkdir -p $(@D)
-	cd $(CLIENT) && npm run --silent package -- --out ../../$@ </dev/null
+	cd $(CLIENT) && npm run --silent package -- --out "$(abspath $@)" </dev/null
 
 $(CLIENT)/dist/licences.json: $(CLIENT)/node_modules/.installed
 	cd $(CLIENT) && npm run --silent licences

@@ -103,6 +103,17 @@ def test_the_notices_cover_all_that_is_bundled(extension):
     assert "UNKNOWN" not in notices
 
 
+@pytest.mark.thorough
+def test_the_repositorys_address_brings_the_pictures_and_links(vsix, tmp_path):
+    url, linked = "https://example.invalid/owner/gradsight", tmp_path / vsix.name
+    subprocess.run(
+        ["make", "vsix", f"VSIX={linked}", f"GRADSIGHT_REPOSITORY_URL={url}"], cwd=ROOT, check=True
+    )
+    with zipfile.ZipFile(linked) as archive:
+        assert json.loads(archive.read("extension/package.json"))["repository"]["url"] == url
+        assert f"]({url}/raw/HEAD/docs/flow.png)" in archive.read("extension/readme.md").decode()
+
+
 def test_the_bundle_is_pure_python(extension):
     compiled = {".so", ".pyd", ".dll", ".dylib"}
     assert [path for path in extension.rglob("*") if path.suffix in compiled] == []
