@@ -21,9 +21,10 @@ def test_the_page_and_the_walkthrough_show_with_no_network(code_server, browser,
         expect_loaded(window.page.locator(".extension-editor .header img.icon"))
         expect(window.preview().get_by_role("heading", name="Silencing a finding")).to_be_attached()
 
+        window.command("View: Toggle Primary Side Bar Visibility")
         window.command("Welcome: Open Walkthrough...")
         window.input.fill("gradsight")
         window.choice("Get started with gradsight").click()
-        expect_loaded(window.page.locator('.getting-started-media img[src*="screenshot.png"]'))
+        expect_loaded(window.page.locator('.getting-started-media img[srcset*="screenshot.png"]'))
         window.page.locator(".getting-started-step", has_text="See what each loss trains").click()
-        expect_loaded(window.page.locator('.getting-started-media img[src*="flow.png"]'))
+        expect_loaded(window.page.locator('.getting-started-media img[srcset*="flow.png"]'))
