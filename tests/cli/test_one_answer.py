@@ -96,6 +96,7 @@ def test_each_cut_off_is_told_in_every_format(check, cut_off, form):
     elif form == "sarif":
         told = json.loads(out)["runs"][0]["invocations"][0]["toolExecutionNotifications"]
         assert [each["locations"][0]["physicalLocation"]["region"]["startLine"] for each in told] == [2, 3]
+        assert {each["level"] for each in told} == {"warning"}
     elif form != "json":
         assert out == "1 file, 1 not checked in full.\n"
 

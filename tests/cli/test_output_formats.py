@@ -118,6 +118,18 @@ def test_sarif_is_valid(sarif):
     assert "syntax error" in run["invocations"][0]["toolExecutionNotifications"][0]["message"]["text"]
 
 
+@pytest.mark.parametrize(
+    ("text", "levels"),
+    [("x = 1\n", []), ("x = (", ["warning"]), ("# coding: no-such-codec\n", ["error"])],
+)
+def test_sarif_says_that_the_run_failed_if_a_file_was_not_checked_at_all(sarif, text, levels):
+    run = sarif({"a.py": IN_PLACE, "b.py": text})
+    (invocation,) = run["invocations"]
+    assert [each["level"] for each in invocation["toolExecutionNotifications"]] == levels
+    assert invocation["executionSuccessful"] is ("error" not in levels)
+    assert len(run["results"]) == 1
+
+
 def test_sarif_holds_no_link_or_placeholder_of_the_users(sarif):
     (result,) = sarif({ODD_NAME: ODD_CODE})["results"]
     uri = result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"]

@@ -86,7 +86,7 @@ async def test_hover_is_markdown_and_only_where_there_is_something_to_say(tmp_pa
         assert await editor.hover("train.py", editor.at("train.py", "torch")) is None
 
 
-async def test_a_plain_client_gets_plain_text_and_unversioned_edits(tmp_path):
+async def test_a_plain_client_gets_plain_text(tmp_path):
     text = PER_SAMPLE.replace("loss", "_loss").replace('"none"', '"none", ignore_index=2**3')
     async with editing(tmp_path, capabilities=types.ClientCapabilities()) as editor:
         editor.open("train.py", text)
@@ -96,9 +96,6 @@ async def test_a_plain_client_gets_plain_text_and_unversioned_edits(tmp_path):
         assert contents.value.startswith("_loss: not a scalar")
         assert "reduction: none" in contents.value
         assert "2**3" in contents.value
-        first = (await editor.actions("train.py", call))[0]
-        assert first.edit.document_changes is None
-        assert 'reduction="mean"' in editor.edited("train.py", first)
 
 
 async def test_quick_fixes_carry_their_edits_and_their_diagnostic(tmp_path):

@@ -31,15 +31,22 @@ class Wire:
     def send(self, method, params=None, **more):
         self.write(json.dumps({"jsonrpc": "2.0", "method": method, "params": params, **more}).encode())
 
+    def read(self):
+        length = 0
+        while line := self.process.stdout.readline().strip():
+            length = int(line.split()[1]) if line.startswith(b"Content-Length") else length
+        return json.loads(self.process.stdout.read(length))
+
     def reply(self):
-        while True:
-            length = 0
-            while line := self.process.stdout.readline().strip():
-                length = int(line.split()[1]) if line.startswith(b"Content-Length") else length
-            message = json.loads(self.process.stdout.read(length))
-            if "method" not in message:
-                return message
+        while "method" in (message := self.read()):
             self.notifications.append(message)
+        return message
+
+    def diagnostics(self, uri):
+        """The first that are published for it."""
+        while not (found := [each for each in self.notifications if each["params"].get("uri") == uri]):
+            self.notifications.append(self.read())
+        return found[0]["params"]["diagnostics"]
 
     def ask(self, method, params=None):
         self.send(method, params, id=1)
@@ -65,8 +72,8 @@ def server():
         assert process.stderr.read() == b""
 
 
-def opening(uri, text):
-    return {"textDocument": {"uri": uri, "languageId": "python", "version": 1, "text": text}}
+def opening(uri, text, language="python"):
+    return {"textDocument": {"uri": uri, "languageId": language, "version": 1, "text": text}}
 
 
 def at(uri, line=6):
@@ -124,6 +131,41 @@ def test_malformed_messages_are_answered_and_cost_nothing(tmp_path):
         assert wire.ask("textDocument/hover", at(uri))["error"]["code"] == INVALID_REQUEST
         wire.send("exit")
         assert wire.status() == 0
+
+
+def test_values_that_a_later_protocol_may_add_are_tolerated(tmp_path):
+    uri, book = (tmp_path / "train.py").as_uri(), (tmp_path / "book.ipynb").as_uri()
+    literals = {"codeActionKind": {"valueSet": ["quickfix", "wish"]}}
+    capabilities = {
+        "general": {"positionEncodings": ["utf-7", "utf-32"]},
+        "workspace": {"workspaceEdit": {"resourceOperations": ["copy"], "failureHandling": "pray"}},
+        "textDocument": {
+            "hover": {"contentFormat": ["html", "markdown"]},
+            "codeAction": {"codeActionLiteralSupport": literals},
+            "publishDiagnostics": {"tagSupport": {"valueSet": [99]}},
+        },
+    }
+    with server() as wire:
+        started = wire.ask("initialize", {"capabilities": capabilities, "trace": "chatty"})["result"]
+        assert started["capabilities"]["positionEncoding"] == "utf-32"
+        wire.send("initialized", {})
+        wire.send("workspace/didChangeWatchedFiles", {"changes": [{"uri": uri, "type": 99}]})
+        wire.send("textDocument/didOpen", opening(uri, PER_SAMPLE, language="python-next"))
+        line = dict.fromkeys(("start", "end"), at(uri)["position"])
+        theirs = {"range": line, "message": "another server's", "severity": 99, "tags": [1, 99]}
+        context = {"diagnostics": [theirs], "only": ["wish", "quickfix"], "triggerKind": 99}
+        asked = {"textDocument": {"uri": uri}, "range": line, "context": context}
+        assert "edit" in wire.ask("textDocument/codeAction", asked)["result"][0]
+
+        cells = [{"kind": 99, "document": "cell:chart"}, {"kind": 2, "document": "cell:code"}]
+        notebook = {"uri": book, "notebookType": "jupyter-notebook", "version": 1, "cells": cells}
+        texts = [opening("cell:code", PER_SAMPLE)["textDocument"]]
+        wire.send("notebookDocument/didOpen", {"notebookDocument": notebook, "cellTextDocuments": texts})
+        hover = wire.ask("textDocument/hover", at("cell:code"))["result"]["contents"]
+        assert hover["kind"] == "markdown" and "not a scalar" in hover["value"]
+
+        assert "\nbook.ipynb:cell 2:5: " in wire.diagnostics("cell:code")[0]["message"]
+        assert not [each for each in wire.notifications if each["method"].startswith("window/")]
 
 
 def test_in_a_flood_of_edits_every_request_gets_one_reply_and_the_last_is_right(tmp_path):

@@ -60,7 +60,7 @@ def as_github(reports: Sequence[ShownFinding], problems: Sequence[Problem]) -> s
         lines += [f"Fix: {fix.title}" for fix in report.fixes[:1]]
         level = "notice" if report.severity == "hint" else report.severity
         commands.append(_command(level, {"title": f"gradsight ({finding.rule})", **where}, lines))
-    for path, cause, at in problems:
+    for path, cause, at, _ in problems:
         properties = {"title": "gradsight", "file": checkout.name(path)}
         line = {"line": checkout.line(at)} if at else {}
         commands.append(_command("error", {**properties, **line}, [f"{shown(path)}: {cause}"]))
@@ -86,9 +86,12 @@ def as_sarif(reports: Sequence[ShownFinding], problems: Sequence[Problem]) -> st
         }
         for rule, summary in summaries.items()
     ]
+    # An error means that the run failed, and GitHub then takes none of its results. SARIF has the
+    # warning for results that are valid but may be incomplete.
+    succeeded = not any(problem.is_failure for problem in problems)
     notifications = [
         {
-            "level": "error",
+            "level": "error" if is_failure else "warning",
             "message": _message(cause),
             "locations": [
                 _location(checkout, place)
@@ -96,11 +99,11 @@ def as_sarif(reports: Sequence[ShownFinding], problems: Sequence[Problem]) -> st
                 else {"physicalLocation": {"artifactLocation": _artifact(checkout, path)}}
             ],
         }
-        for path, cause, place in problems
+        for path, cause, place, is_failure in problems
     ]
     run = {
         "tool": {"driver": {"name": "gradsight", "version": __version__, "rules": rules}},
-        "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": notifications}],
+        "invocations": [{"executionSuccessful": succeeded, "toolExecutionNotifications": notifications}],
         "originalUriBaseIds": {_BASE: {"uri": checkout.top.as_uri().removesuffix("/") + "/"}},
         "columnKind": "unicodeCodePoints",
         "results": [_result(checkout, report, list(summaries)) for report in reports],

@@ -43,6 +43,7 @@ class Problem(NamedTuple):
     path: Path
     cause: str
     place: ShownPlace | None = None
+    is_failure: bool = True  # the check of that file or folder gave no result at all
 
 
 def shown(path: Path, start: Path | None = None) -> str:

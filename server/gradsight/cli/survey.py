@@ -86,7 +86,9 @@ def _add_shortfalls(result: Survey, project: Project, files: set[Path], checked:
     for path, analysed in checked.results.items():
         result.stops.update((place_in(project, stop.span), stop.reason) for stop in analysed.coverage.stops)
         for shortfall in analysed.shortfalls:
-            problem = Problem(path, shortfall.message, shortfall.span and place_in(project, shortfall.span))
+            place = shortfall.span and place_in(project, shortfall.span)
+            is_failure = shortfall.cause in (Cause.REFUSED, Cause.INTERNAL_ERROR)
+            problem = Problem(path, shortfall.message, place, is_failure)
             if path in files:
                 result.problems.append(problem)
             elif shortfall.leaves_code_unchecked:
@@ -101,4 +103,4 @@ def _add_crashes(
             continue
         if any(each.severity != "hint" for each in reported([finding], project, configuration.of)):
             cause = told(finding, str(place_in(project, finding.span)))
-            result.crashes.append(Problem(script, cause, span and place_in(project, span)))
+            result.crashes.append(Problem(script, cause, span and place_in(project, span), is_failure=False))

@@ -69,9 +69,8 @@ def _crashes(snapshot: WorkspaceSnapshot, document: Document) -> list[Placed]:
             if span
             else convert.notice(document, message)
         )
-        place = types.Location(cause.uri, cause.diagnostic.range)
         remark.diagnostic.severity = cause.diagnostic.severity
-        remark.diagnostic.related_information = [types.DiagnosticRelatedInformation(place, "the finding")]
+        convert.relate(remark.diagnostic, finding.span, "the finding")
         placed.append(remark)
     return placed
 

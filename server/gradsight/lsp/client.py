@@ -6,12 +6,12 @@ import asyncio
 import os
 import sys
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from lsprotocol import types
 
 HEARTBEAT_SECONDS = 1.0
-_ENCODINGS = [kind.value for kind in types.PositionEncodingKind]
 
 
 def member(value: Any, dotted: str) -> Any:
@@ -26,12 +26,23 @@ def items(value: Any, dotted: str) -> list[Any]:
     return found if isinstance(found, list) else []
 
 
+def _preferred(offered: list[Any], otherwise: Enum) -> Any:
+    """The client's first choice among the values of that enumeration which the server knows."""
+    known = [kind.value for kind in type(otherwise)]
+    return next((name for name in offered if name in known), otherwise)
+
+
 @dataclass(frozen=True)
 class Dialect:
     """What was agreed with the client at start-up."""
 
     encoding: str = types.PositionEncodingKind.Utf16
     markdown: bool = False
+    related_information: bool = False
+    code_descriptions: bool = False
+    action_literals: bool = False  # a code action may carry its edit, and need not be a command
+    preferred_actions: bool = False
+    applies_edits: bool = False
     versioned_edits: bool = False
     gives_configuration: bool = False
     registers_configuration: bool = False
@@ -44,12 +55,17 @@ class Dialect:
     @classmethod
     def of(cls, capabilities: Any, options: Any = None) -> Dialect:
         def has(dotted: str) -> bool:
-            return bool(member(capabilities, dotted))
+            return member(capabilities, dotted) not in (None, False)
 
-        known = (name for name in items(capabilities, "general.positionEncodings") if name in _ENCODINGS)
+        formats = items(capabilities, "textDocument.hover.contentFormat")
         return cls(
-            next(known, types.PositionEncodingKind.Utf16),
-            markdown=types.MarkupKind.Markdown in items(capabilities, "textDocument.hover.contentFormat"),
+            _preferred(items(capabilities, "general.positionEncodings"), types.PositionEncodingKind.Utf16),
+            markdown=_preferred(formats, types.MarkupKind.PlainText) == types.MarkupKind.Markdown,
+            related_information=has("textDocument.publishDiagnostics.relatedInformation"),
+            code_descriptions=has("textDocument.publishDiagnostics.codeDescriptionSupport"),
+            action_literals=has("textDocument.codeAction.codeActionLiteralSupport"),
+            preferred_actions=has("textDocument.codeAction.isPreferredSupport"),
+            applies_edits=has("workspace.applyEdit"),
             versioned_edits=has("workspace.workspaceEdit.documentChanges"),
             gives_configuration=has("workspace.configuration"),
             registers_configuration=has("workspace.didChangeConfiguration.dynamicRegistration"),

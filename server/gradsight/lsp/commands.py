@@ -11,6 +11,7 @@ from pygls.exceptions import JsonRpcInvalidParams
 
 from gradsight.ide import rule_pages
 from gradsight.lsp import answers
+from gradsight.lsp.action_forms import APPLY_FIX, apply_fix
 from gradsight.lsp.answers import CANCEL_PROBE, PROBE, TRY_FIXES
 from gradsight.lsp.cache import page_uri
 from gradsight.lsp.client import member
@@ -47,6 +48,8 @@ class Commands:
         given = params.arguments[0] if params.arguments else {}
         if not isinstance(given, dict):
             raise JsonRpcInvalidParams(f"{params.command} takes one object.")
+        if params.command == APPLY_FIX:
+            return await apply_fix(self._session, given)
         if params.command == PROBE:
             position = None if given.get("position") is None else _position(given, PROBE)
             uri, call, asks = _text(given, "uri"), _text(given, "call"), given.get("ask") is True

@@ -15,12 +15,15 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
+from enum import Enum, EnumMeta
 from itertools import count
 from typing import Any, BinaryIO
 
+from cattrs import Converter
 from lsprotocol import types
+from lsprotocol.converters import get_converter
 from pygls.exceptions import JsonRpcException
-from pygls.protocol import JsonRPCProtocol, JsonRPCRequestMessage, default_converter
+from pygls.protocol import JsonRPCProtocol, JsonRPCRequestMessage
 from pygls.server import JsonRPCServer
 
 from gradsight.syntax.faults import internal_error
@@ -45,6 +48,19 @@ class _Protocol(JsonRPCProtocol):
         return types.METHOD_TO_TYPES.get(method, (None,))[0]
 
 
+def _tolerant_converter() -> Converter:
+    """LSP lets a client send values that its enumerations gained later. Such a value is kept as it came."""
+
+    def known_or_plain(value: object, enumeration: type[Enum]) -> object:
+        return next((known for known in enumeration if known.value == value), value)
+
+    converter = get_converter()
+    for enumeration in types.ALL_TYPES_MAP.values():
+        if isinstance(enumeration, EnumMeta):
+            converter.register_structure_hook(enumeration, known_or_plain)
+    return converter
+
+
 def without_links(message: str) -> str:
     """VS Code turns [text](command:...) into a link, and messages quote the workspace's own text."""
     return message.replace("](", "] (")
@@ -52,7 +68,7 @@ def without_links(message: str) -> str:
 
 class Connection(JsonRPCServer):
     def __init__(self, incoming: BinaryIO, outgoing: BinaryIO) -> None:
-        super().__init__(_Protocol, default_converter)
+        super().__init__(_Protocol, _tolerant_converter)
         # pygls would print a traceback for each request that is answered with an error.
         logging.getLogger("pygls").setLevel(logging.CRITICAL)
         self._incoming, self._outgoing = incoming, outgoing

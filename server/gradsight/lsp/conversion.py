@@ -68,11 +68,8 @@ class Converter:
         return types.Location(target.uri, target.lines.range_of(span))
 
     def diagnostic(self, finding: Finding, severity: Severity, remark: str = "") -> Placed:
-        place, page = self.location(finding.span), page_uri(finding.rule)
-        related = [
-            types.DiagnosticRelatedInformation(self.location(other.span), other.message)
-            for other in finding.related
-        ]
+        place = self.location(finding.span)
+        page = page_uri(finding.rule) if self._dialect.code_descriptions else None
         diagnostic = types.Diagnostic(
             range=place.range,
             message=f"{finding.message} {remark}".rstrip(),
@@ -80,9 +77,21 @@ class Converter:
             code=finding.rule,
             code_description=types.CodeDescription(page) if page else None,
             source=SOURCE,
-            related_information=related or None,
         )
+        for other in finding.related:
+            self.relate(diagnostic, other.span, other.message)
         return Placed(place.uri, diagnostic)
+
+    def relate(self, diagnostic: types.Diagnostic, span: Span, message: str) -> None:
+        """Adds another line that is involved: as a link, or as text for a client that shows no such links."""
+        if self._dialect.related_information:
+            link = types.DiagnosticRelatedInformation(self.location(span), message)
+            diagnostic.related_information = [*(diagnostic.related_information or ()), link]
+            return
+        (number, inside), root = self.in_cell(span), self._project.root
+        name = span.path.relative_to(root) if span.path.is_relative_to(root) else span.path
+        cell = "" if number is None else f"cell {number}:"
+        diagnostic.message += f"\n{name.as_posix()}:{cell}{inside.start.line}: {message}"
 
     def remark(self, span: Span, message: str, severity: types.DiagnosticSeverity) -> Placed:
         """A diagnostic that belongs to no rule."""

@@ -14,6 +14,7 @@ from pygls.exceptions import JsonRpcException
 
 from gradsight import __version__
 from gradsight.lsp import answers
+from gradsight.lsp.action_forms import APPLY_FIX, Action, as_declared, fingerprint
 from gradsight.lsp.client import Dialect, death_of, items, member
 from gradsight.lsp.commands import COMMANDS, Commands
 from gradsight.lsp.configuration import SECTION, Configuration
@@ -33,6 +34,8 @@ T = TypeVar("T")
 def _capabilities(dialect: Dialect) -> types.ServerCapabilities:
     # Markdown cells are wanted only so that cells are numbered as the user sees them.
     cells = [types.NotebookCellLanguage("python"), types.NotebookCellLanguage("markdown")]
+    kinds = types.CodeActionOptions([types.CodeActionKind.Empty, answers.QUICK_FIX])
+    commands = COMMANDS if dialect.action_literals else [*COMMANDS, APPLY_FIX]
     return types.ServerCapabilities(
         position_encoding=dialect.encoding,
         text_document_sync=types.TextDocumentSyncOptions(
@@ -43,10 +46,10 @@ def _capabilities(dialect: Dialect) -> types.ServerCapabilities:
             [types.NotebookDocumentFilterWithNotebook("*", cells)], save=True
         ),
         hover_provider=True,
-        code_action_provider=types.CodeActionOptions([types.CodeActionKind.Empty, answers.QUICK_FIX]),
+        code_action_provider=kinds if dialect.action_literals else True,
         code_lens_provider=types.CodeLensOptions(),
         inlay_hint_provider=True,
-        execute_command_provider=types.ExecuteCommandOptions(COMMANDS),
+        execute_command_provider=types.ExecuteCommandOptions(commands),
         workspace=types.WorkspaceOptions(types.WorkspaceFoldersServerCapabilities(True, True)),
     )
 
@@ -189,7 +192,7 @@ class Handlers:
         except Outdated:
             return None
 
-    async def _code_actions(self, params: types.CodeActionParams) -> list[types.CodeAction | types.Command]:
+    async def _code_actions(self, params: types.CodeActionParams) -> list[Action]:
         session, uri = self._session, params.text_document.uri
         if (document := session.documents.holding(uri)) is None:
             return []
@@ -200,7 +203,9 @@ class Handlers:
                 return []
             sources = session.publisher.sources_of(document.path)
             question = partial(answers.code_actions, params=params, sources=sources)
-            return await session.ask(uri, question, Urgency.ACTIONS, is_long=True) or []
+            texts = fingerprint(session.documents)
+            actions = await session.ask(uri, question, Urgency.ACTIONS, is_long=True)
+            return as_declared(actions or [], session.dialect, texts)
         except Outdated:
             return []
 
