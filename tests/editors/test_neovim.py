@@ -19,7 +19,7 @@ DOCS = (HERE.parents[1] / "docs" / "editors.md").read_text(encoding="utf-8")
 def play(nvim, tmp_path):
     """Plays a scenario of neovim_session.lua on train.py, and returns what was seen."""
 
-    def play(scenario, argument="", config=CONFIG):
+    def play(scenario, argument="", config=CONFIG, script="neovim_session.lua"):
         write_files(tmp_path, {"init.lua": config, "pyproject.toml": ""})
         state = tmp_path / ".xdg"
         env = {
@@ -27,7 +27,7 @@ def play(nvim, tmp_path):
             **{f"XDG_{kind}_HOME": str(state / kind) for kind in ("CONFIG", "DATA", "STATE", "CACHE")},
             "PATH": PATH_WITH_TORCH,
         }
-        session = [HERE / "neovim_session.lua", "init.lua", "train.py", scenario, argument, "seen.json"]
+        session = [HERE / script, "init.lua", "train.py", scenario, argument, "seen.json"]
         done = subprocess.run(
             [nvim, "--clean", "--headless", "-n", "-l", *session],
             cwd=tmp_path,

@@ -104,13 +104,13 @@ async def test_untitled_buffers_and_a_lone_file_need_no_folder(tmp_path):
         assert codes(await editor.diagnostics("train.py")) == NON_SCALAR
 
         editor.open("untitled:/elsewhere/Untitled-1", REDUCED)
-        for name in ("untitled:Untitled-1", "file://"):
-            editor.open(name, PER_SAMPLE)
-            (found,) = await editor.diagnostics(name)
-            assert found.related_information[0].location.uri == name
-            assert "Untitled" in (await editor.hover(name, found.range.start)).contents.value
-            editor.change(name, editor.edited(name, (await editor.actions(name, found.range.start))[0]))
-            assert await editor.diagnostics(name) == []
+        name = "untitled:Untitled-1"
+        editor.open(name, PER_SAMPLE)
+        (found,) = await editor.diagnostics(name)
+        assert found.related_information[0].location.uri == name
+        assert "Untitled" in (await editor.hover(name, found.range.start)).contents.value
+        editor.change(name, editor.edited(name, (await editor.actions(name, found.range.start))[0]))
+        assert await editor.diagnostics(name) == []
         assert editor.shown("untitled:/elsewhere/Untitled-1") == []
 
 

@@ -2,7 +2,9 @@
 
 import * as vscode from "vscode";
 import {
+  CloseAction,
   DidChangeConfigurationNotification,
+  ErrorAction,
   LanguageClient,
   type LanguageClientOptions,
   State,
@@ -19,10 +21,15 @@ const STATES: Record<State, ServerState> = {
   [State.StartFailed]: "stopped",
 };
 
+/** A server that dies this often within this time is left stopped. */
+const MAX_CRASHES = 5;
+const CRASH_MINUTES = 3;
+
 export class Server {
   private client: LanguageClient | undefined;
   private python: string | undefined;
   private complaint: string | undefined;
+  private crashTimes: number[] = [];
   private lastChange: Promise<void> = Promise.resolve();
   private readonly flowChanged = new vscode.EventEmitter<LanguageClient>();
   readonly onDidChangeFlow = this.flowChanged.event;
@@ -39,6 +46,7 @@ export class Server {
       await this.stopClient();
       this.status.server("starting");
       this.complaint = undefined;
+      this.crashTimes = [];
       await this.startClient(await this.findPython());
     });
   }
@@ -74,6 +82,32 @@ export class Server {
     return this.lastChange;
   }
 
+  private recover(crashed: LanguageClient): Promise<void> {
+    return this.inTurn(async () => {
+      if (crashed !== this.client) {
+        return;
+      }
+      await this.stopClient();
+      const now = Date.now();
+      this.crashTimes = [...this.crashTimes.filter((time) => now - time < CRASH_MINUTES * 60_000), now];
+      if (this.crashTimes.length < MAX_CRASHES) {
+        void this.offerLog("gradsight's server stopped unexpectedly, and is being started again.");
+        await this.startClient(this.python);
+      } else {
+        void this.offerLog(
+          `gradsight's server stopped ${MAX_CRASHES} times in ${CRASH_MINUTES} minutes, so nothing is ` +
+            "checked now. To start it again, click gradsight in the status bar.",
+        );
+      }
+    });
+  }
+
+  private async offerLog(message: string): Promise<void> {
+    if (await vscode.window.showWarningMessage(message, "Show the Log")) {
+      this.log.show();
+    }
+  }
+
   private async findPython(): Promise<string | undefined> {
     const { python, brokenSetting } = await this.interpreters.forServer();
     const complaint = [
@@ -106,9 +140,12 @@ export class Server {
     };
     const client = new LanguageClient("gradsight", launch, this.clientOptions());
     this.client = client;
-    client.onDidChangeState(({ newState }) => {
+    client.onDidChangeState(({ oldState, newState }) => {
       if (client === this.client) {
         this.status.server(STATES[newState], python);
+        if (oldState === State.Running) {
+          void this.recover(client);
+        }
       }
     });
     client.onNotification(STATUS, (status) => this.status.probe(status));
@@ -130,6 +167,11 @@ export class Server {
         // Findings follow a config as it is typed, and a fix edits the text that the editor shows.
         { scheme: "file", pattern: "**/*.{yaml,yml,json,toml}" },
       ],
+      // The library's own restart would not wait its turn, and a client that is starting cannot be stopped.
+      errorHandler: {
+        error: () => ({ action: ErrorAction.Continue, handled: true }),
+        closed: () => ({ action: CloseAction.DoNotRestart, handled: true, message: "The server has ended." }),
+      },
       outputChannel: this.log,
       initializationOptions: () => ({
         settings: vscode.workspace.getConfiguration().get("gradsight"),

@@ -68,7 +68,7 @@ def _untitled_name(uri: str) -> str | None:
         name = urlparse("untitled:/" + uri.partition(":")[2].lstrip("/"))[2].rpartition("/")[2]
         # Without a suffix it cannot stand in for a module that others import.
         return "".join(c for c in name.partition(".")[0][:60] if c.isalnum() or c in " -_") or "Untitled"
-    return "Untitled" if uri == "file://" else None  # as Neovim calls it
+    return None
 
 
 class Documents:

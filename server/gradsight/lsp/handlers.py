@@ -24,6 +24,7 @@ from gradsight.lsp.session import Outdated, Session
 from gradsight.lsp.snapshot import WorkspaceSnapshot
 from gradsight.lsp.worker import Urgency
 
+_NEEDS_NAME = "gradsight: a buffer without a name is not checked. Use :write NAME.py, then :edit."
 # How long diagnostics wait for the editor to give its settings.
 SETTINGS_SECONDS = 2.0
 _WATCHED = ("**/*.py", "**/*.yaml", "**/*.yml", "**/*.json", "**/*.toml")
@@ -99,7 +100,7 @@ class Handlers:
         handlers: dict[str, Callable[[Any], object]] = {
             types.INITIALIZED: self._initialized,
             types.SHUTDOWN: self._shut_down,
-            types.TEXT_DOCUMENT_DID_OPEN: lambda p: touched(documents.open(p.text_document, self._home)),
+            types.TEXT_DOCUMENT_DID_OPEN: self._opened,
             types.TEXT_DOCUMENT_DID_CHANGE: lambda p: edited(
                 documents.change(p.text_document, p.content_changes)
             ),
@@ -146,6 +147,13 @@ class Handlers:
     def _shut_down(self, _: object) -> None:
         self._session.stop()
         self.stop()
+
+    def _opened(self, params: types.DidOpenTextDocumentParams) -> None:
+        # Neovim gives all unnamed buffers this URI, and takes what is sent for it to be about the folder "/".
+        if params.text_document.uri == "file://":
+            self._connection.show(types.MessageType.Warning, _NEEDS_NAME)
+        else:
+            self._session.touched(self._session.documents.open(params.text_document, self._home))
 
     def _files_changed(self, params: types.DidChangeWatchedFilesParams) -> None:
         self._session.changed_on_disk(path for change in params.changes if (path := path_of(change.uri)))
