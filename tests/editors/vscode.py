@@ -81,7 +81,7 @@ class CodeServer:
             ]
             context.set_default_timeout(PATIENCE_SECONDS * 1000)
             window = Window(context.new_page(), workspace, home)
-            window.page.goto(f"{address}?folder={workspace}")
+            window.page.goto(f"{address}?{'workspace' if workspace.is_file() else 'folder'}={workspace}")
             try:
                 yield window
             finally:
