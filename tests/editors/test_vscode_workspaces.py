@@ -187,7 +187,8 @@ class TestWithSeveralFolders:
         window.keys.press("ControlOrMeta+s")
         expect(window.input).to_have_value(re.compile(r"\.py$"))
         window.input.fill(str(window.workspace.with_name("second") / "saved.py"))
-        window.keys.press("Enter")
+        expect(window.choice("two.py")).to_be_visible()  # the dialog takes no keys while it lists the folder
+        window.page.locator(".quick-input-widget").get_by_role("button", name="OK").click()
         expect(window.text).to_contain_text("scalar · mean")
         expect_problems(window, 1)
 

@@ -64,6 +64,7 @@ async def test_a_client_that_takes_no_edits_is_told_how_else_to_fix(tmp_path):
         assert "gradsight check --fix" in await editor.message()
 
 
+@pytest.mark.thorough
 async def test_literals_and_links_come_without_what_else_was_not_declared(tmp_path):
     async with editing(tmp_path, capabilities=client_capabilities("neovim@v0.7.0")) as editor:
         editor.open("train.py", PER_SAMPLE)

@@ -155,7 +155,8 @@ def test_values_that_a_later_protocol_may_add_are_tolerated(tmp_path):
         theirs = {"range": line, "message": "another server's", "severity": 99, "tags": [1, 99]}
         context = {"diagnostics": [theirs], "only": ["wish", "quickfix"], "triggerKind": 99}
         asked = {"textDocument": {"uri": uri}, "range": line, "context": context}
-        assert "edit" in wire.ask("textDocument/codeAction", asked)["result"][0]
+        fix = wire.ask("textDocument/codeAction", asked)["result"][0]
+        assert "changes" in fix["edit"] and "isPreferred" not in fix
 
         cells = [{"kind": 99, "document": "cell:chart"}, {"kind": 2, "document": "cell:code"}]
         notebook = {"uri": book, "notebookType": "jupyter-notebook", "version": 1, "cells": cells}
