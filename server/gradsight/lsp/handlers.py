@@ -14,6 +14,7 @@ from pygls.exceptions import JsonRpcException
 
 from gradsight import __version__
 from gradsight.lsp import answers
+from gradsight.lsp.action_forms import APPLY_FIX, Action, as_declared, fingerprint
 from gradsight.lsp.client import Dialect, death_of, items, member
 from gradsight.lsp.commands import COMMANDS, Commands
 from gradsight.lsp.configuration import SECTION, Configuration
@@ -23,6 +24,7 @@ from gradsight.lsp.session import Outdated, Session
 from gradsight.lsp.snapshot import WorkspaceSnapshot
 from gradsight.lsp.worker import Urgency
 
+_NEEDS_NAME = "gradsight: a buffer without a name is not checked. Use :write NAME.py, then :edit."
 # How long diagnostics wait for the editor to give its settings.
 SETTINGS_SECONDS = 2.0
 _WATCHED = ("**/*.py", "**/*.yaml", "**/*.yml", "**/*.json", "**/*.toml")
@@ -33,6 +35,8 @@ T = TypeVar("T")
 def _capabilities(dialect: Dialect) -> types.ServerCapabilities:
     # Markdown cells are wanted only so that cells are numbered as the user sees them.
     cells = [types.NotebookCellLanguage("python"), types.NotebookCellLanguage("markdown")]
+    kinds = types.CodeActionOptions([types.CodeActionKind.Empty, answers.QUICK_FIX])
+    commands = COMMANDS if dialect.action_literals else [*COMMANDS, APPLY_FIX]
     return types.ServerCapabilities(
         position_encoding=dialect.encoding,
         text_document_sync=types.TextDocumentSyncOptions(
@@ -43,10 +47,10 @@ def _capabilities(dialect: Dialect) -> types.ServerCapabilities:
             [types.NotebookDocumentFilterWithNotebook("*", cells)], save=True
         ),
         hover_provider=True,
-        code_action_provider=types.CodeActionOptions([types.CodeActionKind.Empty, answers.QUICK_FIX]),
+        code_action_provider=kinds if dialect.action_literals else True,
         code_lens_provider=types.CodeLensOptions(),
         inlay_hint_provider=True,
-        execute_command_provider=types.ExecuteCommandOptions(COMMANDS),
+        execute_command_provider=types.ExecuteCommandOptions(commands),
         workspace=types.WorkspaceOptions(types.WorkspaceFoldersServerCapabilities(True, True)),
     )
 
@@ -96,7 +100,7 @@ class Handlers:
         handlers: dict[str, Callable[[Any], object]] = {
             types.INITIALIZED: self._initialized,
             types.SHUTDOWN: self._shut_down,
-            types.TEXT_DOCUMENT_DID_OPEN: lambda p: touched(documents.open(p.text_document, self._home)),
+            types.TEXT_DOCUMENT_DID_OPEN: self._opened,
             types.TEXT_DOCUMENT_DID_CHANGE: lambda p: edited(
                 documents.change(p.text_document, p.content_changes)
             ),
@@ -144,6 +148,13 @@ class Handlers:
         self._session.stop()
         self.stop()
 
+    def _opened(self, params: types.DidOpenTextDocumentParams) -> None:
+        # Neovim gives all unnamed buffers this URI, and takes what is sent for it to be about the folder "/".
+        if params.text_document.uri == "file://":
+            self._connection.show(types.MessageType.Warning, _NEEDS_NAME)
+        else:
+            self._session.touched(self._session.documents.open(params.text_document, self._home))
+
     def _files_changed(self, params: types.DidChangeWatchedFilesParams) -> None:
         self._session.changed_on_disk(path for change in params.changes if (path := path_of(change.uri)))
 
@@ -189,7 +200,7 @@ class Handlers:
         except Outdated:
             return None
 
-    async def _code_actions(self, params: types.CodeActionParams) -> list[types.CodeAction | types.Command]:
+    async def _code_actions(self, params: types.CodeActionParams) -> list[Action]:
         session, uri = self._session, params.text_document.uri
         if (document := session.documents.holding(uri)) is None:
             return []
@@ -200,7 +211,9 @@ class Handlers:
                 return []
             sources = session.publisher.sources_of(document.path)
             question = partial(answers.code_actions, params=params, sources=sources)
-            return await session.ask(uri, question, Urgency.ACTIONS, is_long=True) or []
+            texts = fingerprint(session.documents)
+            actions = await session.ask(uri, question, Urgency.ACTIONS, is_long=True)
+            return as_declared(actions or [], session.dialect, texts)
         except Outdated:
             return []
 
