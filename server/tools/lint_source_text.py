@@ -38,6 +38,7 @@ EXEMPT = {
     **dict.fromkeys(
         [
             "cli/fixing.py:_admit",
+            "lsp/disk.py:is_saved",
             "lsp/observed.py:is_outdated",
             "project/confined_jedi.py:_read_through_project",
             "project/parsed.py",

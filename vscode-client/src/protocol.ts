@@ -31,6 +31,9 @@ export interface RulePage {
 export interface ProbeStatus {
   probe: "idle" | "running" | "passed" | "failed" | "inconclusive";
   message: string;
+  script: string;
 }
 
 export const STATUS = new NotificationType<ProbeStatus>("gradsight/status");
+
+export const OPEN_PROBE_SETTING = new NotificationType<{ setting: string }>("gradsight/openSetting");

@@ -34,18 +34,33 @@ async function pickPage(client: LanguageClient): Promise<RulePage | undefined> {
   list(all, false);
   picker.placeholder = "Choose a rule, or paste PyTorch's error message";
   picker.matchOnDetail = true;
+  let listedFor = ""; // the error whose rules are listed, if it is not all of them
+  const isBehind = () => listedFor !== "" && listedFor !== picker.value;
   picker.onDidChangeValue(async (typed) => {
     // The picker filters by a few words itself; only the server knows PyTorch's messages.
     const matches = typed.trim().split(/\s+/).length > 2 ? await pages(client, typed) : [];
     if (typed === picker.value) {
       list(matches.length ? matches : all, matches.length > 0);
+      listedFor = matches.length ? typed : "";
     }
   });
   picker.show();
-  const page = await new Promise<RulePage | undefined>((resolve) => {
-    picker.onDidAccept(() => resolve(picker.selectedItems[0]?.page));
-    picker.onDidHide(() => resolve(undefined));
-  });
+  const accepted = await new Promise<{ typed: string; chosen: RulePage | undefined } | undefined>(
+    (resolve) => {
+      // Enter may come before the server's answer, while the list is still that of an earlier text.
+      picker.onDidAccept(() =>
+        resolve({
+          typed: picker.value,
+          chosen: isBehind() ? undefined : picker.selectedItems[0]?.page,
+        }),
+      );
+      picker.onDidHide(() => resolve(undefined));
+    },
+  );
   picker.dispose();
+  const page = accepted && (accepted.chosen ?? (await pages(client, accepted.typed))[0]);
+  if (accepted && !page) {
+    void vscode.window.showInformationMessage("gradsight: no rule explains that message.");
+  }
   return page;
 }

@@ -8,8 +8,9 @@ import {
   State,
 } from "vscode-languageclient/node";
 import { type Interpreters, ISOLATED, NO_PYTHON } from "./interpreters";
-import { FLOW_CHANGED, STATUS } from "./protocol";
+import { FLOW_CHANGED, OPEN_PROBE_SETTING, STATUS } from "./protocol";
 import { linkToPreview } from "./rulePages";
+import { openProbeSetting, settingsFor } from "./settings";
 import { OPEN_SETTING, type ServerState, type StatusItem } from "./status";
 
 const STATES: Record<State, ServerState> = {
@@ -113,6 +114,7 @@ export class Server {
     });
     client.onNotification(STATUS, (status) => this.status.probe(status));
     client.onNotification(FLOW_CHANGED, () => this.flowChanged.fire(client));
+    client.onNotification(OPEN_PROBE_SETTING, ({ setting }) => openProbeSetting(setting));
     await client.start();
   }
 
@@ -132,9 +134,10 @@ export class Server {
       ],
       outputChannel: this.log,
       initializationOptions: () => ({
-        settings: vscode.workspace.getConfiguration().get("gradsight"),
+        settings: settingsFor(undefined),
         trusted,
         showsFlow: true,
+        opensSettings: true,
       }),
       middleware: {
         handleDiagnostics: (uri, diagnostics, next) => {
@@ -157,7 +160,7 @@ export class Server {
 
   private async settings(scope: vscode.Uri | undefined): Promise<object> {
     const interpreter = await this.interpreters.chosen(scope);
-    return { ...vscode.workspace.getConfiguration(undefined, scope).get<object>("gradsight"), interpreter };
+    return { ...settingsFor(scope), interpreter };
   }
 }
 

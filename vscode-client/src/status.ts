@@ -3,6 +3,7 @@
 import * as vscode from "vscode";
 import { NO_PYTHON } from "./interpreters";
 import { CANCEL_PROBE, type ProbeStatus } from "./protocol";
+import { OPEN_MACHINE_SETTINGS } from "./settings";
 
 export type ServerState = "starting" | "running" | "stopped" | "no Python";
 
@@ -11,8 +12,7 @@ const CANCEL = { title: "cancel", command: CANCEL_PROBE };
 const RESTART = { title: "restart it", command: "gradsight.restart" };
 export const OPEN_SETTING = {
   title: "choose an interpreter",
-  // In a remote window, the user's own settings do not list what belongs to a machine.
-  command: `workbench.action.${vscode.env.remoteName ? "openRemoteSettings" : "openSettings"}`,
+  command: OPEN_MACHINE_SETTINGS,
   arguments: [{ query: "gradsight.interpreter" }],
 };
 
@@ -24,8 +24,7 @@ const SERVER_LOOKS: Record<ServerState, Look> = {
   stopped: ["$(error) gradsight: stopped", RESTART],
   "no Python": ["$(error) gradsight: no Python", OPEN_SETTING],
 };
-const PROBE_LOOKS: Record<ProbeStatus["probe"], Look> = {
-  idle: SERVER_LOOKS.running,
+const PROBE_LOOKS: Record<Exclude<ProbeStatus["probe"], "idle">, Look> = {
   running: ["$(loading~spin) gradsight: probing", CANCEL],
   passed: ["$(pass) gradsight: probe passed", SHOW_LOG],
   failed: ["$(error) gradsight: probe found a fault", SHOW_LOG],
@@ -57,9 +56,15 @@ export class StatusItem implements vscode.Disposable {
     this.draw(SERVER_LOOKS[state], this.serverSummary);
   }
 
-  probe({ probe, message }: ProbeStatus): void {
+  probe({ probe, message, script }: ProbeStatus): void {
     this.probing = probe === "running";
-    this.draw(PROBE_LOOKS[probe], probe === "idle" ? this.serverSummary : message);
+    if (probe === "idle") {
+      this.draw(SERVER_LOOKS.running, this.serverSummary);
+    } else {
+      const [text, click] = PROBE_LOOKS[probe];
+      // "$(" in a file's name would start an icon.
+      this.draw([`${text} (${script.replaceAll("$(", "\\$(")})`, click], message);
+    }
   }
 
   private draw([text, click]: Look, summary: string): void {

@@ -29,8 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.words == ["-"]
         else " ".join(arguments.words)
     )
-    name = "-".join(text.lower().replace("_", " ").split()).strip("[]")
-    rules = [name] if name in summaries else rule_pages.rules_for_error(text)
+    rules = rule_pages.rules_for(text)
     if not rules and len(text.split()) == 1:
         raise WrongUse(unknown("rule", text.strip(), summaries))
     if not rules:

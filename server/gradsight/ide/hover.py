@@ -103,8 +103,8 @@ def _on_name(analysis: Analysis, traces: list[Trace], name: _Name) -> Hover | No
     site, span, call = name
     events = [e for trace in traces for e in trace.all(Event) if e.at.site == call] if call else []
     backwards = [event for event in events if isinstance(event, Backward)]
-    if call and (lines := hover_backward.describe(analysis, call, backwards)):
-        return Hover(span, tuple(lines), is_backward=True)
+    if call and (on_backward := hover_backward.describe(analysis, call, span, backwards)):
+        return on_backward
     seen = observed_at(traces, site.node)
     lines = (call and _on_call(traces, call, events)) or _on_criterion(site, seen)
     lines = lines or hover_optimizer.describe(site, traces)

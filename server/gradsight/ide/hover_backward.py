@@ -9,13 +9,16 @@ from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Clear, Step
 from gradsight.domain.guards import ASSUMED, UNSURE
 from gradsight.engine.analysis import Analysis
+from gradsight.ide.hover_text import Hover, with_file_name
 from gradsight.rules import backward_on_non_tensor
 from gradsight.rules.catalog import RULES
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import callee_name
+from gradsight.syntax.notebooks import is_notebook
+from gradsight.syntax.text import Span
 
 
-def describe(analysis: Analysis, call: Site, events: list[Backward]) -> list[str] | None:
+def describe(analysis: Analysis, call: Site, name: Span, events: list[Backward]) -> Hover | None:
     faults = [
         finding
         for root in analysis.roots(call.file.path)
@@ -23,8 +26,7 @@ def describe(analysis: Analysis, call: Site, events: list[Backward]) -> list[str
         if _raises_at(finding, call) and (events or finding.rule == backward_on_non_tensor.RULE.name)
     ]
     if faults:
-        fault = min(faults, key=lambda finding: finding.severity)
-        return [f"backward: {'will' if fault.severity == 'error' else 'can'} fail", fault.message]
+        return _on_fault(call, name, min(faults, key=lambda finding: finding.severity))
     if not events or analysis.trace(call.file.path) is None:  # the rules may just have failed
         return None
     known = [event for event in events if _is_fully_known(event)]
@@ -33,7 +35,18 @@ def describe(analysis: Analysis, call: Site, events: list[Backward]) -> list[str
         if len(known) == len(events)
         else "no fault found, though part of the graph is out of sight"
     )
-    return [f"backward: {status}", *_explicit_gradient(events[0]), *_accumulation(events)]
+    lines = f"backward: {status}", *_explicit_gradient(events[0]), *_accumulation(events)
+    return Hover(name, lines, is_backward=True)
+
+
+def _on_fault(call: Site, name: Span, fault: Finding) -> Hover:
+    path, told = fault.span.path, [fault.message]
+    if path != call.file.path:
+        place = path.name if is_notebook(path) else f"{path.name}:{fault.span.start.line}"
+        told = [f"The fault is in {place}.", with_file_name(fault.message, path)]
+    lines = f"backward: {'will' if fault.severity == 'error' else 'can'} fail", *told
+    places = fault.span, *(place.span for place in fault.related)
+    return Hover(name, lines, links=places, is_backward=True)
 
 
 def _raises_at(finding: Finding, call: Site) -> bool:

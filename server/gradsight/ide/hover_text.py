@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from unicodedata import combining, east_asian_width
 
+from gradsight.syntax.notebooks import is_notebook
 from gradsight.syntax.text import Span
 
 LINES_BEFORE_TABLE = 2  # the verdict, and the reduction
 _CODE = re.compile(r"(`[^`]+`)")
 # An underscore inside a word is no emphasis, and stays as it is.
 _MARKUP = re.compile(r"[\\`*\[\]<&~|]|(?<![^\W_])_|_(?![^\W_])")
+_BARE_LINE = re.compile(r'`[^`]+`|"[^"]*"|\bline (\d+)\b')  # not in code, nor in a quoted error
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Hover:
     span: Span
     lines: tuple[str, ...]  # plain text with code in backticks; the first starts with "subject: "
     table: Table | None = field(default=None, kw_only=True)
+    links: tuple[Span, ...] = field(default=(), kw_only=True)  # where a line has one's "model.py:12"
     is_unknown: bool = False  # it is about a loss of which the analysis cannot tell whether it is a scalar
     is_backward: bool = False  # it is about a backward call
     is_plain_tensor: bool = False  # it is about a tensor that is not known to be a loss
@@ -44,13 +48,25 @@ class Hover:
     @property
     def markdown(self) -> str:
         subject, _, verdict = self.lines[0].partition(": ")
-        lines = [f"**{_escaped(subject)}**: {_escaped(verdict)}", *map(_escaped, self.lines[1:])]
+        lines = [f"**{_escaped(subject)}**: {_escaped(verdict)}", *map(self._linked, self.lines[1:])]
         # Two spaces before the line end make a line break.
         return self._around(lines, "  \n", self.table.markdown if self.table else "")
 
     @property
     def plain(self) -> str:
         return self._around(list(map(_plain, self.lines)), "\n", self.table.plain if self.table else "")
+
+    def _linked(self, line: str) -> str:
+        # A path without a suffix is made up, for an untitled buffer. A notebook's lines have no address.
+        targets = {
+            _escaped(f"{path.name}:{start.line}"): f"{path.as_uri()}#L{start.line}"
+            for path, start, _ in self.links
+            if path.suffix and not is_notebook(path)
+        }
+        if not targets:
+            return _escaped(line)
+        places = re.compile(rf"(?<!\\)`[^`]+`|(?<![^ (])({'|'.join(map(re.escape, targets))})\b")
+        return places.sub(lambda at: f"[{at[1]}]({targets[at[1]]})" if at[1] else at[0], _escaped(line))
 
     def _around(self, lines: list[str], line_end: str, table: str) -> str:
         if not table:
@@ -62,6 +78,13 @@ class Hover:
 def code(text: str) -> str:
     """Any text of the user's, as code in a line."""
     return "`" + (" ".join(text.replace("`", "'").split()) or "''") + "`"
+
+
+def with_file_name(message: str, path: Path) -> str:
+    """A finding's message, for showing outside its file: there "line 12" would mean another line."""
+    if is_notebook(path):
+        return message
+    return _BARE_LINE.sub(lambda at: f"{path.name}:{at[1]}" if at[1] else at[0], message)
 
 
 def _plain(line: str) -> str:

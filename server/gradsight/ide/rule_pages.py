@@ -8,7 +8,11 @@ import re
 from gradsight.rules.catalog import RULES
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # as in a notebook's traceback
-MIN_WORDS = 3
+_ERROR_TYPE = re.compile(r"^\W*[\w.]+(Error|Warning)\b", re.IGNORECASE)
+GAP = "…"  # in a quote, for the part that varies
+MAX_GAP = 12  # words
+MIN_WORDS = 3  # of a text that lies wholly inside a quote
+MIN_SHARED = 5  # words of a quote, in a text that has other words too
 
 
 def page(rule: str) -> str:
@@ -30,23 +34,47 @@ def index() -> str:
     return "# Rules\n\n" + "".join(f"- `{rule}`: {summary}\n" for rule, summary in summaries().items())
 
 
+def rules_for(text: str) -> list[str]:
+    """The rule of that name, however it is spelt, or else those that explain that error."""
+    name = "-".join(text.lower().replace("_", " ").split()).strip("[]")
+    return [name] if name in RULES else rules_for_error(text)
+
+
 def rules_for_error(text: str) -> list[str]:
     """The rules that explain an error, best first. `text` is a traceback, a message, or part of one."""
-    pasted = _words(_COLOUR.sub("", text))
+    pasted = _words(_ERROR_TYPE.sub("", _COLOUR.sub("", text).replace(GAP, " ")))
     scores = {
-        rule: max((_score(quote, pasted) for quote in RULES[rule].explains), default=0) for rule in RULES
+        rule: max((_score(_words(quote), pasted) for quote in RULES[rule].explains), default=0)
+        for rule in RULES
     }
     return sorted((rule for rule in RULES if scores[rule]), key=lambda rule: -scores[rule])
 
 
-def _words(text: str) -> str:
-    """Without case, punctuation and line breaks, which pasting and shells change."""
-    return f" {' '.join(re.findall(r'[a-z0-9]+', text.lower()))} "
+def _words(text: str) -> list[str]:
+    """Without case, punctuation and line breaks, which pasting and shells change. All numbers are alike."""
+    return re.findall(rf"[a-z0-9]+|{GAP}", re.sub(r"\d+", "0", text.lower()))
 
 
-def _score(quote: str, pasted: str) -> int:
-    parts = [_words(part) for part in quote.split("…") if part.strip()]
-    if all(part in pasted for part in parts):
-        return sum(len(part) for part in parts)
-    pasted = re.sub(r"^ \w+(error|warning) ", " ", pasted)
-    return len(pasted) if len(pasted.split()) >= MIN_WORDS and pasted in _words(quote) else 0
+def _score(quote: list[str], pasted: list[str]) -> int:
+    """How many words they share. The pasted text may start or stop in the middle of the quote."""
+    whole = len(quote) - quote.count(GAP)
+    starts = [(0, at) for at, word in enumerate(pasted) if word == quote[0]]
+    starts += [(at, 0) for at, word in enumerate(quote) if word in (GAP, *pasted[:1])]
+    shared = max((_shared(quote[i:], pasted, j) for i, j in starts), default=0)
+    is_part = shared >= MIN_SHARED or shared == len(pasted) >= MIN_WORDS
+    return shared if shared == whole or is_part else 0
+
+
+def _shared(quote: list[str], pasted: list[str], start: int) -> int:
+    """The number of words that agree until either ends. It is negative if they part before that."""
+    for index, word in enumerate(quote):
+        at = start + index
+        if at >= len(pasted):
+            return index
+        if word == GAP:
+            ends = range(at, at + MAX_GAP + 1)
+            rest = max(_shared(quote[index + 1 :], pasted, end) for end in ends)
+            return index + rest if rest >= 0 else -1
+        if word != pasted[at]:
+            return -1
+    return len(quote)

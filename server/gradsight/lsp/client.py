@@ -40,6 +40,8 @@ class Dialect:
     refreshes_lenses: bool = False
     shows_progress: bool = False
     shows_flow: bool = False  # it has a view for the lens to open
+    shows_documents: bool = False
+    opens_settings: bool = False
 
     @classmethod
     def of(cls, capabilities: Any, options: Any = None) -> Dialect:
@@ -58,6 +60,8 @@ class Dialect:
             refreshes_lenses=has("workspace.codeLens.refreshSupport"),
             shows_progress=has("window.workDoneProgress"),
             shows_flow=member(options, "showsFlow") is True,
+            shows_documents=has("window.showDocument.support"),
+            opens_settings=member(options, "opensSettings") is True,
         )
 
 

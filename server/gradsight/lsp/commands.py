@@ -107,5 +107,5 @@ def _text(given: dict[str, Any], key: str) -> str:
 
 def _explain(query: str) -> list[dict[str, str | None]]:
     summaries = rule_pages.summaries()
-    rules = [query] if query in summaries else rule_pages.rules_for_error(query) if query else list(summaries)
+    rules = rule_pages.rules_for(query) if query else list(summaries)
     return [{"rule": rule, "summary": summaries[rule], "uri": page_uri(rule)} for rule in rules]

@@ -9,7 +9,12 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from itertools import chain
 from pathlib import Path
 
+from lsprotocol import types
+
+from gradsight.lsp.documents import Document
 from gradsight.project.discovery import MAX_PROJECT_ENTRIES, python_files
+from gradsight.project.files import read_bytes, text_of
+from gradsight.syntax.text import UnreadableSource
 
 POLL_SECONDS = 1.0
 # A large project or a slow disk is looked at less often.
@@ -17,6 +22,12 @@ MAX_CPU_SHARE = 0.01
 MAX_TIME_SHARE = 0.25
 
 _SUFFIXES = (".py", ".yaml", ".yml", ".toml")
+WATCHED_SUFFIXES = (*_SUFFIXES, ".json")
+WATCHERS = [
+    *({"globPattern": f"**/*{suffix}"} for suffix in WATCHED_SUFFIXES),
+    # A folder that is moved is one event, with none for its files. No pattern matches only folders.
+    {"globPattern": "**/*", "kind": types.WatchKind.Create | types.WatchKind.Delete},
+]
 _Stamp = tuple[int, int, int, int] | None
 
 
@@ -26,6 +37,20 @@ def files_under(roots: Iterable[Path]) -> Iterable[Path]:
         python_files(root, most_entries=MAX_PROJECT_ENTRIES, follows_git=False, suffixes=_SUFFIXES)
         for root in roots
     )
+
+
+def files_moved_with(paths: set[Path], known: Iterable[Path]) -> set[Path]:
+    """The files that came or went with those of `paths` that are folders. It blocks."""
+    gone = {file for file in known if not paths.isdisjoint(file.parents)}
+    return gone.union(files_under(filter(os.path.isdir, paths)))
+
+
+def is_saved(document: Document) -> bool:
+    """Whether its file has the same text, line ends aside. It blocks."""
+    try:
+        return text_of(document.path, read_bytes(document.path)).splitlines() == document.text.splitlines()
+    except UnreadableSource:
+        return False
 
 
 async def changes(listing: Callable[[], Iterable[Path]]) -> AsyncIterator[set[Path]]:

@@ -18,6 +18,7 @@ from gradsight.lsp.client import Dialect, death_of, items, member
 from gradsight.lsp.commands import COMMANDS, Commands
 from gradsight.lsp.configuration import SECTION, Configuration
 from gradsight.lsp.connection import Connection
+from gradsight.lsp.disk import WATCHERS
 from gradsight.lsp.documents import Document, path_of
 from gradsight.lsp.session import Outdated, Session
 from gradsight.lsp.snapshot import WorkspaceSnapshot
@@ -25,7 +26,6 @@ from gradsight.lsp.worker import Urgency
 
 # How long diagnostics wait for the editor to give its settings.
 SETTINGS_SECONDS = 2.0
-_WATCHED = ("**/*.py", "**/*.yaml", "**/*.yml", "**/*.json", "**/*.toml")
 
 T = TypeVar("T")
 
@@ -131,8 +131,7 @@ class Handlers:
         dialect = self._session.dialect
         wanted: dict[str, object] = {}
         if dialect.watches_files:
-            watchers = [{"globPattern": pattern} for pattern in _WATCHED]
-            wanted[types.WORKSPACE_DID_CHANGE_WATCHED_FILES] = {"watchers": watchers}
+            wanted[types.WORKSPACE_DID_CHANGE_WATCHED_FILES] = {"watchers": WATCHERS}
         if dialect.registers_configuration:
             wanted[types.WORKSPACE_DID_CHANGE_CONFIGURATION] = {"section": SECTION}
         if wanted:
@@ -145,7 +144,7 @@ class Handlers:
         self.stop()
 
     def _files_changed(self, params: types.DidChangeWatchedFilesParams) -> None:
-        self._session.changed_on_disk(path for change in params.changes if (path := path_of(change.uri)))
+        self._session.watcher_saw({path for change in params.changes if (path := path_of(change.uri))})
 
     def _folders_changed(self, params: types.DidChangeWorkspaceFoldersParams) -> None:
         configuration = self._session.configuration

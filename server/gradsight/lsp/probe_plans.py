@@ -17,9 +17,10 @@ from gradsight.lsp.observed import Probed, Tried
 from gradsight.lsp.snapshot import WorkspaceSnapshot
 from gradsight.probe.entry import request_for
 from gradsight.probe.interpreter import NoInterpreter, find_interpreter
+from gradsight.probe.places import line_name
 from gradsight.probe.report import Report
 from gradsight.probe.request import Lines, Request
-from gradsight.probe.result import result_of
+from gradsight.probe.result import gravest_first, result_of
 from gradsight.probe.trial_results import trials_of
 from gradsight.probe.trial_runs import TrialPlan, TrialRuns, plan_trials
 from gradsight.syntax.notebooks import is_notebook
@@ -38,6 +39,17 @@ class Aim(NamedTuple):
 
 class CannotRun(Exception):
     """The message says why, and what to try."""
+
+    def __init__(self, message: str, setting: str = "") -> None:
+        super().__init__(message)
+        self.setting = setting  # that it is about
+
+
+class Marked(NamedTuple):
+    """The line of a run's gravest finding."""
+
+    name: str
+    location: types.Location
 
 
 class Plan(NamedTuple):
@@ -64,7 +76,7 @@ def plan_for(
     analysis, settings = snapshot.view(document).analysis, snapshot.settings(document.path)
     project = analysis.project
     if script not in snapshot.documents and not os.path.isfile(script):
-        raise CannotRun(f"The setting probe.entry names {script}, which is no file.")
+        raise CannotRun(f"The setting gradsight.probe.entry names {script}, which is no file.", "probe.entry")
     # As Jupyter and a terminal would.
     wanted = script.parent if document.is_notebook or is_notebook(script) else project.root
     # Not every folder exists: that of an untitled buffer is made up.
@@ -72,14 +84,14 @@ def plan_for(
     try:
         python = find_interpreter(str(project.interpreter or ""), folder, script.parent)
     except NoInterpreter as error:
-        raise CannotRun(
-            f"No Python to run {script.name} with: {error}. Choose one in the setting interpreter."
-        ) from None
+        cause = f"There is no Python to run it with: {error}."
+        raise CannotRun(f"{cause} Choose one in the setting gradsight.interpreter.", "interpreter") from None
     try:
         request = request_for(analysis, script, settings, python, folder, call or None)
     except UnreadableSource as error:
         raise CannotRun(f"{script.name} cannot be run: {error}.") from None
-    return Plan(replace(request, until=until), script, _texts(snapshot, document, analysis.read(script)))
+    request = replace(request, until=until, is_from_editor=True)
+    return Plan(request, script, _texts(snapshot, document, analysis.read(script)))
 
 
 def _texts(snapshot: WorkspaceSnapshot, document: Document, paths: set[Path]) -> dict[Path, str]:
@@ -92,6 +104,9 @@ def _texts(snapshot: WorkspaceSnapshot, document: Document, paths: set[Path]) ->
 
 def read(snapshot: WorkspaceSnapshot, document: Document, plan: Plan, report: Report) -> Probed:
     result = result_of(report, snapshot.view(document).analysis, snapshot.settings)
+    entry = snapshot.settings(document.path).probe.entry
+    if result.setting == "probe.args" and entry not in (None, plan.script):
+        result.notes.append(f"Those arguments go only to the script in gradsight.probe.entry, {entry}.")
     places = {observed.finding.span.path for observed in result.findings}
     texts = plan.texts | _texts(snapshot, document, {*result.files, *places})
     request = plan.request
@@ -102,6 +117,14 @@ def calls_as_json(snapshot: WorkspaceSnapshot, probed: Probed) -> list[dict[str,
     convert = snapshot.view(probed.document).convert
     places = ((convert.location(span), status) for span, status in probed.result.coverage.calls)
     return [{"uri": place.uri, "line": place.range.start.line, "status": status} for place, status in places]
+
+
+def marked_by(snapshot: WorkspaceSnapshot, probed: Probed) -> Marked | None:
+    analysis, convert = snapshot.view(probed.document)
+    if not (grave := gravest_first(probed.result.findings)):
+        return None
+    span = grave[0].finding.span
+    return Marked(line_name(analysis.project, span.path, span.start.line), convert.location(span))
 
 
 def plan_trials_of(

@@ -13,15 +13,17 @@ from typing import NamedTuple
 
 from lsprotocol import types
 
-from gradsight.lsp import batch_prompt, probe_plans, trying
+from gradsight.lsp import probe_messages, probe_plans, trying
 from gradsight.lsp.connection import REFUSED
 from gradsight.lsp.documents import Document, path_of
 from gradsight.lsp.observed import Probed
+from gradsight.lsp.probe_messages import Ending, of_verdict
 from gradsight.lsp.probe_plans import Aim, CannotRun, Plan
 from gradsight.lsp.script_choice import Candidates, ScriptChoices, candidates
 from gradsight.lsp.session import Session
 from gradsight.lsp.snapshot import WorkspaceSnapshot
 from gradsight.lsp.worker import Urgency
+from gradsight.probe.coverage import relative
 from gradsight.probe.report import Report
 from gradsight.probe.request import Request
 from gradsight.probe.runner import Prober
@@ -29,23 +31,22 @@ from gradsight.probe.trial_runs import Run, run_trials
 from gradsight.syntax.configs import is_config
 from gradsight.syntax.faults import internal_error
 
-_KINDS = {"passed": types.MessageType.Info, "failed": types.MessageType.Error}
 _CHANGED = "The code has changed since, so nothing is marked in it."
+_NO_FIX = "There was no fix to try."
 
 
 class _Outcome(NamedTuple):
     verdict: str
     reason: str
+    ending: Ending = Ending("")
     device: str | None = None
     script: Path | None = None
     backwards: list[dict[str, object]] = []  # noqa: RUF012
     fixes: list[dict[str, object]] = []  # noqa: RUF012
-    trials: str = ""  # what to tell of those fixes
-    retry: Aim | None = None  # with a batch in place of the data that was missing
 
     def as_json(self) -> dict[str, object]:
         covered = {"script": self.script and str(self.script), "backwards": self.backwards}
-        offer = {"suggestedBatch": self.retry.batch} if self.retry else {}
+        offer = {"suggestedBatch": self.ending.retry.batch} if self.ending.retry else {}
         return {"verdict": self.verdict, "reason": self.reason, "device": self.device, **covered, **offer}
 
 
@@ -123,18 +124,18 @@ class Probing:
         session = self._session
         async with self._turn:
             self.token = f"gradsight-probe-{next(self._numbers)}"
-            progress = _Progress(session, self.token)
+            progress = _Progress(session, self.token, snapshot.configuration.root(document), document.path)
             session.observe(None)
-            session.tell_status("running", "starting")
+            session.tell_status("running", "starting", progress.script)
             session.refresh_decorations()
             try:
                 outcome = await attempt(snapshot, document, cancel, progress)
             except _Cancelled:
                 outcome = _Outcome("cancelled", "The probe was cancelled.")
             except CannotRun as error:
-                outcome = _Outcome("inconclusive", str(error))
+                outcome = _not_run(progress.script, str(error), error.setting)
             except Exception as error:
-                outcome = _Outcome("inconclusive", internal_error(error))
+                outcome = _not_run(progress.script, internal_error(error))
             if self._cancel is cancel:
                 self._cancel = None
             progress.end()
@@ -142,12 +143,9 @@ class Probing:
             if outcome.verdict == "cancelled":
                 session.tell_status("idle")
             else:
-                session.tell_status(outcome.verdict, outcome.reason)
-                kind = _KINDS.get(outcome.verdict, types.MessageType.Warning)
-                if outcome.retry:
-                    batch_prompt.offer(self._connection, _told(outcome), partial(self.run, *outcome.retry))
-                else:
-                    self._connection.show(types.MessageType.Info if outcome.trials else kind, _told(outcome))
+                session.tell_status(outcome.verdict, outcome.reason, progress.script)
+                self._connection.log(types.MessageType.Info, f"Probe {outcome.verdict}: {outcome.reason}")
+                probe_messages.show(session, outcome.ending, self.run)
             return outcome
 
     async def _probe(
@@ -164,13 +162,15 @@ class Probing:
             if aim.asks:
                 self._choices.forget(document.path)
             script = await self._script(partial(candidates, snapshot, document, script, at, aim.asks), cancel)
+        progress.runs(script, aim.call)
         plan = await work(
             partial(probe_plans.plan_for, snapshot, document, script, aim.call, until), Urgency.ACTIONS
         )
         self._batches[plan.script] = aim.batch
         outcome, probed, report = await self._observe(snapshot, document, plan, cancel, progress)
-        if outcome.retry:
-            return outcome._replace(retry=aim._replace(asks=False, batch=outcome.retry.batch))
+        if batch := probed.result.suggested_batch:
+            retry = aim._replace(asks=False, batch=batch)
+            return outcome._replace(ending=outcome.ending._replace(retry=retry))
         if until and report.is_complete and probed.result.coverage.status_at(until) == "not run":
             self._choices.forget(document.path)  # another script may get there
         return outcome
@@ -180,7 +180,8 @@ class Probing:
         if not among.scripts:
             raise CannotRun(
                 f"{among.path.name} trains nothing by itself, and no script here imports it. "
-                "Name the script in the setting probe.entry, or probe a call."
+                "Name the script in the setting gradsight.probe.entry, or probe a call.",
+                "probe.entry",
             )
         if (script := await self._choices.choose(among, cancel)) is None:
             raise _Cancelled
@@ -204,6 +205,7 @@ class Probing:
             script = await self._script(
                 partial(candidates, snapshot, choice.document, script, choice.at), cancel
             )
+        progress.runs(script, choice.call)
         plan = await work(
             partial(probe_plans.plan_for, snapshot, choice.document, script, choice.call, until),
             Urgency.ACTIONS,
@@ -215,7 +217,8 @@ class Probing:
         runs = await asyncio.to_thread(run_trials, wanted, self._runner(plan.script, cancel, progress))
         tried = await work(partial(probe_plans.read_trials, snapshot, probed, wanted, runs), Urgency.ACTIONS)
         if not tried.trials:
-            return outcome._replace(reason=f"{outcome.reason} There was no fix to try.")
+            ending = outcome.ending._replace(text=f"{outcome.ending.text} {_NO_FIX}")
+            return outcome._replace(reason=f"{outcome.reason} {_NO_FIX}", ending=ending)
         remarks = [
             trying.told(wanted, tried.trials),
             probed.result.coverage.summary if wanted.trials else outcome.reason,
@@ -225,7 +228,9 @@ class Probing:
             remarks.append(_CHANGED)
         else:
             session.add_trials(tried)
-        return outcome._replace(fixes=trying.as_json(wanted, tried.trials), trials="\n".join(remarks))
+        text = "\n".join(["gradsight tried the fixes with PyTorch:", *remarks])
+        ending = outcome.ending._replace(text=text, kind=types.MessageType.Info, marked=None)
+        return outcome._replace(fixes=trying.as_json(wanted, tried.trials), ending=ending)
 
     async def _observe(
         self,
@@ -242,19 +247,27 @@ class Probing:
         probed = await session.worker.run(
             partial(probe_plans.read, snapshot, document, plan, report), Urgency.ACTIONS
         )
-        result = probed.result
+        work, result = session.worker.run, probed.result
+        calls = await work(partial(probe_plans.calls_as_json, snapshot, probed), Urgency.ACTIONS)
+        marked = await work(partial(probe_plans.marked_by, snapshot, probed), Urgency.ACTIONS)
         remarks = [result.reason, result.coverage.summary, *result.notes]
+        # What a run covered matters only if it passed. The status and the log have the rest.
+        told = {"passed": [*remarks], "failed": [result.reason]}.get(
+            result.verdict, [result.reason, *result.notes]
+        )
         if probed.is_outdated(probed.texts, session.documents.by_path):
-            remarks.append(_CHANGED)
+            remarks, told, marked = [*remarks, _CHANGED], [*told, _CHANGED], None
         else:
             session.observe(probed)
-        calls = await session.worker.run(
-            partial(probe_plans.calls_as_json, snapshot, probed), Urgency.ACTIONS
+        batch = result.suggested_batch
+        ending = of_verdict(result.verdict, progress.script, " ".join(told))._replace(
+            marked=marked,
+            setting=result.setting,
+            retry=Aim(document.uri, probed.call, None, False, batch) if batch else None,
         )
-        outcome = _Outcome(result.verdict, " ".join(remarks), result.device or None, plan.script, calls)
-        if result.suggested_batch:
-            retry = Aim(document.uri, probed.call, None, False, result.suggested_batch)
-            outcome = outcome._replace(retry=retry)
+        outcome = _Outcome(
+            result.verdict, " ".join(remarks), ending, result.device or None, plan.script, calls
+        )
         return outcome, probed, report
 
     def _runner(self, script: Path, cancel: threading.Event, progress: _Progress) -> Run:
@@ -276,29 +289,29 @@ class Probing:
         return run
 
 
-def _told(outcome: _Outcome) -> str:
-    if outcome.trials:
-        return f"gradsight tried the fixes with PyTorch:\n{outcome.trials}"
-    if outcome.verdict == "inconclusive":
-        return f"gradsight: the probe was inconclusive. {outcome.reason}"
-    where = f" on {outcome.device}" if outcome.verdict == "failed" and outcome.device else ""
-    return f"gradsight: the probe {outcome.verdict}{where}: {outcome.reason}"
+def _not_run(script: str, reason: str, setting: str = "") -> _Outcome:
+    ending = of_verdict("inconclusive", script, reason)._replace(setting=setting)
+    return _Outcome("inconclusive", reason, ending)
 
 
 class _Progress:
     """The run does not wait for the editor to set its progress bar up."""
 
-    def __init__(self, session: Session, token: str) -> None:
-        self._session, self._token = session, token
+    def __init__(self, session: Session, token: str, root: Path, file: Path) -> None:
+        self._session, self._token, self._root = session, token, root
+        self.script = relative(file, root)  # until it is known which script runs that file
         self._message = "starting"
         self._has_begun = self._has_ended = False
         if session.dialect.shows_progress:
             answer = session.connection.request(types.WINDOW_WORK_DONE_PROGRESS_CREATE, {"token": token})
             answer.add_done_callback(self._begin)
 
+    def runs(self, script: Path, call: str) -> None:
+        self.script = f"{'a call in ' * bool(call)}{relative(script, self._root)}"
+
     def report(self, message: str) -> None:
         self._message = message
-        self._session.tell_status("running", message)
+        self._session.tell_status("running", message, self.script)
         self._send({"kind": "report", "message": message, "cancellable": True})
 
     def end(self) -> None:

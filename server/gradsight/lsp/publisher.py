@@ -56,6 +56,11 @@ class Publisher:
     def files_read(self) -> set[Path]:
         return {path for summary in self._summaries.values() for path in summary.read}
 
+    def files_read_for(self, path: Path) -> set[Path]:
+        """By the analyses that may show findings in a file."""
+        sources = {*self.sources_of(path), *self._callers_of(path)}
+        return {file for source in sources for file in self._summaries.get(source, _Summary()).read}
+
     def sources_of(self, path: Path) -> list[Source]:
         """Those that showed findings in a file when they were last checked, and the file itself."""
         return [path, *(source for source, known in self._summaries.items() if path in known.reveals)]
@@ -85,8 +90,7 @@ class Publisher:
         """After `publish`: what the other roots of the open files show in them, as each is analysed."""
         for path in [path for path in reversed(snapshot.documents) if not is_held(path)]:
             callers = await self._worker.run(partial(snapshot.callers, path), Urgency.BACKGROUND)
-            known = {each for each in self._summaries if isinstance(each, Caller) and each.file == path}
-            self._forget(known.difference(callers), is_held)
+            self._forget(self._callers_of(path).difference(callers), is_held)
             self._fresh.discard(path)  # a fault in that search is one of its shortfalls
             sources: list[Source] = [path, *callers]
             for index, source in enumerate(sources):
@@ -94,6 +98,9 @@ class Publisher:
                 if index == min(len(callers), FEW_CALLERS) and path not in self._sent:
                     self._send(snapshot, path, await self._diagnostics(snapshot, path))
                 await self._publish_owed(snapshot, is_held)
+
+    def _callers_of(self, path: Path) -> set[Caller]:
+        return {each for each in self._summaries if isinstance(each, Caller) and each.file == path}
 
     async def _publish_owed(self, snapshot: WorkspaceSnapshot, is_held: Callable[[Path], bool]) -> None:
         while self._owed:

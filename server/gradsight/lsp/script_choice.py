@@ -94,7 +94,7 @@ class ScriptChoices:
         offered = {relative(script, among.root): script for script in among.scripts[:MAX_OFFERED]}
         message = f"gradsight: several scripts reach {among.path.name}. Which one should the probe run?"
         if len(among.scripts) > MAX_OFFERED:
-            message += " For one that is not listed, name it in the setting probe.entry."
+            message += " For one that is not listed, name it in the setting gradsight.probe.entry."
         question = {
             "type": types.MessageType.Info.value,
             "message": message.replace("](", "] ("),  # VS Code would make a link of it

@@ -73,15 +73,23 @@ class Session:
             self._decorations_are_stale |= len(self.documents.by_path) > 1 or document.is_notebook
             touched = None if self._runs_on_save(document.path) else document.path
             self._refresh([document.path], self._runs_on_save, DEBOUNCE_SECONDS, touched)
+            if touched is None:
+                self.connection.spawn(self._notice_reload(document))
 
-    def changed_on_disk(self, paths: Iterable[Path], delay: float = DEBOUNCE_SECONDS) -> None:
+    def watcher_saw(self, paths: set[Path]) -> None:
+        """The editor reports files of any kind, and folders."""
+        files = {path for path in paths if path.suffix in disk.WATCHED_SUFFIXES}
+        self._changed_on_disk(files)
+        if others := paths - files:
+            self.connection.spawn(self._follow_folders(others))
+
+    def _changed_on_disk(self, paths: Iterable[Path], delay: float = DEBOUNCE_SECONDS) -> None:
         # A training run writes JSON all the time, which must not start the analysis over.
         read = self.publisher.files_read
         paths = (path for path in paths if path.suffix != ".json" or path in read)
         if closed := [path for path in paths if path not in self.documents.by_path]:
             self._decorations_are_stale = True
-            is_typing = any(map(self._is_unsaved, self.documents.by_path))
-            self._refresh(closed, lambda path: is_typing and self._runs_on_save(path), delay)
+            self._refresh(closed, self._rests_on_unsaved, delay)
 
     def configure(self, configuration: Configuration) -> None:
         self.publisher.report_editor_settings(configuration.problems())
@@ -105,8 +113,8 @@ class Session:
         )
         self._refresh([], lambda _: False)
 
-    def tell_status(self, probe: str, message: str = "") -> None:
-        self.connection.notify(STATUS, {"probe": probe, "message": message})
+    def tell_status(self, probe: str, message: str = "", script: str = "") -> None:
+        self.connection.notify(STATUS, {"probe": probe, "message": message, "script": script})
 
     def refresh_decorations(self) -> None:
         self._decorations_are_stale = False
@@ -189,12 +197,25 @@ class Session:
         document = self.documents.by_path.get(path)
         return document is not None and document.is_dirty and self._runs_on_save(path)
 
+    def _rests_on_unsaved(self, path: Path) -> bool:
+        """Whether new diagnostics for it would show edits that wait for a save."""
+        files = (path, *self.publisher.files_read_for(path))
+        return self._runs_on_save(path) and any(map(self._is_unsaved, files))
+
+    async def _notice_reload(self, document: Document) -> None:
+        """VS Code sends a file that it has reloaded from disk as an edit, and no save follows."""
+        if await asyncio.to_thread(disk.is_saved, document) and not self.has_changed(document.uri, document):
+            self.touched(self.documents.save(document.uri))
+
+    async def _follow_folders(self, paths: set[Path]) -> None:
+        self._changed_on_disk(await asyncio.to_thread(disk.files_moved_with, paths, self._files_read()))
+
     async def _follow_disk(self, listing: Callable[[], Iterable[Path]]) -> None:
         async for paths in disk.changes(listing):
             # Most of these are only new to the list, which is no reason to start an analysis over.
             while self._round and not self._round.done():
                 await asyncio.wait([self._round])
-            self.changed_on_disk(paths, delay=0)
+            self._changed_on_disk(paths, delay=0)
 
     def _files_read(self) -> set[Path]:
         folders = {folder for path in self.documents.by_path for folder in path.parents}

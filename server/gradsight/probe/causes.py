@@ -5,14 +5,11 @@ from __future__ import annotations
 import re
 import signal
 
+from gradsight.probe.advice import Advice, wording
 from gradsight.probe.places import line_name
 from gradsight.probe.report import Error, Report
 from gradsight.project.files import Project
 
-_OTHER_PYTHON = "choose another interpreter with --python or the `interpreter` setting"
-_ARGUMENTS = "Give the script its arguments after `--`, or as `args` in [tool.gradsight.probe]."
-_SMALLER = "Pass a smaller batch size to the script, or free some memory."
-_CALL = "probe one module with --call"
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.I)
 _REFUSED_WRITE = r"Permission denied|[Rr]ead-?only (file|database)"
 _NEEDS_GPU = re.compile(r"\b(cuda|nvidia|nccl|gpus?)\b", re.I)
@@ -20,15 +17,16 @@ _LACKS_ON_MPS = re.compile(r"(?<!allocated on )\bMPS\b")  # that one is a tensor
 _NEEDS_LAUNCHER = re.compile(r"\b(LOCAL_RANK|RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT)\b")
 
 
-def why_inconclusive(report: Report, project: Project) -> str:
-    request = report.request
+def why_inconclusive(report: Report, project: Project) -> Advice:
+    request, words = report.request, wording(report.request)
     if report.ending == "cancelled":
-        return "The probe was cancelled."
+        return Advice("The probe was cancelled.")
     if report.ending == "timeout":
         stage = f"after {report.work}" if report.backwards else "before the first backward"
-        return (
+        return Advice(
             f"Timed out after {request.timeout:g} s, {stage if report.device else 'while loading PyTorch'}. "
-            f"Raise --timeout, pass arguments that load less data{_or_batch(report)}, or {_CALL}."
+            f"Raise {words.timeout}, pass arguments that load less data{_or_batch(report)}, or {words.call}.",
+            "probe.timeout",
         )
     if report.ending == "died":
         return _death(report)
@@ -37,22 +35,58 @@ def why_inconclusive(report: Report, project: Project) -> str:
             return _unprepared(report, report.error)
         return _crash(report, report.error, project)
     if report.skipped_steps and not report.steps:
-        return (
+        return Advice(
             "The gradient scaler skipped every step, since the gradients were not finite. "
             "Probe a longer run on real data, or lower its `init_scale`."
         )
     if report.steps:
-        return "The optimizer stepped, but no backward ran before it. Check that the loop calls backward()."
-    return (
+        return Advice(
+            "The optimizer stepped, but no backward ran before it. Check that the loop calls backward()."
+        )
+    return Advice(
         "The program ended without a backward, so there was nothing to check. "
-        f"Probe the script that trains, pass the arguments that make it train, or {_CALL}."
+        f"Probe the script that trains, pass the arguments that make it train{words.as_arguments}, "
+        f"or {words.call}.",
+        "probe.args",
     )
+
+
+def why_not_reached(report: Report) -> Advice:
+    """For a run that went well, but not as far as the backward that was asked for."""
+    ended = f"the program ended after {report.work}" if report.work else "the program only evaluates"
+    how = wording(report.request).as_arguments
+    return Advice(f"{ended}. Pass the arguments that lead there{how}, or probe another script.", "probe.args")
+
+
+def with_batch_setting(reason: str, batch: str | None) -> Advice:
+    """For an editor's run that lacked its data. `batch` is the one that can be offered."""
+    if batch is not None:
+        return Advice(f"{reason} It can run without the data, on the batch {batch}.", "probe.batch")
+    example = "(torch.rand(4, 3, 32, 32), torch.randint(10, (4,)))"
+    how = f"put a batch like the loader's in the setting gradsight.probe.batch, as in {example}."
+    return Advice(f"{reason} To probe without the data, {how}", "probe.batch")
+
+
+def _or_other_python(report: Report, first: str) -> Advice:
+    other = f"choose another interpreter with {wording(report.request).python}"
+    return Advice(f"{first}, or {other}.", "interpreter")
+
+
+def _give_arguments(report: Report) -> Advice:
+    return Advice(f"Give the script its arguments {wording(report.request).give_arguments}.", "probe.args")
+
+
+def _use_less_memory(report: Report) -> Advice:
+    how = wording(report.request).as_arguments
+    return Advice(f"Pass a smaller batch size to the script{how}, or free some memory.", "probe.args")
 
 
 def _or_batch(report: Report) -> str:
     if report.request.batch:
         return ", make the batch smaller"
-    return "" if report.backwards or not report.device else ", stand in for the data with --batch"
+    if report.backwards or not report.device:
+        return ""
+    return f", stand in for the data with {wording(report.request).batch}"
 
 
 def what_ended(report: Report, project: Project) -> str:
@@ -63,7 +97,7 @@ def what_ended(report: Report, project: Project) -> str:
         return _exception(report.error, project)
     if caught := next((fault for fault in report.faults if fault.error), None):
         return _exception(Error(["A caught error"], caught.error, caught.stack), project)
-    return why_inconclusive(report, project)
+    return why_inconclusive(report, project).text
 
 
 def is_set_up_at_fault(report: Report) -> bool:
@@ -93,34 +127,42 @@ def _one_line(text: str, limit: int = 400) -> str:
     return line if line.endswith((".", "?", "!", "…")) else line + "."
 
 
-def _death(report: Report) -> str:
+def _death(report: Report) -> Advice:
     status = report.status
     if status is None or status >= 0:
         how = "ended abruptly" if status is None else f"exited abruptly with status {status}"
     else:
         how = f"was killed by a signal ({signal.strsignal(-status) or -status})"
     if status == -9:
-        return f"The program {how}, most likely for running out of memory. {_SMALLER}"
+        return _use_less_memory(report).after(f"The program {how}, most likely for running out of memory.")
     if not report.device:
-        return (
-            f"{report.request.python} {how} before it had loaded PyTorch.{_last_output(report)} "
-            f"Check that it can `import torch`, or {_OTHER_PYTHON}."
-        )
-    return f"The program {how}.{_last_output(report)} Run it with `python -X faulthandler` to see where."
+        cause = f"{report.request.python} {how} before it had loaded PyTorch.{_last_output(report)}"
+        return _or_other_python(report, f"{cause} Check that it can `import torch`")
+    return Advice(
+        f"The program {how}.{_last_output(report)} Run it with `python -X faulthandler` to see where."
+    )
 
 
-def _unprepared(report: Report, error: Error) -> str:
-    python, message = report.request.python, _one_line(error.message)
+def _unprepared(report: Report, error: Error) -> Advice:
+    python, message, words = report.request.python, _one_line(error.message), wording(report.request)
     match error.types[0]:
         case "NoInterpreter":
-            return f"{python} cannot be started: {message} Repair it, or {_OTHER_PYTHON}."
+            return _or_other_python(report, f"{python} cannot be started: {message} Repair it")
         case "NoTorch":
-            return f"{python} cannot import torch: {message} Install PyTorch there, or {_OTHER_PYTHON}."
+            return _or_other_python(report, f"{python} cannot import torch: {message} Install PyTorch there")
         case "TooOld":
-            return f"{message} Upgrade it, or {_OTHER_PYTHON}."
+            return _or_other_python(report, f"{message} Upgrade it")
+        case "NoDevice":
+            return Advice(
+                f"{message} {words.any_device}, or probe on a machine that has one.", "probe.device"
+            )
+        case "TrainsOnImport":
+            return Advice(f'{message} Put that code under `if __name__ == "__main__":`, or {words.no_call}.')
         case "Unusable":
-            return message
-    return f"The probe could not start: {message} Check the working directory and the temporary folder."
+            return Advice(message)
+    return Advice(
+        f"The probe could not start: {message} Check the working directory and the temporary folder."
+    )
 
 
 def _place(error: Error, project: Project) -> str:
@@ -132,7 +174,7 @@ def _exception(error: Error, project: Project) -> str:
     return f"{name}: {_one_line(error.message)}" if error.message else f"{name}."
 
 
-def _crash(report: Report, error: Error, project: Project) -> str:
+def _crash(report: Report, error: Error, project: Project) -> Advice:
     if "SystemExit" in error.types:
         place = _place(error, project)
         if error.message.isdigit():
@@ -140,63 +182,75 @@ def _crash(report: Report, error: Error, project: Project) -> str:
         else:
             cause = f"The program exited{place}: {_one_line(error.message)}"
         if report.backwards:
-            return f"{cause} That was its own choice, after {report.work}. See what makes it give up."
+            return Advice(f"{cause} That was its own choice, after {report.work}. See what makes it give up.")
         # A launcher such as Hydra turns every error into an exit.
-        return f"{cause} {_data_advice(report, error) or _ARGUMENTS}"
-    return f"{_exception(error, project)} {_set_up_advice(report, error) or _advice(report, error)}"
+        return (_data_advice(report, error) or _give_arguments(report)).after(cause)
+    return (_set_up_advice(report, error) or _advice(report, error)).after(_exception(error, project))
 
 
-def _set_up_advice(report: Report, error: Error) -> str:
-    types, text = set(error.types), error.chain or error.message
+def _set_up_advice(report: Report, error: Error) -> Advice | None:
+    types, text, words = set(error.types), error.chain or error.message, wording(report.request)
     if types & {"MemoryError", "OutOfMemoryError"} or _OUT_OF_MEMORY.search(text):
-        return f"It ran out of memory. {_SMALLER}"
+        return _use_less_memory(report).after("It ran out of memory.")
     if "for the MPS device" in text or (report.device == "mps" and _LACKS_ON_MPS.search(text)):
-        return "That is a limit of PyTorch on Apple's GPUs, and no fault of the program. Use --device cpu."
+        cause = "That is a limit of PyTorch on Apple's GPUs, and no fault of the program."
+        return Advice(f"{cause} Use {words.cpu}.", "probe.device")
     if "ImportError" in types:
         if "relative import" in text:
-            return "Run it as a module, with -m."
-        return f"Install what is missing into {report.request.python}, or {_OTHER_PYTHON}."
+            return Advice(words.as_module)
+        return _or_other_python(report, f"Install what is missing into {report.request.python}")
     if lacks_data(report) and not re.search(_REFUSED_WRITE, text):
         return _data_advice(report, error)
     if "FileNotFoundError" in types or re.search(r"No such file|not found|does not exist", text):
-        beyond = "--batch stands in only for datasets and loaders. " if report.request.batch else ""
-        return (
+        beyond = "The batch stands in only for datasets and loaders. " if report.request.batch else ""
+        return Advice(
             f"It ran in {report.request.folder}. {beyond}"
-            f"Put the data in place, pass its path as an argument, or {_CALL}."
+            f"Put the data in place, pass its path as an argument{words.as_arguments}, or {words.call}.",
+            "probe.args",
         )
     if "PermissionError" in types or re.search(_REFUSED_WRITE, text):
-        return (
+        return Advice(
             "The probe refuses a write that it cannot redirect. "
-            f"Pass an argument that turns it off, or {_CALL}."
+            f"Pass an argument that turns it off{words.as_arguments}, or {words.call}.",
+            "probe.args",
         )
     if "EOFError" in types and "reading a line" in text:
-        return f"The probe has no input to give. {_ARGUMENTS}"
+        return _give_arguments(report).after("The probe has no input to give.")
     if "SyntaxError" in types:
-        return ""
+        return None
     if _NEEDS_LAUNCHER.search(text):
-        return "It expects torchrun. Set RANK=0, LOCAL_RANK=0 and WORLD_SIZE=1 to run it as one process."
+        return Advice(
+            "It expects torchrun. Set RANK=0, LOCAL_RANK=0 and WORLD_SIZE=1 to run it as one process."
+        )
     if report.device != "cuda" and _NEEDS_GPU.search(text) and "device-side assert" not in text:
-        return f"It needs more of a GPU than the probe can stand in for. Probe it on one, or {_CALL}."
+        return Advice(
+            f"It needs more of a GPU than the probe can stand in for. Probe it on one, or {words.call}."
+        )
     return _data_advice(report, error)
 
 
-def _data_advice(report: Report, error: Error) -> str:
+def _data_advice(report: Report, error: Error) -> Advice | None:
     if lacks_data(report):
-        return f"The data could not be opened from {report.request.folder}."
+        return Advice(f"The data could not be opened from {report.request.folder}.")
     if has_stand_ins(report) and "NameError" not in error.types:
-        return (
+        return Advice(
             "The stand-in batch may be the cause: "
-            "check that it has the structure, shapes and dtypes of the loader's own."
+            "check that it has the structure, shapes and dtypes of the loader's own.",
+            "probe.batch",
         )
-    return ""
+    return None
 
 
-def _advice(report: Report, error: Error) -> str:
+def _advice(report: Report, error: Error) -> Advice:
     types, text = set(error.types), error.chain or error.message
     if "SyntaxError" in types:
-        return f"Correct it, or if {report.request.python} is too old for it {_OTHER_PYTHON}."
+        other = f"choose another interpreter with {wording(report.request).python}"
+        return Advice(f"Correct it, or if {report.request.python} is too old for it {other}.", "interpreter")
     if "device-side assert" in text:
-        return "A kernel refused a label or an index, on that line or before it. --device cpu says which."
+        cause = "A kernel refused a label or an index, on that line or before it."
+        return Advice(f"{cause} {wording(report.request).cpu} says which.", "probe.device")
     if "IndexError" in types and not report.request.args and "list index" in text and not report.backwards:
-        return f"Mend it if it is the program's own error. It may also lack arguments. {_ARGUMENTS}"
-    return "That is none of the faults that gradsight knows. Mend it or the set-up, and probe again."
+        return _give_arguments(report).after(
+            "Mend it if it is the program's own error. It may also lack arguments."
+        )
+    return Advice("That is none of the faults that gradsight knows. Mend it or the set-up, and probe again.")

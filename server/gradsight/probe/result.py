@@ -15,8 +15,9 @@ from gradsight.engine.suppressions import reported
 from gradsight.engine.verification import verified_fixes
 from gradsight.flow.model import Flow
 from gradsight.probe import crash_faults
+from gradsight.probe.advice import Advice
 from gradsight.probe.batch_offer import offer_for, with_offer
-from gradsight.probe.causes import why_inconclusive
+from gradsight.probe.causes import lacks_data, why_inconclusive, why_not_reached, with_batch_setting
 from gradsight.probe.coverage import Coverage, coverage_of, place_name
 from gradsight.probe.crashes import uncaught_error
 from gradsight.probe.faults import finding_of
@@ -80,6 +81,7 @@ class Result:
     flow: tuple[Flow, ...] = ()  # of the first backward at each place, with its numbers
     coverage: Coverage = field(default_factory=Coverage)
     suggested_batch: str | None = None  # for a run that lacked its data
+    setting: str = ""  # the editor's setting that the reason is about
 
 
 def result_of(
@@ -116,9 +118,13 @@ def result_of(
     if not _is_explained(report, twins) and (crash := uncaught_error(report, project)):
         observed += [Observed(*kept, [], None) for kept in reported([crash], project, settings_of)]
     batch = offer_for(report, analysis, script)
+    if not report.request.is_from_editor:
+        reason = Advice(with_offer(reason.text, report, batch))
+    elif lacks_data(report):
+        reason = with_batch_setting(reason.text, batch)
     return Result(
         verdict,
-        with_offer(reason, report, batch),
+        reason.text,
         report.device,
         report.simulated_replicas,
         observed,
@@ -129,6 +135,7 @@ def result_of(
         tuple(flows),
         coverage,
         suggested_batch=batch,
+        setting=reason.setting,
     )
 
 
@@ -178,36 +185,41 @@ def _causes(findings: list[Finding]) -> list[Finding]:
     return [finding for finding in findings if rules.isdisjoint(RULES[finding.rule].follows_from)]
 
 
+def gravest_first(observed: list[Observed]) -> list[Observed]:
+    """Without the hints."""
+    return sorted((o for o in observed if o.severity != "hint"), key=lambda o: o.severity != "error")
+
+
 def _verdict(
     report: Report, project: Project, observed: list[Observed], coverage: Coverage, has_crashed: bool
-) -> tuple[Verdict, str]:
+) -> tuple[Verdict, Advice]:
     verdict, reason = _verdict_so_far(report, project, observed, has_crashed)
     until = report.request.until
     if until is None or coverage.status_at(until) != "not run" or not report.device:
         return verdict, reason
     missed = f"No backward ran at {place_name(project, until.path, until.first, report.request.folder)}"
     if verdict != "passed":
-        return verdict, f"{reason} {missed}."
-    ended = f"the program ended after {report.work}" if report.work else "the program only evaluates"
-    return "inconclusive", f"{missed}: {ended}. Pass the arguments that lead there, or probe another script."
+        return verdict, reason._replace(text=f"{reason.text} {missed}.")
+    return "inconclusive", why_not_reached(report).after(f"{missed}:")
 
 
 def _verdict_so_far(
     report: Report, project: Project, observed: list[Observed], has_crashed: bool
-) -> tuple[Verdict, str]:
-    grave = sorted((o for o in observed if o.severity != "hint"), key=lambda o: o.severity != "error")
-    if grave:
+) -> tuple[Verdict, Advice]:
+    if grave := gravest_first(observed):
         first = grave[0].finding
         more = f", and {len(grave) - 1} more" if len(grave) > 1 else ""
         reason = f"{first.rule} at {line_name(project, first.span.path, first.span.start.line)}{more}."
         is_cut_short = not report.is_complete and not has_crashed
-        return "failed", f"{reason} {why_inconclusive(report, project)}" if is_cut_short else reason
+        return "failed", why_inconclusive(report, project).after(reason) if is_cut_short else Advice(reason)
     if has_crashed:
-        return "failed", "PyTorch raised an error, under a rule that is silenced or set to be a hint."
+        return "failed", Advice("PyTorch raised an error, under a rule that is silenced or set to be a hint.")
     if report.is_complete and report.backwards and (report.steps or not report.skipped_steps):
-        return "passed", f"{report.work} ran without a fault."
+        return "passed", Advice(f"{report.work} ran without a fault.")
     if report.ending == "finished" and report.is_evaluation:
-        return "passed", "It only evaluates: its losses ran without a fault, and it has no backward to check."
+        return "passed", Advice(
+            "It only evaluates: its losses ran without a fault, and it has no backward to check."
+        )
     return "inconclusive", why_inconclusive(report, project)
 
 

@@ -69,7 +69,7 @@ def _trial(edits: Edits, owners: list[Subject], plan: TrialPlan, runs: TrialRuns
         return _failure(run, [each.finding for each in owners], others, project)
     # To get past the probe's error is something, even in a program that has no backward.
     if not run.is_complete or not (run.backwards or run.is_evaluation or probe.ending == "crashed"):
-        return _open(f"Inconclusive: {why_inconclusive(run, project)}")
+        return _open(f"Inconclusive: {why_inconclusive(run, project).text}")
     if _stopped_early(run, probe):
         return _open("Inconclusive: the trial stopped before the step at which the program had failed.")
     reached = [each.finding for each in owners if has_run(each.finding, probe, project)]

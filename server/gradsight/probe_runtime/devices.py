@@ -25,11 +25,8 @@ def choose(wanted: str) -> str:
     getattr(torch.cuda.device_count, "cache_clear", lambda: None)()
     found = "cuda" if gpus else "mps" if wanted != "cpu" and torch.backends.mps.is_available() else "cpu"
     if wanted not in ("auto", found):
-        channel.give_up(
-            "Unusable",
-            f"PyTorch {torch.__version__} in {sys.executable} finds no {wanted} device. "
-            "Leave out --device, or probe on a machine that has one.",
-        )
+        message = f"PyTorch {torch.__version__} in {sys.executable} finds no {wanted} device."
+        channel.give_up("NoDevice", message)
     return found
 
 

@@ -110,10 +110,7 @@ class Stopping:
 
     def stop(self) -> NoReturn:
         if not self.may_stop:
-            channel.give_up(
-                "Unusable",
-                "The file trains as soon as it is imported, so the call was never made. "
-                'Put that code under `if __name__ == "__main__":`, or probe the file without --call.',
-            )
+            message = "The file trains as soon as it is imported, so the call was never made."
+            channel.give_up("TrainsOnImport", message)
         self._conclude(False)
         channel.end("stopped")

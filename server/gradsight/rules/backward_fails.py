@@ -3,13 +3,16 @@
 Its `backward` must return one value for each argument of `apply`: None for what is no tensor, and otherwise a
 gradient of that input's shape, or of one that the input broadcasts to. Surplus trailing `None`s are legal.
 PyTorch raises "returned an incorrect number of gradients", "returned a gradient different than None" or
-"returned an invalid gradient".
+"returned an invalid gradient". A value that is no tensor gives "expected Variable or None", and a missing
+`backward` gives "You must implement either the backward or vjp method".
 
 The probe also compares the `backward` of a smooth function with finite differences, and warns if they are
 over 5% apart. It leaves alone those that differ on purpose, such as straight-through estimators and gradient
 reversal.
 
 Only the probe reports any other error that no rule covers, such as one in a hook, and quotes it.
+For an operation that has no gradient, such as `//` or `unique`, that is
+"derivative for … is not implemented".
 
 Wrong:
 
@@ -186,6 +189,11 @@ RULE = Rule(
     detect=detect,
     render=render,
     fixes=fixes,
-    explains=tuple(_ERRORS.values()),
+    explains=(
+        *_ERRORS.values(),
+        "expected Variable or None",
+        "You must implement either the backward or vjp method",
+        "derivative for … is not implemented",
+    ),
     fails_backward=True,
 )

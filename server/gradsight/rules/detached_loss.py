@@ -1,7 +1,8 @@
 """The loss, or a term that is added to it, is cut off from every parameter.
 
 For the whole loss PyTorch raises "element 0 of tensors does not require grad and does not have a grad_fn".
-Setting `requires_grad` on it hides the error, and still nothing trains. A cut term raises nothing and has no
+Setting `requires_grad` on it hides the error, and still nothing trains. On the integers of an `argmax` that
+gives "only Tensors of floating point dtype can require gradients". A cut term raises nothing and has no
 effect. `.detach()`, `.data`, `.item()`, `torch.tensor(...)`, `argmax`, comparisons, `no_grad` and freezing
 every parameter all cut. A term that is detached after its own backward, as in a running average, is fine.
 
@@ -320,6 +321,6 @@ RULE = Rule(
     detect=detect,
     render=render,
     fixes=fixes,
-    explains=(ERROR,),
+    explains=(ERROR, "only Tensors of floating point dtype can require gradients"),
     fails_backward=True,
 )

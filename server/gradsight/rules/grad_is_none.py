@@ -1,12 +1,16 @@
 """A gradient is used that autograd never fills, so it is `None`.
 
 A backward fills `.grad` only for leaves that required grad during the forward, and `zero_grad()` sets it back
-to `None`. Using it then raises an error such as "'NoneType' object has no attribute …" or
-"unsupported operand type(s) for …". For a computed tensor, PyTorch first warns:
-"The .grad attribute of a Tensor that is not a leaf Tensor is being accessed".
+to `None`. Using it then raises an error such as "'NoneType' object has no attribute …",
+"'NoneType' object is not subscriptable", "unsupported operand type(s) for …",
+"must be Tensor, not NoneType" or "expected Tensor as element … but got NoneType". For a computed
+tensor, PyTorch first warns: "The .grad attribute of a Tensor that is not a leaf Tensor is being accessed".
 
 `autograd.grad` needs the very tensor that the forward used. For a slice or a copy made afterwards, it
-says that the tensor "appears to not have been used in the graph".
+says that the tensor "appears to not have been used in the graph". An input needs `requires_grad_()` before
+the forward, or you get "One of the differentiated Tensors does not require grad",
+"can't retain_grad on Tensor that has requires_grad=False" or
+"cannot register a hook on a tensor that doesn't require gradient".
 
 Wrong:
 
@@ -203,8 +207,14 @@ RULE = Rule(
     fixes=fixes,
     explains=(
         "'NoneType' object has no attribute …",
+        "'NoneType' object is not subscriptable",
         "unsupported operand type(s) for …",
+        "must be Tensor, not NoneType",
+        "expected Tensor as element … but got NoneType",
         "The .grad attribute of a Tensor that is not a leaf Tensor is being accessed",
         "appears to not have been used in the graph",
+        "One of the differentiated Tensors does not require grad",
+        "can't retain_grad on Tensor that has requires_grad=False",
+        "cannot register a hook on a tensor that doesn't require gradient",
     ),
 )

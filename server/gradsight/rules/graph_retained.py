@@ -1,7 +1,8 @@
 """A total or a list that is kept only for logging holds on to each step's graph.
 
 Memory then grows with every batch. In validation without `no_grad`, where no backward frees them, all the
-activations stay too. It is one cause of a "CUDA out of memory" that comes only after many steps.
+activations stay too. It is one cause of a "CUDA out of memory" that comes only after many steps. On the CPU
+that reads "DefaultCPUAllocator: can't allocate memory".
 
 Wrong:
 
@@ -292,6 +293,6 @@ RULE = Rule(
     detect=detect,
     render=render,
     fixes=fixes,
-    explains=("CUDA out of memory",),
+    explains=("CUDA out of memory", "DefaultCPUAllocator: can't allocate memory"),
     confirmed_anywhere_by="loss-kept",  # a run sees that a loss lives on, but not where
 )

@@ -3,7 +3,8 @@
 PyTorch raises "a leaf Variable that requires grad is being used in an in-place operation". The same goes
 for a view of such a leaf, for the views that `chunk`, `split` and `unbind` return, and for a view made
 under `no_grad`: there it says that the view "is being modified inplace". Those views also cannot be used once
-"its base or another view of its base has been modified inplace".
+"its base or another view of its base has been modified inplace". To assign the result to the weight instead
+gives "cannot assign … as parameter".
 
 Wrong:
 
@@ -172,5 +173,5 @@ RULE = Rule(
     detect=detect,
     render=render,
     fixes=fixes,
-    explains=(ERROR, VIEW_ERROR, BASE_ERROR),
+    explains=(ERROR, VIEW_ERROR, BASE_ERROR, "cannot assign … as parameter"),
 )

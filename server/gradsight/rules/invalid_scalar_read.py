@@ -11,7 +11,9 @@ numpy itself, as in `np.mean(losses)`. Several reads of one loss are one finding
 | `float()`, `int()`, `%`, a scheduler | "only one element tensors can be converted to Python scalars" |
 | `if` | "Boolean value of Tensor with more than one value is ambiguous" |
 | `f"{loss:.4f}"`, `.format()`, `format()` | "unsupported format string passed to Tensor.__format__" |
+| An index, `range()` | "only integer tensors of a single element can be converted to an index" |
 | `[0]` | "invalid index of a 0-dim tensor" |
+| `len()` or `for` on a scalar | "len() of a 0-d tensor", "iteration over a 0-d tensor" |
 | `.numpy()` | "Can't call numpy() on Tensor that requires grad" |
 
 Wrong:
@@ -310,5 +312,10 @@ RULE = Rule(
     detect=detect,
     render=render,
     fixes=fixes,
-    explains=tuple(dict.fromkeys(_ERRORS.values())),
+    explains=(
+        *dict.fromkeys(_ERRORS.values()),
+        "only integer tensors of a single element can be converted to an index",
+        "len() of a 0-d tensor",
+        "iteration over a 0-d tensor",
+    ),
 )

@@ -4,13 +4,21 @@ A layer fixes the width of its input when it is built. A flatten, a `cat` or a t
 wider than the layer before it, and a convolution or a norm wants its channels on the second axis. Weights are
 float32, whereas numpy makes float64 and images load as uint8. An `Embedding` takes integers.
 
-PyTorch raises "mat1 and mat2 shapes cannot be multiplied", "expected input … to have … channels, but got …
-channels instead", "running_mean should contain … elements not", "Given normalized_shape",
-"input.size(-1) must be equal to input_size", "was expecting embedding dimension of",
-"mat1 and mat2 must have the same dtype",
-"Input type … and bias type … should be the same", "Input type … and weight type … should be the same",
-"RNN input dtype … does not match weight dtype" or
-"Expected tensor for argument #1 'indices' to have one of the following scalar types".
+What PyTorch raises depends on the layer:
+
+- `Linear`, attention: "mat1 and mat2 shapes cannot be multiplied", "was expecting embedding dimension of"
+- Convolution: "expected input … to have … channels, but got … channels instead", "(batched) input to … but
+  got input of size"
+- Norm: "should contain … elements not", "Given
+  normalized_shape", "Expected weight to be a vector of size equal to the number of channels in input",
+  "expected input's size at dim=1 to match num_features", "expected 4D input (got", "expected 2D or 3D input
+  (got"
+- RNN: "input.size(-1) must be equal to input_size", "input has inconsistent input_size", "Expected input to
+  be 2D or 3D"
+- Any, for a dtype: "mat1 and mat2 must have the same dtype", "expected m1 and m2 to have the same dtype",
+  "expected scalar type … but found", "mixed dtype (CPU)", "Input type … and bias type … should be the same",
+  "Input type … and weight type … should be the same", "RNN input dtype … does not match weight dtype"
+- `Embedding`: "Expected tensor for argument #1 'indices' to have one of the following scalar types"
 
 Wrong:
 
@@ -55,12 +63,22 @@ from gradsight.syntax.navigation import argument, callee_name
 
 _EXPLAINED = (
     "mat1 and mat2 shapes cannot be multiplied",
-    "expected input … to have … channels, but got … channels instead",
-    "running_mean should contain … elements not",
-    "Given normalized_shape",
-    "input.size(-1) must be equal to input_size",
     "was expecting embedding dimension of",
+    "expected input … to have … channels, but got … channels instead",
+    "(batched) input to … but got input of size",
+    "should contain … elements not",
+    "Given normalized_shape",
+    "Expected weight to be a vector of size equal to the number of channels in input",
+    "expected input's size at dim=1 to match num_features",
+    "expected 4D input (got",
+    "expected 2D or 3D input (got",
+    "input.size(-1) must be equal to input_size",
+    "input has inconsistent input_size",
+    "Expected input to be 2D or 3D",
     "mat1 and mat2 must have the same dtype",
+    "expected m1 and m2 to have the same dtype",
+    "expected scalar type … but found",
+    "mixed dtype (CPU)",
     "Input type … and bias type … should be the same",
     "Input type … and weight type … should be the same",
     "RNN input dtype … does not match weight dtype",

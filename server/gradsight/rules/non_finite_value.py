@@ -4,7 +4,8 @@ PyTorch raises nothing, and one step later every weight that the gradient reache
 the operation where such a value first appears: a `log` or `sqrt` of zero, a division, an overflow, or the
 first layer that gets it from the data. Gradients are looked at when the optimizer uses them, so the early
 overflows that `GradScaler` skips do not count. Under `detect_anomaly`, PyTorch raises
-"returned nan values in its … output".
+"returned nan values in its … output", and a clip with `error_if_nonfinite=True` says that the norm
+"is non-finite, so it cannot be clipped".
 
 Wrong:
 
@@ -70,6 +71,6 @@ RULE = Rule(
     page=__doc__,
     detect=None,
     render=render,
-    explains=("returned nan values in its … output",),
+    explains=("returned nan values in its … output", "is non-finite, so it cannot be clipped"),
     follows_from=("wrong-loss-input", "nan-gradient"),
 )

@@ -4,6 +4,7 @@ PyTorch raises "grad can be implicitly created only for scalar outputs". The usu
 `reduction="none"`, a reduction over some dimensions only, a term that broadcasts, and a loss computed
 inside `nn.DataParallel`, which is one number on one GPU and one number per GPU on several. The warning
 "Was asked to gather along dimension 0, but all input tensors were scalars" is harmless once that is reduced.
+A complex loss gives "grad can be implicitly created only for real scalar outputs": take its `.abs()` first.
 
 Wrong:
 
@@ -129,6 +130,6 @@ RULE = Rule(
     detect=detect,
     render=render,
     fixes=fixes,
-    explains=(ERROR, GATHER_WARNING),
+    explains=(ERROR, GATHER_WARNING, "grad can be implicitly created only for real scalar outputs"),
     fails_backward=True,
 )

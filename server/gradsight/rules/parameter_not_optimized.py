@@ -5,7 +5,8 @@ in a plain list or dict, a plain tensor that requires grad, a layer that is made
 optimizer, and `nn.Parameter(...)` followed by arithmetic or a copying `.to()`. An optimizer may also hold the
 wrong network, or a model that `torch.load` then replaces, or lack a loss's own parameters or classifier. The
 optimizer itself raises if it gets a computed tensor ("can't optimize a non-leaf Tensor") or nothing
-("optimizer got an empty parameter list").
+("optimizer got an empty parameter list"). One tensor has to be in a list, or
+"params argument given to the optimizer should be an iterable".
 
 `module.requires_grad = False` and a misspelt `p.require_grad = False` only set an attribute that nothing
 reads. That is a hint where no optimizer holds the weights.
@@ -354,5 +355,5 @@ RULE = Rule(
     render=render,
     fixes=fixes,
     causes=("backward-twice",),
-    explains=(NON_LEAF, EMPTY),
+    explains=(NON_LEAF, EMPTY, "params argument given to the optimizer should be an iterable"),
 )

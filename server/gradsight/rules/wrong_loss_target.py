@@ -10,6 +10,9 @@ PyTorch raises "expected target dtype to be Long or Byte", "expected scalar type
 multi-target not supported", "only batches of spatial targets supported", "Expected target size",
 "Expected input batch_size … to match target batch_size", "Target … is out of bounds",
 "Found dtype … but expected" or "result type Float can't be cast to the desired output type".
+Rarer are "size mismatch (got input: … target:", "For 1D input, 1D target must have size 1" and, for BCE,
+"all elements of target should be between 0 and 1". Integer labels in the place of the scores give
+"log_softmax_lastdim_kernel_impl not implemented for" or "nll_loss_out_frame not implemented for".
 
 Wrong:
 
@@ -61,6 +64,11 @@ _EXPLAINED = (
     "Target … is out of bounds",
     "Found dtype … but expected",
     "result type Float can't be cast to the desired output type",
+    "size mismatch (got input: … target:",
+    "For 1D input, 1D target must have size 1",
+    "all elements of target should be between 0 and 1",
+    "log_softmax_lastdim_kernel_impl not implemented for",
+    "nll_loss_out_frame not implemented for",
 )
 
 
