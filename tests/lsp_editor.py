@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 from lsprotocol import types
 from pygls.protocol import default_converter
@@ -56,6 +57,16 @@ train(model, criterion, loader, torch.optim.SGD(model.parameters(), lr=0.1))
 def server_after(set_up):
     """The command for a server in which the code `set_up` has run first."""
     return [sys.executable, "-c", f"{set_up}\nfrom gradsight.cli.main import main\nexit(main(['server']))"]
+
+
+# Its probes are real, but forked from one process that has torch.
+TESTS = Path(__file__).parent
+FORKING = server_after(
+    f"import sys; sys.path += {[str(TESTS), str(TESTS / 'probe')]}\n"
+    "import probing; probing.atexit = type('', (), {'register': id})\n"
+    "from gradsight.probe.runner import Prober\n"
+    "Prober.run = lambda _, request, *__: probing.forked_run(request)"
+)
 
 
 def codes(diagnostics):

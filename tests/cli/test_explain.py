@@ -24,6 +24,21 @@ def test_a_pasted_message(words, command):
 
 
 @pytest.mark.parametrize(
+    ("rule", "part"),
+    [
+        ("detached-loss", "element 1 of tensors does not require grad"),
+        ("parameter-without-gradient", "Expected to have finished reduction"),
+        ("invalid-scalar-read", "RuntimeError: a Tensor with 32 elements cannot be…"),
+        ("invalid-scalar-read", "32 elements cannot be converted to Scalar"),
+        ("inplace-modifies-saved", "modified by an inplace operation: [torch.FloatTensor [8, 3]], which is"),
+        ("backward-twice", "line 9, in <module> RuntimeError: Trying to backward through the graph"),
+    ],
+)
+def test_part_of_a_message_with_any_numbers(rule, part, command):
+    assert command("explain", part) == (0, page(rule), "")
+
+
+@pytest.mark.parametrize(
     ("rule", "code"),
     [
         ("non-scalar-backward", "model(x).backward()"),
@@ -47,6 +62,42 @@ def test_a_pasted_message(words, command):
         ("loss-broadcast", "F.binary_cross_entropy(x[:, :1], x[:, 0])"),
         ("loss-broadcast", "F.binary_cross_entropy_with_logits(x[:, :1], x[:, 0])"),
         ("deprecated-reduction", "nn.MSELoss(reduce=False)"),
+        ("non-scalar-backward", "(model(x).sum() * 1j).backward()"),
+        ("invalid-scalar-read", "f'{x:.3f}'"),
+        ("invalid-scalar-read", "range(y)"),
+        ("invalid-scalar-read", "len(x.sum())"),
+        ("invalid-scalar-read", "list(x.sum())"),
+        ("inplace-on-leaf", "model.bias = model.bias * 2"),
+        ("detached-loss", "torch.autograd.backward([model(x).sum(), x.sum()])"),
+        ("detached-loss", "model(x).argmax().requires_grad_()"),
+        ("grad-is-none", "torch.autograd.grad(model(x).sum(), x)"),
+        ("grad-is-none", "x.retain_grad()"),
+        ("grad-is-none", "x.register_hook(print)"),
+        ("grad-is-none", "x.grad[0]"),
+        ("grad-is-none", "torch.sum(x.grad)"),
+        ("grad-is-none", "torch.stack([x.grad])"),
+        ("wrong-loss-target", "F.binary_cross_entropy(x.sigmoid(), x)"),
+        ("wrong-loss-target", "F.cross_entropy(y, x)"),
+        ("wrong-loss-target", "F.nll_loss(x.long(), y)"),
+        ("wrong-loss-target", "F.cross_entropy(x[:, 0], y[:4])"),
+        ("wrong-loss-target", "F.cross_entropy(x.view(2, 4, 2, 2), y.view(2, 4, 1))"),
+        ("layer-input-mismatch", "nn.Linear(4, 3, bias=False)(x.double())"),
+        ("layer-input-mismatch", "nn.Conv2d(3, 4, 3)(x)"),
+        ("layer-input-mismatch", "nn.Conv1d(8, 4, 3, bias=False)(x.double())"),
+        ("layer-input-mismatch", "nn.BatchNorm3d(4)(x)"),
+        ("layer-input-mismatch", "nn.BatchNorm1d(4)(x[None, None])"),
+        ("layer-input-mismatch", "nn.BatchNorm1d(3, track_running_stats=False)(x)"),
+        ("layer-input-mismatch", "nn.LayerNorm(4)(x.double())"),
+        ("layer-input-mismatch", "nn.GroupNorm(1, 3)(x)"),
+        ("layer-input-mismatch", "nn.InstanceNorm1d(3, affine=True)(x[None])"),
+        ("layer-input-mismatch", "nn.LSTM(4, 2)(x[None, None])"),
+        ("layer-input-mismatch", "nn.GRUCell(3, 2)(x)"),
+        ("parameter-not-optimized", "torch.optim.SGD(model.bias, lr=1)"),
+        (
+            "non-finite-value",
+            "model.bias.grad = model.bias / 0; nn.utils.clip_grad_norm_(model.bias, 1, 2, True)",
+        ),
+        ("backward-fails", "(model(x) // 2).sum().backward()"),
     ],
 )
 def test_what_pytorch_really_says_leads_to_the_rule(rule, code, command):
@@ -67,6 +118,8 @@ def test_what_no_rule_explains_is_wrong_use(command):
         "KeyError: 'the loss'",
         "",
         "of the",
+        "ValueError: the sizes should be the same",
+        "IndexError: index 5 is out of bounds for dimension 0 with size 3",
         "RuntimeError: stack expects each tensor to be equal size",
     ):
         assert command("explain", text)[:2] == (2, "")

@@ -40,6 +40,16 @@ local function apply_first_fix(diagnostic)
   wait_for_findings(0)
 end
 
+-- Neovim shows a message that has buttons as a list to choose from. This presses the first, if it is wanted.
+local function select(choose_item, wants_button)
+  vim.ui.select = function(items, options, choose)
+    if options.kind ~= "lsp_message" then return choose(choose_item(items, options)) end
+    table.insert(messages, options.prompt)
+    seen.button = items[1].title
+    choose(wants_button and items[1] or nil)
+  end
+end
+
 -- The message that the probe ends with.
 local function probe(start)
   local before = #messages
@@ -53,9 +63,9 @@ local function run_lens(title)
   if vim.lsp.codelens.enable then vim.lsp.codelens.enable(true) else vim.lsp.codelens.refresh() end
   wait_for("the lens", function() return #lenses() > 0 end)
   go_to("loss.backward")
-  vim.ui.select = function(items, options, choose)
-    choose(vim.iter(items):find(function(item) return options.format_item(item):find(title, 1, true) end))
-  end
+  select(function(items, options)
+    return vim.iter(items):find(function(item) return options.format_item(item):find(title, 1, true) end)
+  end, true)
   vim.lsp.codelens.run()
 end
 
@@ -71,7 +81,14 @@ function scenarios.fix(hovered)
 end
 
 function scenarios.probe()
-  seen.from_lens = probe(function() run_lens("Probe") end)
+  seen.from_lens = probe(function()
+    run_lens("Probe")
+    wait_for("the run", function() return vim.g.gradsight_status ~= nil end)
+    vim.cmd.edit("other.py")
+  end)
+  seen.status = vim.g.gradsight_status
+  wait_for("the jump", function() return vim.fn.bufname() == file end)
+  seen.line = vim.api.nvim_get_current_line()
   local found = wait_for_findings(1)
   seen.code, seen.finding = found.code, found.message
   seen.hover = hover("loss = ")
@@ -82,9 +99,7 @@ end
 
 function scenarios.try_fixes(title)
   vim.api.nvim_win_set_cursor(0, { wait_for_findings(1).lnum + 1, 0 })
-  vim.ui.select = function(items, _, choose)
-    choose(vim.iter(items):find(function(item) return item.action.title == title end))
-  end
+  select(function(items) return vim.iter(items):find(function(item) return item.action.title == title end) end)
   seen.message = probe(vim.lsp.buf.code_action)
   vim.ui.select = function(items) seen.first = items[1].action.title end
   vim.lsp.buf.code_action()
@@ -118,21 +133,71 @@ function scenarios.call(expression)
 end
 
 function scenarios.cancel(started)
-  vim.lsp.handlers["gradsight/status"] = function(_, status) seen.state = status.probe end
   vim.cmd("GradsightProbe")
-  wait_for("the run", function() return seen.state == started end)
+  wait_for("the run", function() return vim.g.gradsight_status == started end)
   vim.cmd("GradsightProbe!")
-  wait_for("its end", function() return seen.state ~= started end)
+  wait_for("its end", function() return vim.g.gradsight_status ~= started end)
+  seen.status = vim.g.gradsight_status
+end
+
+-- Presses the button of each probe's message, and types the next value at the prompt.
+function scenarios.settings(values)
+  local fetches, give_settings = 0, vim.lsp.handlers["workspace/configuration"]
+  vim.lsp.handlers["workspace/configuration"] = function(...)
+    fetches = fetches + 1
+    return give_settings(...)
+  end
+  local function change_settings(action)
+    local before = fetches
+    action()
+    wait_for("the server to fetch the settings", function() return fetches > before end)
+  end
+  hover("loss = ")
+  select(nil, true)
+  change_settings(function() vim.cmd("GradsightSet interpreter /no/such/python") end)
+  for _, value in ipairs(vim.json.decode(values)) do
+    vim.ui.input = function(_, confirm) confirm(value) end
+    change_settings(function() vim.cmd("GradsightProbe") end)
+  end
+  probe(function() vim.cmd("GradsightProbe") end)
+  seen.messages = messages
+end
+
+function scenarios.package(staged)
+  hover("loss = ")
+  assert(vim.uv.fs_rename(staged, "nets"))
+  seen.finding = wait_for_findings(1).message
+  seen.hover = hover("backward")
+end
+
+function scenarios.rules(errors)
+  vim.notify = function(message) table.insert(messages, message) end
+  wait_for_findings(1)
+  seen.pages = {}
+  for _, pasted in ipairs(vim.json.decode(errors)) do
+    vim.cmd("GradsightExplain " .. pasted)
+    wait_for("a page", function() return vim.fn.bufname() ~= file or #messages > 0 end)
+    seen.pages[pasted] = table.remove(messages) or vim.fn.getline(1)
+    if vim.fn.bufname() ~= file then vim.cmd.close() end
+  end
+  seen.names = vim.fn.getcompletion("GradsightSet ignore ", "cmdline")
+  vim.cmd("GradsightSet ignore " .. vim.fn.getcompletion("GradsightSet ignore non-sc", "cmdline")[1])
+  wait_for_findings(0)
 end
 
 function scenarios.on_save(substitution)
+  local original = vim.fn.readfile(file)
   wait_for_findings(1)
   vim.cmd(substitution)
   seen.hover = hover("loss = ")
-  vim.wait(1000)
+  vim.wait(400) -- well past the server's pause after an edit
   seen.before_saving = #vim.diagnostic.get(0)
   vim.cmd.write()
   wait_for_findings(0)
+  vim.fn.writefile(original, file)
+  vim.uv.fs_utime(file, os.time() + 10, os.time() + 10)
+  vim.cmd.checktime()
+  seen.reloaded = wait_for_findings(1).code
 end
 
 vim.lsp.handlers["window/showMessage"] = function(_, shown) table.insert(messages, shown.message) end

@@ -98,6 +98,46 @@ BUGS = pytest.mark.parametrize("bug", [PER_SAMPLE, RESIDUAL], ids=lambda bug: bu
 HIDDEN = PER_SAMPLE.program.replace('"none"', 'open("reduction.txt").read()')
 HIDDEN_DATA = {"reduction.txt": "none"}
 
+# The backward is in the script, and its fault is in a package that a test moves into place.
+USES_PACKAGE = """\
+import torch
+from nets.model import Net
+
+loss = Net()(torch.randn(8, 4)).mean()
+loss.backward()
+"""
+PACKAGE = {
+    "__init__.py": "",
+    "model.py": """\
+import torch
+
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x):
+        out = torch.relu(super().forward(x))
+        out += x
+        return out
+""",
+}
+
+NEEDS_ARGUMENTS = """\
+import argparse
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--reduction", required=True)
+""" + PER_SAMPLE.program.replace('"none"', "parser.parse_args().reduction")
+
+PASTED_ERRORS = {
+    "unsupported format string passed to Tensor.__format__": "invalid-scalar-read",
+    "element 1 of tensors does not require grad": "detached-loss",
+    "One of the differentiated Tensors does not require grad": "grad-is-none",
+    "Expected to have finished reduction": "parameter-without-gradient",
+}
+UNEXPLAINED = "RuntimeError: stack expects each tensor to be equal size"
+
 GAN = (Path(__file__).parents[2] / "fixtures/flow/gan.py").read_text(encoding="utf-8")
 
 

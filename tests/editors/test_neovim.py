@@ -4,11 +4,27 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from programs import BUGS, GAN, HIDDEN, HIDDEN_DATA, PATH_WITH_TORCH, PER_SAMPLE, RESIDUAL, write_files
+from gradsight.rules.catalog import RULES
+from programs import (
+    BUGS,
+    GAN,
+    HIDDEN,
+    HIDDEN_DATA,
+    NEEDS_ARGUMENTS,
+    PACKAGE,
+    PASTED_ERRORS,
+    PATH_WITH_TORCH,
+    PER_SAMPLE,
+    RESIDUAL,
+    UNEXPLAINED,
+    USES_PACKAGE,
+    write_files,
+)
 
 HERE = Path(__file__).parent
 DOCS = (HERE.parents[1] / "docs" / "editors.md").read_text(encoding="utf-8")
@@ -55,9 +71,11 @@ def test_the_diagnostic_the_hover_and_a_fix_that_trains(play, tmp_path, bug):
 
 
 def test_the_lens_probes_and_the_command_passes_the_unsaved_fix(play, tmp_path):
-    write_files(tmp_path, {"train.py": HIDDEN, **HIDDEN_DATA})
+    write_files(tmp_path, {"train.py": HIDDEN, "other.py": "import os\n", **HIDDEN_DATA})
     seen = play("probe")
-    assert "failed" in seen["from_lens"]
+    assert "the probe of train.py found a fault" in seen["from_lens"]
+    assert seen["status"] == "probe failed (train.py)"
+    assert (seen["button"], seen["line"].strip()) == ("Go to train.py:13", PER_SAMPLE.wrong)
     assert seen["code"] == PER_SAMPLE.rule
     assert "Observed" in seen["finding"]
     assert "Observed" in seen["hover"]
@@ -89,11 +107,36 @@ def test_the_command_probes_a_call(play, tmp_path):
 
 def test_the_command_cancels_with_a_bang(play, tmp_path):
     write_files(tmp_path, {"train.py": "import time\ntime.sleep(600)\n" + PER_SAMPLE.program})
-    assert play("cancel", "running") == {"state": "idle"}
+    assert play("cancel", "probe running (train.py)") == {"status": ""}
 
 
-def test_on_save_mode(play, tmp_path):
+def test_a_probe_that_needs_a_setting_asks_for_its_value(play, tmp_path):
+    write_files(tmp_path, {"train.py": NEEDS_ARGUMENTS})
+    seen = play("settings", json.dumps([sys.executable, "--reduction mean"]))
+    no_python, no_arguments, last = seen["messages"]
+    assert "the setting gradsight.interpreter" in no_python
+    assert "the setting gradsight.probe.args" in no_arguments
+    assert "the probe of train.py passed" in last
+
+
+def test_findings_follow_a_moved_package_and_hover_links_to_its_fault(play, tmp_path, tmp_path_factory):
+    write_files(tmp_path, {"train.py": USES_PACKAGE})
+    seen = play("package", str(write_files(tmp_path_factory.mktemp("nets"), PACKAGE)))
+    assert f"The fault is in [model.py:10]({(tmp_path / 'nets/model.py').as_uri()}#L10)" in seen["hover"]
+    assert "(model.py:9)" in seen["finding"]
+
+
+def test_errors_lead_to_their_pages_and_rule_names_complete(play, tmp_path):
+    write_files(tmp_path, {"train.py": PER_SAMPLE.program})
+    seen = play("rules", json.dumps([*PASTED_ERRORS, UNEXPLAINED]))
+    assert "no rule explains" in seen["pages"].pop(UNEXPLAINED)
+    assert seen["pages"] == {error: f"# {rule}" for error, rule in PASTED_ERRORS.items()}
+    assert seen["names"] == list(RULES)
+
+
+def test_on_save_mode_follows_the_disk(play, tmp_path):
     write_files(tmp_path, {"train.py": PER_SAMPLE.program})
     seen = play("on_save", "%s/none/mean/", CONFIG.replace("onType", "onSave"))
     assert "reduction: `mean`" in seen["hover"]
     assert seen["before_saving"] == 1
+    assert seen["reloaded"] == PER_SAMPLE.rule

@@ -8,7 +8,20 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from programs import BUGS, GAN, HIDDEN, HIDDEN_DATA, PER_SAMPLE, RESIDUAL, write_files
+from programs import (
+    BUGS,
+    GAN,
+    HIDDEN,
+    HIDDEN_DATA,
+    NEEDS_ARGUMENTS,
+    PACKAGE,
+    PASTED_ERRORS,
+    PER_SAMPLE,
+    RESIDUAL,
+    UNEXPLAINED,
+    USES_PACKAGE,
+    write_files,
+)
 from vscode import wait_until
 
 BLOCK = """\
@@ -43,6 +56,8 @@ FILES = {
     "tried.py": RESIDUAL.program,
     "hidden.py": HIDDEN,
     **HIDDEN_DATA,
+    "arguments.py": NEEDS_ARGUMENTS,
+    "uses_package.py": USES_PACKAGE,
     "gan.py": GAN,
     "measured.py": GAN,
     "block.py": BLOCK,
@@ -99,7 +114,11 @@ class TestInATrustedFolder:
         expect(window.squiggles).to_have_count(1)
         expect(window.text).to_contain_text("observed")
 
-        window.go_to(HIDDEN, PER_SAMPLE.wrong)
+        window.open("block.py")
+        expect(window.status).to_have_text("gradsight: probe found a fault (hidden.py)")
+        told = "the probe of hidden.py found a fault: non-scalar-backward at hidden.py:13."
+        window.press_button(told, "Go to hidden.py:13")
+        window.expect_cursor_in("hidden.py", 13)
         window.hover("Observed")
         window.apply_preferred_fix(PER_SAMPLE.fix)
         expect(window.text).to_contain_text(PER_SAMPLE.right)
@@ -107,7 +126,48 @@ class TestInATrustedFolder:
 
         # The fix is not saved.
         window.command("gradsight: Probe This File")
-        expect(window.status).to_contain_text("probe passed")
+        expect(window.status).to_contain_text("probe passed (hidden.py)")
+
+    def test_a_probe_that_needs_a_setting_has_a_button_to_it(self, window):
+        window.open("arguments.py")
+        window.lens().click()
+        window.press_button("its arguments in the setting gradsight.probe.args", "Set gradsight.probe.args")
+        expect(window.setting("gradsight.probe.args").get_by_role("button", name="Add Item")).to_be_visible()
+        window.close_modal()
+
+        window.configure({"gradsight.interpreter": "/no/such/python"})
+        expect(window.message("does not run as Python 3")).to_be_visible()
+        window.lens().click()
+        window.press_button("Choose one in the setting gradsight.interpreter", "Set gradsight.interpreter")
+        expect(window.setting("gradsight.interpreter").locator("input")).to_have_value("/no/such/python")
+        window.close_modal()
+
+    def test_a_rule_to_ignore_is_picked_from_a_list(self, window):
+        window.open("broken.py")
+        expect(window.squiggles).to_have_count(1)
+        window.command("Preferences: Open Workspace Settings")
+        expect(window.page.locator(".settings-editor .monaco-editor.focused")).to_be_visible()
+        window.keys.insert_text("@id:gradsight.ignore")
+        setting = window.setting("gradsight.ignore")
+        setting.get_by_role("button", name="Add Item").click()
+        setting.locator("select").select_option(label=PER_SAMPLE.rule)
+        setting.get_by_role("button", name="OK").click()
+        window.close_modal()
+        expect(window.lens()).to_be_visible()
+        expect(window.squiggles).to_have_count(0)
+
+    def test_findings_follow_a_moved_package_and_hover_links_to_its_fault(self, window, tmp_path):
+        window.open("uses_package.py")
+        expect(window.lens()).to_be_visible()
+        expect(window.squiggles).to_have_count(0)
+        write_files(tmp_path / "nets", PACKAGE).rename(window.workspace / "nets")
+        expect(window.squiggles).to_have_count(1)
+
+        window.go_to(USES_PACKAGE, "backward")
+        hover = window.hover("The fault is in model.py:10")
+        expect(hover).not_to_contain_text("(line ")
+        hover.get_by_role("link", name="model.py:9", exact=True).click()
+        window.expect_cursor_in("model.py", 9)
 
     @pytest.mark.thorough
     def test_an_action_tries_the_fixes(self, window):
@@ -122,8 +182,7 @@ class TestInATrustedFolder:
 
     def test_the_flow_opens_beside_the_code_leads_to_lines_and_follows_edits(self, window):
         def expect_cursor_at(snippet):
-            line = GAN[: GAN.index(snippet)].count("\n") + 1
-            expect(window.page.locator('[id="status.editor.selection"]')).to_contain_text(f"Ln {line},")
+            window.expect_cursor_in("gan.py", GAN[: GAN.index(snippet)].count("\n") + 1)
 
         window.open("gan.py")
         window.lens("Show the flow").click()
@@ -170,7 +229,7 @@ class TestInATrustedFolder:
         expect(window.page.locator(".output-view")).to_contain_text("RuntimeError")
         window.page.locator(".part.panel").get_by_role("button", name="Hide Panel").click()
 
-    def test_on_save_mode_starts_without_a_restart(self, window):
+    def test_on_save_mode_starts_without_a_restart_and_follows_the_disk(self, window):
         window.open("on_save.py")
         expect(window.squiggles).to_have_count(1)
         expect(window.text).to_contain_text("· none")
@@ -189,11 +248,13 @@ class TestInATrustedFolder:
         window.keys.insert_text("mean")
         window.go_to(PER_SAMPLE.program, PER_SAMPLE.hovered)
         window.hover("reduction: mean")
-        window.page.wait_for_timeout(1000)
+        window.page.wait_for_timeout(400)  # well past the server's pause after an edit
         assert warnings.count() == 1
 
         window.save()
         expect(warnings).to_have_count(0)
+        (window.workspace / "on_save.py").write_text(PER_SAMPLE.program)
+        expect(warnings).to_have_count(1)
         assert window.log().count("Starting the server") == starts
 
     def test_a_finding_follows_a_config_as_it_is_typed_and_on_disk(self, window):
@@ -237,8 +298,17 @@ class TestInATrustedFolder:
     def test_a_pasted_error_finds_its_rule(self, window):
         window.command("gradsight: Explain a Rule...")
         expect(window.choice(PER_SAMPLE.rule)).to_be_visible()
+        for error, rule in PASTED_ERRORS.items():
+            window.input.fill(error)
+            expect(window.choice("")).to_contain_text(rule)
+        # Enter comes at once, while the list is still that of the last error.
+        window.input.fill(UNEXPLAINED)
+        window.keys.press("Enter")
+        expect(window.message("no rule explains that message")).to_be_visible()
+
+        window.command("gradsight: Explain a Rule...")
+        expect(window.choice(PER_SAMPLE.rule)).to_be_visible()
         window.input.fill("RuntimeError: Trying to backward through the graph a second time")
-        expect(window.choice("")).to_contain_text("backward-twice")
         window.keys.press("Enter")
         expect(window.preview().locator("h1")).to_contain_text("backward-twice")
 
@@ -291,8 +361,8 @@ def test_without_python_it_says_so_then_follows_the_python_extension(code_server
     with code_server.window(browser, folder, path=str(old), beside=stand_in) as window:
         window.open("train.py")
         expect(window.status).to_contain_text("no Python")
-        window.message("needs Python 3.10 or newer").get_by_role("button", name="Open the Setting").click()
-        expect(window.page.locator('.settings-editor [data-key="gradsight.interpreter"]')).to_be_visible()
+        window.press_button("needs Python 3.10 or newer", "Open the Setting")
+        expect(window.setting("gradsight.interpreter")).to_be_visible()
         wait_until(lambda: "python3 is Python 3.9, too old" in window.log(), "the reason in the log")
         window.close_modal()
 

@@ -34,6 +34,10 @@ QUIET_SETTINGS = {
     "workbench.secondarySideBar.defaultVisibility": "hidden",
     "workbench.startupEditor": "none",
 }
+# For clearing up after a test, which is slow by the command palette.
+CLOSE_KEY = "Control+Alt+w"
+CLOSE_COMMANDS = ["notifications.clearAll", "workbench.action.revertAndCloseActiveEditor"]
+KEYBINDINGS = [{"key": "ctrl+alt+w", "command": "runCommands", "args": {"commands": CLOSE_COMMANDS}}]
 
 
 def wait_until(condition, what):
@@ -65,6 +69,7 @@ class CodeServer:
         """A fresh VS Code on the folder `workspace`. `beside` is the folder of one more extension."""
         home = workspace.with_name(workspace.name + "-home")
         write_files(home, {"data/User/settings.json": json.dumps(QUIET_SETTINGS | (settings or {}))})
+        write_files(home, {"data/User/keybindings.json": json.dumps(KEYBINDINGS)})
         extensions = self.extensions
         if beside:
             # With no extensions.json, VS Code takes every folder that it finds.
@@ -148,6 +153,10 @@ class Window:
         self._repeat(search, self.page.locator(".quick-input-list .focused:visible", has_text=title))
         self.keys.press("Enter")
 
+    def expect_cursor_in(self, name, line):
+        expect(self.page.locator(".editor-group-container.active .tab.active")).to_contain_text(name)
+        expect(self.page.locator('[id="status.editor.selection"]')).to_contain_text(f"Ln {line},")
+
     def choice(self, text):
         return self.page.locator(".quick-input-list .monaco-list-row:visible", has_text=text).first
 
@@ -160,6 +169,7 @@ class Window:
         self.keys.press("Enter")
         expect(self.page.locator('[id="status.editor.selection"]')).to_contain_text(f"Ln {len(lines)},")
         expect(self.input).to_have_count(0)
+        expect(self.page.locator(".editor-instance .monaco-editor.focused")).to_be_visible()
         # "Go to Line" would count a wide character as two columns.
         self._press(*["ArrowRight"] * len(lines[-1]))
 
@@ -183,6 +193,13 @@ class Window:
     def message(self, text):
         return self.page.locator(".notification-toast", has_text=text).first
 
+    def press_button(self, message, title):
+        self.message(message).get_by_role("button", name=title).click()
+
+    def setting(self, key):
+        """Its row in the settings editor."""
+        return self.page.locator(f'.settings-editor [data-key="{key}"]')
+
     def preview(self):
         return self.page.frame_locator("iframe.webview:visible").frame_locator("#active-frame")
 
@@ -197,7 +214,7 @@ class Window:
     def tidy(self):
         self.keys.press("Escape")
         while tabs := self.page.locator(".tabs-container .tab").count():
-            self.command("View: Revert and Close Editor")
+            self.keys.press(CLOSE_KEY)
             expect(self.page.locator(".tabs-container .tab")).to_have_count(tabs - 1)
 
     def describe(self):

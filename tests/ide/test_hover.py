@@ -74,6 +74,17 @@ def test_backward_says_whether_it_runs(workspace):
     assert stale.hover(".$backward").startswith("**backward**: will fail")
 
 
+def test_backward_links_to_a_fault_in_another_file(workspace):
+    model = workspace.write(
+        "my_(model)/net.py", "def f(x):\n    out = x.relu()\n    out += len('line 2')\n    return out", ""
+    )
+    script = "from net import f\nf(model(x)).sum().backward()"
+    _, place, message = workspace.open(script, name="my_(model)/train.py").hover(".$backward").split("  \n")
+    assert place == f"The fault is in [net.py:3]({model.as_uri()}#L3)."
+    assert f"`x.relu()` ([net.py:2]({model.as_uri()}#L2))" in message
+    assert "len('line 2')`" in message and "(line" not in message
+
+
 def test_backward_explains_a_gradient_of_ones(workspace):
     text = workspace.open("out = model(x)\nout.backward(torch.ones_like(out))").hover(".$backward")
     assert "the same as calling backward on the `.sum()` of `out`" in text

@@ -32,7 +32,7 @@ async def test_one_click_probes_on_the_offered_batch(tmp_path):
         @editor.client.feature(types.WINDOW_SHOW_MESSAGE_REQUEST)
         def click(params):
             asked.append(params.message)
-            return params.actions[0]
+            return params.actions[0] if params.actions[0].title == "Probe with this batch" else None
 
         editor.open("train.py", TRAIN)
         target = {"uri": editor.uri("train.py")}
@@ -40,8 +40,9 @@ async def test_one_click_probes_on_the_offered_batch(tmp_path):
         batch = "[torch.rand(4, 4), torch.randint(3, (4,))]"
         assert (outcome["verdict"], outcome["suggestedBatch"]) == ("inconclusive", batch)
         await until(lambda: asked)
-        assert batch in asked[0]
-        assert "failed on cpu: non-scalar-backward" in await editor.message()
+        assert batch in asked[0] and "--batch" not in asked[0]
+        await until(lambda: len(asked) == 2)
+        assert "found a fault: non-scalar-backward" in asked[1]
 
         # The fixes are tried on the batch that showed the fault.
         tried = await editor.execute("gradsight.tryFixes", target)

@@ -2,21 +2,13 @@
 
 import asyncio
 import sys
-from pathlib import Path
 
 import pytest
 from lsprotocol import types
 
-from lsp_editor import ENGINE, MAIN, editing, server_after, until
+from lsp_editor import ENGINE, FORKING, MAIN, editing, until
 
 CPU = {"interpreter": sys.executable, "probe": {"device": "cpu"}}
-TESTS = Path(__file__).parents[1]
-FORKING = server_after(
-    f"import sys; sys.path += {[str(TESTS), str(TESTS / 'probe')]}\n"
-    "import probing; probing.atexit = type('', (), {'register': id})\n"
-    "from gradsight.probe.runner import Prober\n"
-    "Prober.run = lambda _, request, *__: probing.forked_run(request)"
-)
 GOOD = MAIN.replace('"none"', '"mean"')
 LATER = """\
 import torch
@@ -36,7 +28,7 @@ async def click(editor, name, index=0):
     command = (await editor.lenses(name))[index].command
     outcome = await editor.execute(command.command, *command.arguments)
     if outcome["verdict"] != "cancelled":
-        assert outcome["reason"] in await editor.message()
+        assert outcome["reason"].partition(" Script: ")[0] in await editor.message()
     return outcome
 
 

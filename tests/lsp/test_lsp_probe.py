@@ -63,7 +63,7 @@ async def test_results_are_marked_as_observed_until_the_code_changes(tmp_path):
         # From a library, on its unsaved text, it finds what the analysis could not.
         outcome = await probe(editor, "layers.py")
         assert (outcome["verdict"], outcome["device"]) == ("failed", "cpu")
-        assert "failed on cpu: inplace-modifies-saved at layers.py:5" in await editor.message()
+        assert "of train.py found a fault: inplace-modifies-saved at layers.py:5" in await editor.message()
         (found,) = await editor.shows("layers.py", ["inplace-modifies-saved"])
         assert found.message.endswith("Observed by the probe on cpu.")
         ((begin, *_, end),) = editor.client.progress_reports.values()

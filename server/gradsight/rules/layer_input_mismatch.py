@@ -9,10 +9,9 @@ What PyTorch raises depends on the layer:
 - `Linear`, attention: "mat1 and mat2 shapes cannot be multiplied", "was expecting embedding dimension of"
 - Convolution: "expected input … to have … channels, but got … channels instead", "(batched) input to … but
   got input of size"
-- Norm: "should contain … elements not", "Given
-  normalized_shape", "Expected weight to be a vector of size equal to the number of channels in input",
-  "expected input's size at dim=1 to match num_features", "expected 4D input (got", "expected 2D or 3D input
-  (got"
+- Norm: "should contain … elements not", "Given normalized_shape", "Expected weight to be a vector of size
+  equal to the number of channels in input", "expected input's size at dim=1 to match num_features",
+  "expected 4D input (got", "expected 2D or 3D input (got"
 - RNN: "input.size(-1) must be equal to input_size", "input has inconsistent input_size", "Expected input to
   be 2D or 3D"
 - Any, for a dtype: "mat1 and mat2 must have the same dtype", "expected m1 and m2 to have the same dtype",
