@@ -152,6 +152,8 @@ class TestInATrustedFolder:
         setting.get_by_role("button", name="Add Item").click()
         setting.locator("select").select_option(label=PER_SAMPLE.rule)
         setting.get_by_role("button", name="OK").click()
+        saved = window.workspace / ".vscode/settings.json"
+        wait_until(lambda: PER_SAMPLE.rule in saved.read_text(), "the setting to be saved")
         window.close_modal()
         expect(window.lens()).to_be_visible()
         expect(window.squiggles).to_have_count(0)

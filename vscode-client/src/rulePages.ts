@@ -35,7 +35,6 @@ async function pickPage(client: LanguageClient): Promise<RulePage | undefined> {
   picker.placeholder = "Choose a rule, or paste PyTorch's error message";
   picker.matchOnDetail = true;
   let listedFor = ""; // the error whose rules are listed, if it is not all of them
-  const isBehind = () => listedFor !== "" && listedFor !== picker.value;
   picker.onDidChangeValue(async (typed) => {
     // The picker filters by a few words itself; only the server knows PyTorch's messages.
     const matches = typed.trim().split(/\s+/).length > 2 ? await pages(client, typed) : [];
@@ -45,21 +44,19 @@ async function pickPage(client: LanguageClient): Promise<RulePage | undefined> {
     }
   });
   picker.show();
-  const accepted = await new Promise<{ typed: string; chosen: RulePage | undefined } | undefined>(
-    (resolve) => {
-      // Enter may come before the server's answer, while the list is still that of an earlier text.
-      picker.onDidAccept(() =>
-        resolve({
-          typed: picker.value,
-          chosen: isBehind() ? undefined : picker.selectedItems[0]?.page,
-        }),
-      );
-      picker.onDidHide(() => resolve(undefined));
-    },
-  );
+  const isAccepted = await new Promise<boolean>((resolve) => {
+    picker.onDidAccept(() => resolve(true));
+    picker.onDidHide(() => resolve(false));
+  });
+  const typed = picker.value;
+  // Enter may come before the server's answer, while the list is still that of an earlier error.
+  const chosen = ["", typed].includes(listedFor) ? picker.selectedItems[0]?.page : undefined;
   picker.dispose();
-  const page = accepted && (accepted.chosen ?? (await pages(client, accepted.typed))[0]);
-  if (accepted && !page) {
+  if (!isAccepted) {
+    return undefined;
+  }
+  const page = chosen ?? (await pages(client, typed))[0];
+  if (!page) {
     void vscode.window.showInformationMessage("gradsight: no rule explains that message.");
   }
   return page;

@@ -240,30 +240,26 @@ class Probing:
         cancel: threading.Event,
         progress: _Progress,
     ) -> tuple[_Outcome, Probed, Report]:
-        session = self._session
+        session, work = self._session, self._session.worker.run
         if batch := self._batches.get(plan.script):
             plan = plan._replace(request=replace(plan.request, batch=batch))
         report = await asyncio.to_thread(self._runner(plan.script, cancel, progress), plan.request, "")
-        probed = await session.worker.run(
-            partial(probe_plans.read, snapshot, document, plan, report), Urgency.ACTIONS
-        )
-        work, result = session.worker.run, probed.result
+        probed = await work(partial(probe_plans.read, snapshot, document, plan, report), Urgency.ACTIONS)
+        result = probed.result
         calls = await work(partial(probe_plans.calls_as_json, snapshot, probed), Urgency.ACTIONS)
         marked = await work(partial(probe_plans.marked_by, snapshot, probed), Urgency.ACTIONS)
         remarks = [result.reason, result.coverage.summary, *result.notes]
-        # What a run covered matters only if it passed. The status and the log have the rest.
-        told = {"passed": [*remarks], "failed": [result.reason]}.get(
-            result.verdict, [result.reason, *result.notes]
-        )
+        # The message of a fault is kept short. The status and the log have the rest.
+        told = [result.reason] if result.verdict == "failed" else remarks
         if probed.is_outdated(probed.texts, session.documents.by_path):
             remarks, told, marked = [*remarks, _CHANGED], [*told, _CHANGED], None
         else:
             session.observe(probed)
-        batch = result.suggested_batch
+        offered = result.suggested_batch
         ending = of_verdict(result.verdict, progress.script, " ".join(told))._replace(
             marked=marked,
             setting=result.setting,
-            retry=Aim(document.uri, probed.call, None, False, batch) if batch else None,
+            retry=Aim(document.uri, probed.call, None, False, offered) if offered else None,
         )
         outcome = _Outcome(
             result.verdict, " ".join(remarks), ending, result.device or None, plan.script, calls

@@ -204,8 +204,11 @@ class Session:
 
     async def _notice_reload(self, document: Document) -> None:
         """VS Code sends a file that it has reloaded from disk as an edit, and no save follows."""
-        if await asyncio.to_thread(disk.is_saved, document) and not self.has_changed(document.uri, document):
-            self.touched(self.documents.save(document.uri))
+        await asyncio.sleep(DEBOUNCE_SECONDS)  # the file is not read at every key
+        uri = document.uri
+        is_saved = not self.has_changed(uri, document) and await asyncio.to_thread(disk.is_saved, document)
+        if is_saved and not self.has_changed(uri, document):
+            self.touched(self.documents.save(uri))
 
     async def _follow_folders(self, paths: set[Path]) -> None:
         self._changed_on_disk(await asyncio.to_thread(disk.files_moved_with, paths, self._files_read()))
