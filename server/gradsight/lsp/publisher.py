@@ -72,6 +72,11 @@ class Publisher:
         self._owed = dict.fromkeys([*first, *self._owed, *others, None])
         self._expected.update(filter(None, first))
 
+    def hold(self, path: Path) -> None:
+        """What was owed before an edit would now show that edit. Only an open or a save is still answered."""
+        if path not in self._expected:
+            self._owed.pop(path, None)
+
     def report_editor_settings(self, problems: list[str]) -> None:
         self._tell_once(problems)
         self._editor_problems = problems

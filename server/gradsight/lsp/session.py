@@ -74,6 +74,7 @@ class Session:
             touched = None if self._runs_on_save(document.path) else document.path
             self._refresh([document.path], self._runs_on_save, DEBOUNCE_SECONDS, touched)
             if touched is None:
+                self.publisher.hold(document.path)
                 self.connection.spawn(self._notice_reload(document))
 
     def watcher_saw(self, paths: set[Path]) -> None:
