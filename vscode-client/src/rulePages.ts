@@ -34,13 +34,10 @@ async function pickPage(client: LanguageClient): Promise<RulePage | undefined> {
   list(all, false);
   picker.placeholder = "Choose a rule, or paste PyTorch's error message";
   picker.matchOnDetail = true;
-  let listedFor = ""; // the error whose rules are listed, if it is not all of them
   picker.onDidChangeValue(async (typed) => {
-    // The picker filters by a few words itself; only the server knows PyTorch's messages.
-    const matches = typed.trim().split(/\s+/).length > 2 ? await pages(client, typed) : [];
+    const matches = isError(typed) ? await pages(client, typed) : [];
     if (typed === picker.value) {
       list(matches.length ? matches : all, matches.length > 0);
-      listedFor = matches.length ? typed : "";
     }
   });
   picker.show();
@@ -48,16 +45,26 @@ async function pickPage(client: LanguageClient): Promise<RulePage | undefined> {
     picker.onDidAccept(() => resolve(true));
     picker.onDidHide(() => resolve(false));
   });
-  const typed = picker.value;
-  // Enter may come before the server's answer, while the list is still that of an earlier error.
-  const chosen = ["", typed].includes(listedFor) ? picker.selectedItems[0]?.page : undefined;
+  const [typed, selected] = [picker.value, picker.selectedItems[0]?.page];
   picker.dispose();
   if (!isAccepted) {
     return undefined;
   }
-  const page = chosen ?? (await pages(client, typed))[0];
+  const page = selected && !isError(typed) ? selected : await pageFor(client, typed, selected);
   if (!page) {
     void vscode.window.showInformationMessage("gradsight: no rule explains that message.");
   }
   return page;
+}
+
+/** The picker filters by a few words itself; only the server knows PyTorch's messages. */
+function isError(typed: string): boolean {
+  return typed.trim().split(/\s+/).length > 2;
+}
+
+/** Enter may come while the list is still that of an earlier text, so the selection counts only if it fits. */
+async function pageFor(client: LanguageClient, typed: string, selected: RulePage | undefined) {
+  const matches = await pages(client, typed);
+  const isInSummary = selected?.summary.toLowerCase().includes(typed.trim().toLowerCase());
+  return isInSummary || matches.some(({ rule }) => rule === selected?.rule) ? selected : matches[0];
 }
