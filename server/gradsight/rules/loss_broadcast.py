@@ -39,9 +39,11 @@ from gradsight.diagnostics.phrases import named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, LossCall, OuterDifference
+from gradsight.domain.formulas import Formula
 from gradsight.domain.guards import FALSE, UNSURE
 from gradsight.domain.shapes import Shape
 from gradsight.domain.symbols import Symbol
+from gradsight.domain.tape import formula_of
 from gradsight.domain.tensors import Snapshot
 from gradsight.domain.trace import Trace
 from gradsight.fixes import rewrites
@@ -97,7 +99,7 @@ def compared(site: Site) -> tuple[Site | None, Site | None]:
 def detect(trace: Trace) -> Iterator[BroadcastLoss]:
     tally = Tally[LossCall](trace)
     for call in trace.all(LossCall):
-        is_wrong = call.function in _ELEMENTWISE and _mismatch(call.inputs[0].shape, call.inputs[1].shape)
+        is_wrong = call.function in _ELEMENTWISE and _mismatch(*call.inputs[:2])
         tally.add(call.at, call.at.guard if is_wrong else FALSE, call)
     for call, verdict in tally.verdicts():
         left, right = map(_side, call.inputs, compared(call.at.site))
@@ -180,17 +182,27 @@ def _side(value: Snapshot, code: Site | None) -> Side:
     return Side(value.shape, code, value.tensor.site)
 
 
-def _mismatch(left: Shape, right: Shape) -> bool:
-    """`(N, 1)` against `(N, N)` is the same slip, made while computing one side."""
-    for column, square in ((left, right), (right, left)):
-        if (
-            len(column) == 2
-            and column[1] == 1
-            and shapes.is_many(column[0])
-            and square == (column[0], column[0])
-        ):
-            return True
+def _mismatch(first: Snapshot, second: Snapshot) -> bool:
+    left, right = first.shape, second.shape
+    if _is_square_by_slip(first, right) or _is_square_by_slip(second, left):
+        return True
     return spare_axis(left, right) is not None or is_stacked_column(left, right) or _is_too_wide(left, right)
+
+
+def _is_square_by_slip(square: Snapshot, column: Shape) -> bool:
+    """`(N, N)` against `(N, 1)` shows that a column and a vector were broadcast while computing one side.
+
+    A layer with N outputs, such as one for each quantile, is square only because the batch has that size too.
+    """
+    if len(column) != 2 or column[1] != 1 or not shapes.is_many(column[0]):
+        return False
+    if square.shape != (column[0], column[0]):
+        return False
+    made = [formula_of(square.tensor)]
+    for formula in made:
+        parts = (part for part in formula.arguments if isinstance(part, Formula))
+        made += (part for part in parts if part.shape == square.shape and part not in made)
+    return not any(formula.operation == "linear" for formula in made)
 
 
 def render(fault: BroadcastLoss) -> Wording:
