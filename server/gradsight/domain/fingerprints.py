@@ -43,7 +43,9 @@ ATOMS = frozenset(
     {NoneType, bool, int, float, str, FunctionType, Guard, type(FALSE), Site, BlindSpot, Cut, Domain, Loss}
     | {Value, Native, External, Symbol}
 )
-_OBJECTS = frozenset({Tensor, Function, Class, Unknown, Choice, Seq, Dict, Slice, Bound, Descriptor, Instance})
+_OBJECTS = frozenset(
+    {Tensor, Function, Class, Unknown, Choice, Seq, Dict, Slice, Bound, Descriptor, Instance}
+)
 _LINK = object()
 # What only hover, a loop's widening or a backward reads.
 _UNREAD = {"blind_spot", "returned", "made", "serial", "has_gradient", "gradient", "is_differentiated"}
