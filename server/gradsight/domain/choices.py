@@ -27,6 +27,7 @@ from gradsight.domain.values import (
 
 MAX_OPTIONS = 12
 MAX_VAGUE_OPTIONS = 2
+_EQUAL_BY_CONTENT = frozenset({Const, Unknown, External})
 
 Options = list[tuple[Guard, Value]]
 
@@ -35,14 +36,14 @@ def options(value: Value, within: Guard = TRUE) -> Options:
     """What `value` is on the runs of `within`, each guard narrowed to them."""
     if type(value) is not Choice:
         return [(within, value)]
-    return [(narrowed, option) for guard, option in value.options if (narrowed := guard & within)]
+    return [(narrowed, option) for guard, option in value.options if (narrowed := guard & within) is not FALSE]
 
 
 def narrow(value: Value, within: Guard) -> Value:
     """`value` without the options that cannot occur. Runs on which it is unbound would have raised."""
     if type(value) is not Choice:
         return value
-    left = [(guard, option) for guard, option in value.options if option is not MISSING and guard & within]
+    left = [part for part in value.options if part[1] is not MISSING and part[0] & within is not FALSE]
     if len(left) == len(value.options):
         return value
     return Choice(left) if len(left) > 1 else left[0][1] if left else MISSING
@@ -57,10 +58,13 @@ def is_bound(value: Value | None) -> Guard:
 def join(parts: Iterable[tuple[Guard, Value]]) -> Value:
     """One value for parts whose guards are disjoint."""
     alike: dict[object, tuple[Guard, Value]] = {}
-    for outer, part in parts:
-        for guard, value in options(part, outer) if outer else ():
-            key = _identity(value)
-            alike[key] = (alike[key][0] | guard, alike[key][1]) if key in alike else (guard, value)
+    for part in parts:
+        if part[0] is FALSE:
+            continue
+        for option in options(part[1], part[0]) if type(part[1]) is Choice else (part,):
+            key = _identity(option[1]) if type(option[1]) in _EQUAL_BY_CONTENT else option[1]
+            earlier = alike.get(key)
+            alike[key] = option if earlier is None else (earlier[0] | option[0], earlier[1])
     found = list(alike.values())
     if len(found) > MAX_VAGUE_OPTIONS:
         found = _without_vague_options(found)
@@ -126,9 +130,9 @@ def _shared_shape(values: list[Value]) -> Shape:
 
 
 def tensor_behind(value: Value | None) -> Tensor | None:
-    if isinstance(value, Unknown):
-        return value.tensor
-    return value if isinstance(value, Tensor) else None
+    if type(value) is Tensor:
+        return value
+    return value.tensor if type(value) is Unknown else None
 
 
 def boolean(guard: Guard) -> Value:
@@ -140,36 +144,35 @@ def fuse(parts: Options, first_new: int) -> Options:
     groups: dict[Hashable, list[tuple[Guard, Tensor]]] = {}
     others: Options = []
     for guard, value in parts:
-        if isinstance(value, Tensor) and value.storage.serial >= first_new and not value.storage.writes:
+        if type(value) is Tensor and value.storage.serial >= first_new and not value.storage.writes:
             loss = value.loss and (value.loss.reduction, value.loss.gathered_at, value.loss.function)
             facts = (value.shape, loss, value.domain, value.dtype, value.scaling, value.cut, value.is_leaf)
             groups.setdefault(facts, []).append((guard, value))
         else:
             others.append((guard, value))
-    return others + [_fused(group) for group in groups.values()]
+    return others + [_fused(group) if len(group) > 1 else group[0] for group in groups.values()]
 
 
 def _fused(group: list[tuple[Guard, Tensor]]) -> tuple[Guard, Value]:
-    first = group[0][1]
-    if len(group) > 1:
-        first.lineage = merged(group)
-        grad = first.grad
-        if any(tensor.grad is not grad for _, tensor in group):
-            grad = any_of(guard & tensor.grad for guard, tensor in group)
-        if not first.is_leaf:
-            first.node = Node(first.site, [edge for guard, t in group for edge in edges_to(t, guard)])
-        alternatives = [(guard, formula_of(tensor)) for guard, tensor in group]
-        first.grad, first.born = grad, any_of(guard for guard, _ in group)
-        first.formula = either(first, alternatives)
-        for _, tensor in group[1:]:
-            first.exact_dtype = first.exact_dtype if first.exact_dtype == tensor.exact_dtype else ""
-            first.caveats |= tensor.caveats
-            first.extremes = first.extremes if first.extremes == tensor.extremes else None
-            if first.proven_shape != tensor.proven_shape:
-                first.proven_shape = common(first.proven, tensor.proven)
-            first.terms += (*tensor.terms, tensor)
-            first.storage.saves += tensor.storage.saves
-            both = first.storage.allocations, tensor.storage.allocations
-            first.storage.allocations = both[0] + both[1] if all(both) else ()
-            tensor.storage.writes = first.storage.writes
-    return any_of(guard for guard, _ in group), first
+    runs, first = any_of(guard for guard, _ in group), group[0][1]
+    first.lineage = merged(group)
+    grad = first.grad
+    if any(tensor.grad is not grad for _, tensor in group):
+        grad = any_of(guard & tensor.grad for guard, tensor in group)
+    if not first.is_leaf:
+        first.node = Node(first.site, [edge for guard, t in group for edge in edges_to(t, guard)])
+    alternatives = [(guard, formula_of(tensor)) for guard, tensor in group]
+    first.grad, first.born = grad, runs
+    first.formula = either(first, alternatives)
+    for _, tensor in group[1:]:
+        first.exact_dtype = first.exact_dtype if first.exact_dtype == tensor.exact_dtype else ""
+        first.caveats |= tensor.caveats
+        first.extremes = first.extremes if first.extremes == tensor.extremes else None
+        if first.proven_shape != tensor.proven_shape:
+            first.proven_shape = common(first.proven, tensor.proven)
+        first.terms += (*tensor.terms, tensor)
+        first.storage.saves += tensor.storage.saves
+        both = first.storage.allocations, tensor.storage.allocations
+        first.storage.allocations = both[0] + both[1] if all(both) else ()
+        tensor.storage.writes = first.storage.writes
+    return runs, first

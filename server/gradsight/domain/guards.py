@@ -9,14 +9,13 @@ from __future__ import annotations
 import enum
 import weakref
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import TYPE_CHECKING
 
 MAX_RESULTS = 70_000  # that are remembered for one operator
 MAX_OVERFLOWS = 12  # of those tables, within one statement, one node of a backward, or one rule
 MAX_NODES = 3_000_000  # for one file; they take most of the memory
 FEW_NODES = 60_000
-FIRST_OWN_RANK = 2  # after ASSUMED and UNSURE
+ASSUMED_RANK, UNSURE_RANK, FIRST_OWN_RANK = range(3)
 
 Results = dict[tuple["Guard", "Guard"], "Guard"]
 
@@ -109,22 +108,23 @@ class Logic:
     def node(self, rank: int, low: Guard, high: Guard) -> Guard:
         if low is high:
             return low
-        found = self.nodes.get((rank, low, high))
+        found = self.nodes.get(key := (rank, low, high))
         if found is None:
-            found = self.nodes[rank, low, high] = Guard(self, rank, low, high)
+            found = self.nodes[key] = Guard(self, rank, low, high)
         return found
 
 
 class Guard:
-    __slots__ = ("__weakref__", "high", "logic", "low", "negation", "paths", "rank", "size")
+    __slots__ = ("__weakref__", "has_sure_run", "high", "logic", "low", "negation", "paths", "rank", "size")
 
-    def __init__(self, logic: Logic, rank: int, low: Guard | None = None, high: Guard | None = None) -> None:
+    def __init__(self, logic: Logic, rank: int, low: Guard, high: Guard) -> None:
         self.logic = logic
         self.rank = rank  # the newest variable is at the top, so entering a branch adds one node
-        self.low: Guard = self if low is None else low
-        self.high: Guard = self if high is None else high
+        self.low = low
+        self.high = high
         self.negation: Guard | None = None
-        self.paths: int = 0 if low is None or high is None else low.paths + high.paths  # that lead to TRUE
+        self.paths: int = low.paths + high.paths  # that lead to TRUE
+        self.has_sure_run: bool = low.has_sure_run or (high.has_sure_run and rank != UNSURE_RANK)
         self.size = 0  # its nodes once they are counted; negative where the count stopped early
 
     if TYPE_CHECKING:
@@ -143,16 +143,22 @@ class Guard:
             return self
         if self is TRUE or other is FALSE:
             return other
-        logic = self.logic if self.rank > other.rank else other.logic
-        return _combine(self, other, FALSE, TRUE, logic, logic.conjunctions)
+        if self.rank < other.rank:
+            self, other = other, self
+        known = self.logic.conjunctions
+        found = known.get((self, other))
+        return _combine(self, other, FALSE, TRUE, self.logic, known) if found is None else found
 
     def __or__(self, other: Guard) -> Guard:
         if self is other or other is FALSE or self is TRUE:
             return self
         if self is FALSE or other is TRUE:
             return other
-        logic = self.logic if self.rank > other.rank else other.logic
-        return _combine(self, other, TRUE, FALSE, logic, logic.disjunctions)
+        if self.rank < other.rank:
+            self, other = other, self
+        known = self.logic.disjunctions
+        found = known.get((self, other))
+        return _combine(self, other, TRUE, FALSE, self.logic, known) if found is None else found
 
     def implies(self, other: Guard) -> bool:
         return self & other is self
@@ -164,7 +170,7 @@ class Guard:
         if self.paths < nodes // 8:  # spares counting for nearly all
             return False
         if -nodes <= self.size <= 0:
-            counted = sum(1 for _ in islice(self._nodes(), nodes + 1))
+            counted = len(self._nodes(nodes + 1))
             self.size = -counted if counted > nodes else counted
         return abs(self.size) > nodes
 
@@ -174,20 +180,19 @@ class Guard:
 
     def holds_beside_unsure(self) -> bool:
         """As `bool(self & ~UNSURE)`, but it builds no guard, so it cannot be too complex."""
-        if self.rank < FIRST_OWN_RANK:
-            return bool(self & ~UNSURE)
-        own = (node for node in self._nodes() if node.rank >= FIRST_OWN_RANK)
-        parts = (part for node in own for part in (node.low, node.high))
-        return any(part & ~UNSURE for part in parts if part.rank < FIRST_OWN_RANK)
+        return self.has_sure_run
 
-    def _nodes(self) -> Iterator[Guard]:
-        seen, todo = {TRUE, FALSE}, [self]
-        while todo:
-            node = todo.pop()
-            if node not in seen:
-                seen.add(node)
-                todo += (node.low, node.high)
-                yield node
+    def _nodes(self, limit: int = MAX_NODES) -> list[Guard]:
+        """All that have a variable, or else at least `limit` of them."""
+        seen, found = {TRUE, FALSE, self}, [self] if self.rank >= 0 else []
+        for node in found:
+            if len(found) >= limit:
+                break
+            for side in (node.low, node.high):
+                if side not in seen:
+                    seen.add(side)
+                    found.append(side)
+        return found
 
 
 class _Never(Guard):
@@ -206,7 +211,7 @@ def _combine(top: Guard, rest: Guard, wins: Guard, yields: Guard, logic: Logic, 
     rank = top.rank
     if rank < FIRST_OWN_RANK:
         logic, known = _SHARED, _SHARED.conjunctions if wins is FALSE else _SHARED.disjunctions
-    found = known.get((top, rest))
+    found = known.get(key := (top, rest))
     if found is not None:
         return found
     if top.negation is rest:
@@ -218,7 +223,9 @@ def _combine(top: Guard, rest: Guard, wins: Guard, yields: Guard, logic: Logic, 
             logic.restart()
             raise TooComplex
     low, high = top.low, top.high
-    other_low, other_high = (rest.low, rest.high) if rest.rank == rank else (rest, rest)
+    other_low = other_high = rest
+    if rest.rank == rank:
+        other_low, other_high = rest.low, rest.high
     if low is yields or other_low is wins:
         low = other_low
     elif low is not wins and other_low is not yields and low is not other_low:
@@ -227,7 +234,7 @@ def _combine(top: Guard, rest: Guard, wins: Guard, yields: Guard, logic: Logic, 
         high = other_high
     elif high is not wins and other_high is not yields and high is not other_high:
         high = _combine(high, other_high, wins, yields, logic, known)
-    found = known[top, rest] = low if low is high else logic.node(rank, low, high)
+    found = known[key] = low if low is high else logic.node(rank, low, high)
     return found
 
 
@@ -238,16 +245,21 @@ class _SharedLogic(Logic):
         return UNSURE
 
 
+def _constant(kind: type[Guard]) -> Guard:
+    guard = object.__new__(kind)
+    guard.logic, guard.rank, guard.low, guard.high, guard.size = _SHARED, -1, guard, guard, 0
+    guard.paths, guard.has_sure_run = int(bool(guard)), bool(guard)
+    return guard
+
+
 _SHARED = _SharedLogic()
-TRUE = Guard(_SHARED, -1)
-FALSE: Guard = _Never(_SHARED, -1)
+TRUE, FALSE = _constant(Guard), _constant(_Never)
 TRUE.negation, FALSE.negation = FALSE, TRUE
-TRUE.paths = 1
 
 # Holds if code that is out of sight behaves as it nearly always does: a model's output requires
 # grad, a layer passes gradients back. What rests on it is a warning at most.
-ASSUMED = _SHARED.literal(0, True)
+ASSUMED = _SHARED.literal(ASSUMED_RANK, True)
 # May or may not hold. No finding rests on it.
-UNSURE: Guard = _SHARED.literal(1, True)
+UNSURE: Guard = _SHARED.literal(UNSURE_RANK, True)
 # The runs on which neither helps: what holds on one of them follows from code in sight.
 KNOWN = ~ASSUMED & ~UNSURE

@@ -193,7 +193,10 @@ class Class(Value):
     def find(self, name: str) -> Value | None:
         if name in self.attributes:
             return self.attributes[name]
-        return next((base.attributes[name] for base in self.ancestors if name in base.attributes), None)
+        for base in self.ancestors:
+            if name in base.attributes:
+                return base.attributes[name]
+        return None
 
 
 @dataclass(eq=False, slots=True)
@@ -260,36 +263,38 @@ def pack(*values: Value) -> Seq:
 
 
 def constant(value: Value | None, otherwise: Any = None) -> Any:
-    return value.value if isinstance(value, Const) else otherwise
+    return value.value if type(value) is Const else otherwise
 
 
 def integer(value: Value | None) -> int | None:
-    return value.value if isinstance(value, Const) and type(value.value) is int else None
+    return value.value if type(value) is Const and type(value.value) is int else None
 
 
 def is_integer(value: Value | None) -> bool:
-    return integer(value) is not None or (isinstance(value, Unknown) and value.kind == "int")
+    if type(value) is Const:
+        return type(value.value) is int
+    return type(value) is Unknown and value.kind == "int"
 
 
 def is_none(value: Value | None) -> bool:
     """Whether an argument is left out or None."""
-    return value is None or (isinstance(value, Const) and value.value is None)
+    return value is None or (type(value) is Const and value.value is None)
 
 
 def is_number(value: Value | None) -> bool:
-    if isinstance(value, Unknown):
+    if type(value) is Unknown:
         return value.is_number
-    return isinstance(value, Const) and isinstance(value.value, int | float)
+    return type(value) is Const and isinstance(value.value, (int, float))
 
 
 def key_of(value: Value) -> Hashable:
     """What makes two values the same key of a dict, or the same argument of an unknown function."""
-    if isinstance(value, Const):
+    if type(value) is Const:
         return ("const", value.value)
-    if isinstance(value, Unknown):
+    if type(value) is Unknown:
         return (value.symbol, value.offset)
-    if isinstance(value, External):
+    if type(value) is External:
         return value.dotted
-    if isinstance(value, Seq) and value.kind == "tuple" and len(value.items) < 8:
+    if type(value) is Seq and value.kind == "tuple" and len(value.items) < 8:
         return tuple(item if isinstance(item, Seq) else key_of(item) for item in value.values)
     return value

@@ -6,18 +6,21 @@ import ast
 from collections.abc import Iterable
 
 from gradsight.domain.applications import Loaded
-from gradsight.domain.choices import options
+from gradsight.domain.choices import options, tensor_behind
+from gradsight.domain.guards import TRUE
 from gradsight.domain.recipes import Name, Operand, Recipe
 from gradsight.domain.shapes import Dim
-from gradsight.domain.values import Const, Seq, Unknown, Value, constant, integer
+from gradsight.domain.tensors import Tensor
+from gradsight.domain.values import Choice, Const, Seq, Unknown, Value, constant, integer
 from gradsight.interp.state import Interpreter, snapshot
 
 MAX_NAMES = 6  # of one value
+_NAMED = frozenset({Tensor, Unknown, Choice})
 SCALING = {"mul": "mul", "multiply": "mul", "div": "div", "divide": "div", "true_divide": "div"}
 
 
 def operand(value: Value) -> Operand:
-    return Operand(value, snapshot(value))
+    return tuple.__new__(Operand, (value, snapshot(value), TRUE))  # Operand(...) would run Python code
 
 
 def note_recipe(
@@ -50,8 +53,9 @@ def note_arithmetic(run: Interpreter, name: str, operands: tuple[Value, ...], re
 
 def note_counter(run: Interpreter, value: Value) -> None:
     """A loop that is too costly runs only once, and its counter then looks like a constant."""
-    parts = value.values[:1] if isinstance(value, Seq) and value.kind == "tuple" else [value]
-    run.trace.recipes.counted.update(part for part in parts if integer(part) is not None)
+    counter = value.items[0][1] if type(value) is Seq and value.kind == "tuple" and value.items else value
+    if integer(counter) is not None:
+        run.trace.recipes.counted.add(counter)
 
 
 def note_batch(run: Interpreter, value: Value, size: Dim = None) -> None:
@@ -64,12 +68,13 @@ def note_overwrite(run: Interpreter, value: Value) -> None:
 
 
 def note_name(run: Interpreter, target: ast.expr, value: Value, key: Value | None = None) -> None:
+    if type(value) not in _NAMED:
+        return
     text = constant(key) if key else getattr(target, "id", None) or getattr(target, "attr", None)
     if not isinstance(text, str):
         return
     for _, option in options(value, run.pc):
-        named = operand(option)
-        if named.seen or (isinstance(option, Unknown) and option.cut):
-            names = run.trace.recipes.names.setdefault(named.state, [])
+        if tensor_behind(option) or (type(option) is Unknown and option.cut):
+            names = run.trace.recipes.names.setdefault(operand(option).state, [])
             if len(names) < MAX_NAMES:
                 names.append(Name(text, run.site(target), key is not None))

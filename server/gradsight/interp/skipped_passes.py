@@ -89,6 +89,7 @@ def _assigned(loop: ast.AST) -> frozenset[str]:
     return frozenset(node.id for node in stores if isinstance(node.ctx, ast.Store))
 
 
+@lru_cache(maxsize=64)
 def _slices_by_pass(loop: ast.AST) -> bool:
     """Whether it has a slice such as `[:t]`, for a variable `t` of the loop."""
     if not isinstance(loop, ast.For):

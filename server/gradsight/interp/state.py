@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gradsight.domain.choices import Options, fuse, join, options, tensor_behind, widen
 from gradsight.domain.guards import FALSE, MAX_NODES, TRUE, Guard, Logic, Origin, TooComplex
 from gradsight.domain.symbols import Symbol, next_serial
-from gradsight.domain.tape import Modes, any_of, refresh
+from gradsight.domain.tape import Modes, refresh
 from gradsight.domain.tensors import Snapshot, Tensor
 from gradsight.domain.trace import (
     Assumption,
@@ -175,7 +175,8 @@ class Interpreter:
         self.registrations = 0  # modules that were run for what they register
         self.definitions: dict[ast.AST, DefinedValue] = {}  # of the script
         self.watched: frozenset[Path] = frozenset()  # files whose values hover may ask for
-        self._observed_file: SourceFile | None = None  # the last of them
+        self._is_watched: dict[SourceFile, bool] = {}  # hashing a path runs Python code
+        self._has_remainder: dict[ast.AST, bool] = {}  # by test
         self.audit: Audit | None = None  # in the trial of a fix that makes new tensors
         self.operands: tuple[ast.AST | None, tuple[Value, ...]] = (None, ())  # of the latest operation
         self.memo: dict[Hashable, Any] = {}  # for the models
@@ -186,7 +187,7 @@ class Interpreter:
         return self.pc & ~self.modes.hooked
 
     def flow(self) -> ControlState:
-        modes = Modes(**vars(self.modes))
+        modes = Modes(*vars(self.modes).values())
         return ControlState(
             self.frame,
             self.pc,
@@ -204,10 +205,11 @@ class Interpreter:
 
     def charge(self) -> None:
         """Count a statement, and the work on guards since the last one."""
-        made, self.guard_nodes = len(self.logic.nodes) - self.guard_nodes, len(self.logic.nodes)
-        self.steps += 1 + made // NODES_PER_STEP
+        nodes = len(self.logic.nodes)
+        self.steps += 1 + (nodes - self.guard_nodes) // NODES_PER_STEP
+        self.guard_nodes = nodes
         self.statements += 1
-        if self.guard_nodes > MAX_NODES:
+        if nodes > MAX_NODES:
             raise TooComplex
         self.logic.overflows = 0
         if not self.statements % STATEMENTS_PER_CHECKPOINT:
@@ -254,15 +256,16 @@ class Interpreter:
         self.entry.complete = self.entry.complete and not self.memo[key]
 
     def site(self, node: Located) -> Site:
-        return Site(self.frame.scope.file, node)
+        # Site(...) would run Python code, and most nodes get a site.
+        return _new_tuple(Site, (self.frame.scope.file, node))
 
     def at(self, node: Located) -> None:
         """The next operation belongs to `node`."""
-        # Site(...) would run Python code, and this is called for most nodes.
         self.here, self.context = _new_tuple(Site, (self.frame.scope.file, node)), self.pc
 
     def moment(self, guard: Guard = TRUE) -> Moment:
-        return Moment(self.here, self.pc & guard, self.context, self.frame.callers, self.loop, self.entry)
+        runs = self.pc if guard is TRUE else self.pc & guard
+        return _new_tuple(Moment, (self.here, runs, self.context, self.frame.callers, self.loop, self.entry))
 
     def emit(self, event: E) -> E:
         self.entry.events.append(event)
@@ -323,7 +326,9 @@ class Interpreter:
             self.trace.assumptions[guard] = Assumption(guard, site, holds, wording, self.is_periodic(site))
 
     def is_periodic(self, test: Site) -> bool:
-        return self.loop is not None and any(isinstance(node, ast.Mod) for node in ast.walk(test.node))
+        if self.loop is not None and test.node not in self._has_remainder:
+            self._has_remainder[test.node] = any(type(node) is ast.Mod for node in ast.walk(test.node))
+        return self.loop is not None and self._has_remainder[test.node]
 
     def covers(self, born: Guard) -> bool:
         """Whether every run that can see an object made on the runs of `born` is at this point."""
@@ -347,8 +352,11 @@ class Interpreter:
         if type(value) is not Choice:
             return value
         objects = sum(type(option) is Instance for _, option in value.options) if self.is_coarse else 0
-        if objects > MAX_COARSE_OBJECTS or any(g.is_larger_than(MAX_CHOICE_NODES) for g, _ in value.options):
+        if objects > MAX_COARSE_OBJECTS:
             return widen(value.options)
+        for guard, _ in value.options:
+            if guard.is_larger_than(MAX_CHOICE_NODES):
+                return widen(value.options)
         return value
 
     def fail(self) -> None:
@@ -370,8 +378,13 @@ class Interpreter:
             return action(value)
         after, here, context, first_new = self.pc, self.here, self.context, next_serial()
         parts: Options = []
-        present = [(guard, option) for guard, option in options(value, after) if option is not MISSING]
-        if (covered := any_of(guard for guard, _ in present)) is not after:
+        present: Options = []
+        covered = FALSE
+        for guard, option in value.options:
+            if option is not MISSING and (guard := guard & after) is not FALSE:
+                present.append((guard, option))
+                covered |= guard
+        if covered is not after:
             context &= covered | ~after  # the runs on which it has no value have raised earlier
         for guard, option in present:
             self.pc, self.here, self.context = guard, here, context
@@ -381,6 +394,8 @@ class Interpreter:
             if self.pc is not guard:
                 after &= ~guard | self.pc
         self.pc = after
+        if len(parts) == 1 and parts[0][0] is not FALSE and type(only := parts[0][1]) is not Choice:
+            return self.unknown() if only is MISSING else only
         fused = fuse(parts, first_new)
         if self.watched and len(fused) < len(parts):
             self.trace.applications.note_fusion(parts, fused)
@@ -390,19 +405,27 @@ class Interpreter:
 
     def spread(self, values: list[Value], action: Callable[[list[Value]], Value]) -> Value:
         """Apply `action` to each combination of options that can occur."""
-        combinations, first = 1, None
+        choices = [index for index, value in enumerate(values) if type(value) is Choice]
+        if len(choices) > 1:  # one alone has too few options
+            values = self._with_few_combinations(values)
+            choices = [index for index in choices if type(values[index]) is Choice]
+        if not choices:
+            return action(values)
+        before, after = values[: choices[0]], values[choices[0] + 1 :]
+        if len(choices) == 1:
+            return self.each(values[choices[0]], lambda option: action([*before, option, *after]))
+        return self.each(values[choices[0]], lambda option: self.spread([*before, option, *after], action))
+
+    def _with_few_combinations(self, values: list[Value]) -> list[Value]:
+        combinations, few = 1, list(values)
         for index, value in enumerate(values):
             if type(value) is Choice:
                 count = len(options(value, self.pc))
                 if combinations * count > MAX_COMBINATIONS:
-                    values = [*values[:index], widen(value.options), *values[index + 1 :]]
-                    continue
-                combinations *= max(count, 1)
-                first = index if first is None else first
-        if first is None:
-            return action(values)
-        before, after = values[:first], values[first + 1 :]
-        return self.each(values[first], lambda option: self.spread([*before, option, *after], action))
+                    few[index] = widen(value.options)
+                else:
+                    combinations *= max(count, 1)
+        return few
 
     def branch(self, condition: Guard, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
         if (settled := self.settle(condition)).rank < 0:
@@ -432,20 +455,22 @@ class Interpreter:
         return tuple(found)
 
     def observe(self, node: ast.AST, value: Value) -> None:
-        kind, file = type(value), self.frame.scope.file
-        if file is not self._observed_file:  # hashing a path runs Python code
-            if file.path not in self.watched:
-                return
-            self._observed_file = file
+        file = self.frame.scope.file
+        if (is_watched := self._is_watched.get(file)) is None:
+            is_watched = self._is_watched[file] = file.path in self.watched
+        if not is_watched:
+            return
         self.library.note_value(self, node, value)
-        seen = self.trace.observed.setdefault(node, [])  # which also says that a run got here
-        if kind not in _OBSERVED and kind is not Choice:
+        if (seen := self.trace.observed.get(node)) is None:
+            seen = self.trace.observed[node] = []  # which also says that a run got here
+        if len(seen) >= MAX_OBSERVED:
             return
-        parts = options(value, self.pc)
-        if kind is Choice and _OBSERVED.isdisjoint([type(option) for _, option in parts]):
-            return
-        for guard, option in parts if len(seen) < MAX_OBSERVED else ():
-            seen.append(_new_tuple(ObservedValue, (guard, option, snapshot(option), self.entry)))
+        if type(value) in _OBSERVED:
+            seen.append(_new_tuple(ObservedValue, (self.pc, value, snapshot(value), self.entry)))
+        elif type(value) is Choice:
+            parts = options(value, self.pc)
+            if not _OBSERVED.isdisjoint([type(option) for _, option in parts]):
+                seen += [ObservedValue(guard, part, snapshot(part), self.entry) for guard, part in parts]
 
 
 def snapshot(value: Value | None) -> Snapshot | None:

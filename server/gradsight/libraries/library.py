@@ -87,8 +87,8 @@ class Libraries:
         return result
 
     def operator(self, run: Interpreter, name: str, operands: list[Value], in_place: bool) -> Value | None:
-        if name in ("eq", "ne") and paths.has_unknown_start(run, *operands):
-            if all(isinstance(constant(operand), str) for operand in operands):
+        if name in ("eq", "ne") and all(isinstance(constant(operand), str) for operand in operands):
+            if paths.has_unknown_start(run, *operands):
                 return run.unknown_here()
         return tensors.operator(run, name, operands, in_place)
 
@@ -122,6 +122,9 @@ class Libraries:
         return creation.TENSOR if is_tensor(value) else None
 
     def attribute(self, run: Interpreter, value: Value, name: str) -> Value | None:
+        run.trace.has_gradient_hooks |= name in _GRADIENT_HOOKS
+        if type(value) is Tensor:
+            return _of_tensor(run, value, name)
         if name == "backward" and (type_name := _non_tensor_type(value)):
             return Native(
                 name, lambda run, call: backward.on_non_tensor(run, value, type_name), spreads=False
@@ -130,7 +133,6 @@ class Libraries:
             return Const(device.partition(":")[0])  # a torch.device is held as its name
         if run.audit is not None and not is_tensor(value):
             replacements.note_name(run, name)
-        run.trace.has_gradient_hooks |= name in _GRADIENT_HOOKS
         if name in _TENSOR_METHODS and (isinstance(value, Const | Seq | Dict | Instance) or is_number(value)):
             run.trace.type_mixups += 1
         if isinstance(value, Native) and (member := registry.find(f"{value.name}.{name}")):
@@ -148,13 +150,7 @@ class Libraries:
                 run.emit(GradientAccess(run.moment(), None, changes=True))
             if name in ("data", "grad") and value.tensor is not None and not value.members:
                 return tensors.in_doubt(run, tensors.attribute(run, value.tensor, name) or value)
-        if not is_tensor(value):
-            return None
-        if (found := tensors.attribute(run, value, name)) is not None:
-            watching.note_attribute(run, value, name, found)
-            return found
-        method = tensors.method_named(name)
-        return method and Bound(method, (value,))
+        return _of_tensor(run, value, name) if is_tensor(value) else None
 
     def set_attribute(self, run: Interpreter, value: Value, name: str, new: Value) -> bool:
         weight_facts.note_assignment(run, value, name, new)
@@ -210,6 +206,14 @@ class Libraries:
         if losses.spec_of(cls) is None and not (cls.site is None and cls.derives_from(SUMMARISED)):
             return None
         return calls.instantiate(run, cls, Call([], more_kwargs=True))
+
+
+def _of_tensor(run: Interpreter, tensor: Value, name: str) -> Value | None:
+    if (found := tensors.attribute(run, tensor, name)) is not None:
+        watching.note_attribute(run, tensor, name, found)
+        return found
+    method = tensors.method_named(name)
+    return method and Bound(method, (tensor,))
 
 
 def _non_tensor_type(value: Value) -> str:

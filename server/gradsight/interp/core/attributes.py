@@ -9,6 +9,7 @@ from dataclasses import replace
 from gradsight.domain.choices import is_bound, narrow
 from gradsight.domain.guards import FALSE, TRUE, Guard
 from gradsight.domain.symbols import Symbol
+from gradsight.domain.tensors import Tensor
 from gradsight.domain.values import (
     MISSING,
     NONE,
@@ -36,16 +37,25 @@ from gradsight.interp.builtins.enum_members import membership
 from gradsight.interp.core import by_name, calls, imports
 from gradsight.interp.state import Interpreter, Table
 
+_DATA = frozenset({Tensor, Unknown, Seq, Dict})
+
 
 def get_attribute(run: Interpreter, value: Value, name: str) -> Value:
-    if type(value) is not Choice:
-        return _attribute(run, value, name)
-    return run.each(value, lambda option: _attribute(run, option, name))
-
-
-def _attribute(run: Interpreter, value: Value, name: str) -> Value:
-    if isinstance(value, Instance):
+    if type(value) is Instance:
         return _of_instance(run, value, name)
+    if type(value) is Choice:
+        return run.each(value, lambda option: get_attribute(run, option, name))
+    found = None if type(value) in _DATA else _of_code(run, value, name)
+    found = found or run.library.attribute(run, value, name) or container_methods.method(value, name)
+    if found is not None:
+        return found
+    if type(value) is Unknown:
+        return _member(run, value, name)
+    return Unknown(run.symbols.child((key_of(value), name)), owner=value, name=name)
+
+
+def _of_code(run: Interpreter, value: Value, name: str) -> Value | None:
+    """What Python itself gives for a module, a class, a function or a constant."""
     if isinstance(value, (External, imports.Module)):
         if name == "__dict__":
             return imports.Names(value)
@@ -73,12 +83,7 @@ def _attribute(run: Interpreter, value: Value, name: str) -> Value:
         return narrow(value.attributes[name], run.pc)
     if isinstance(value, Descriptor) and name == "setter":
         return Native(name, lambda _, call: Descriptor(value.kind, value.function, call.get(0)))
-    found = run.library.attribute(run, value, name) or container_methods.method(value, name)
-    if found is not None:
-        return found
-    if isinstance(value, Unknown):
-        return _member(run, value, name)
-    return Unknown(run.symbols.child((key_of(value), name)), owner=value, name=name)
+    return None
 
 
 def _of_instance(run: Interpreter, instance: Instance, name: str) -> Value:
@@ -98,7 +103,7 @@ def _of_instance(run: Interpreter, instance: Instance, name: str) -> Value:
 
 def _inherited(run: Interpreter, instance: Instance, name: str) -> Value:
     if (found := instance.cls.find(name)) is not None:
-        return run.each(narrow(found, run.pc), lambda option: bind(run, option, instance))
+        return _bind_each(run, found, instance)
     if name == "__class__":
         return instance.cls
     if name == "__dict__":
@@ -156,10 +161,9 @@ def _of_super(run: Interpreter, proxy: Super, name: str) -> Value:
     order = cls.order if isinstance(cls, Class) and cls.derives_from(proxy.after) else proxy.after.order
     for base in order[order.index(proxy.after) + 1 :]:
         if name in base.attributes:
-            found = narrow(base.attributes[name], run.pc)
             if isinstance(receiver, Class):
-                return _bind_to_class(found, receiver)
-            return run.each(found, lambda option: bind(run, option, receiver))
+                return _bind_to_class(narrow(base.attributes[name], run.pc), receiver)
+            return _bind_each(run, base.attributes[name], receiver)
     if isinstance(receiver, Instance):
         if name == "__setattr__":
             return Native(name, lambda _, call: _set_directly(run, receiver, call))
@@ -180,7 +184,7 @@ def _set_directly(run: Interpreter, instance: Instance, call: Call) -> Value:
 
 def bind(run: Interpreter, found: Value, receiver: Value) -> Value:
     """What a class attribute is when read from an instance."""
-    if isinstance(found, Function | Native):
+    if type(found) is Function or type(found) is Native:
         return Bound(found, (receiver,))
     if not isinstance(found, Descriptor):
         return found
@@ -192,6 +196,12 @@ def bind(run: Interpreter, found: Value, receiver: Value) -> Value:
     return _bind_to_class(found, receiver.cls) if isinstance(receiver, Instance) else found.function
 
 
+def _bind_each(run: Interpreter, found: Value, receiver: Value) -> Value:
+    if type(found) is not Choice:
+        return bind(run, found, receiver)
+    return run.each(narrow(found, run.pc), lambda option: bind(run, option, receiver))
+
+
 def _bind_to_class(found: Value, cls: Class) -> Value:
     if isinstance(found, Descriptor) and found.kind in ("staticmethod", "classmethod"):
         return Bound(found.function, (cls,)) if found.kind == "classmethod" else found.function
@@ -201,7 +211,7 @@ def _bind_to_class(found: Value, cls: Class) -> Value:
 def special(run: Interpreter, instance: Instance, name: str) -> Value | None:
     """A special method, which Python looks up on the class."""
     found = instance.cls.find(name)
-    return None if found is None else run.each(narrow(found, run.pc), lambda f: bind(run, f, instance))
+    return None if found is None else _bind_each(run, found, instance)
 
 
 def has_attribute(run: Interpreter, value: Value, name: str) -> Guard:
@@ -316,11 +326,11 @@ def item_of(run: Interpreter, whole: Unknown, index: Value) -> Value:
     return _member(run, whole, ("item", key_of(index)))
 
 
-def subscript(run: Interpreter, target: Value, index: Value) -> Value:
-    return run.spread([target, index], lambda pair: _subscript(run, *pair))
-
-
-def _subscript(run: Interpreter, value: Value, index: Value) -> Value:
+def subscript(run: Interpreter, value: Value, index: Value) -> Value:
+    if type(value) is Choice or type(index) is Choice:
+        return run.spread([value, index], lambda pair: subscript(run, *pair))
+    if type(value) is Tensor and (found := run.library.subscript(run, value, index)) is not None:
+        return found
     if isinstance(value, Instance) and (method := special(run, value, "__getitem__")):
         return calls.call_value(run, method, Call([index]))
     container = containers.payload(value)

@@ -38,17 +38,13 @@ MAX_NESTING = 8  # of the dicts that a recursion walks
 MAX_ABANDONED = 3
 
 
-def call_value(run: Interpreter, callee: Value, call: Call) -> Value:
-    if type(callee) is not Choice:
-        return _call(run, callee, call)
-    return run.each(callee, lambda option: _call(run, option, call))
-
-
 def call_method(run: Interpreter, receiver: Value, name: str, *args: Value) -> Value:
     return call_value(run, attributes.get_attribute(run, receiver, name), Call(list(args)))
 
 
-def _call(run: Interpreter, callee: Value, call: Call) -> Value:
+def call_value(run: Interpreter, callee: Value, call: Call) -> Value:
+    if type(callee) is Choice:
+        return run.each(callee, lambda option: call_value(run, option, call))
     run.spend(1)
     if type(callee) is Bound:
         kwargs = {**callee.kwargs, **call.kwargs} if callee.kwargs else call.kwargs
@@ -58,13 +54,13 @@ def _call(run: Interpreter, callee: Value, call: Call) -> Value:
         return _call_native(run, callee, call)
     if type(callee) is Function:
         return _call_function(run, callee, call)
-    if isinstance(callee, Class):
+    if type(callee) is Class:
         return instantiate(run, callee, call)
-    if isinstance(callee, Instance) and (method := attributes.special(run, callee, "__call__")):
+    if type(callee) is Instance and (method := attributes.special(run, callee, "__call__")):
         return call_value(run, method, call)
-    if isinstance(callee, External):
+    if type(callee) is External:
         return _call_external(run, callee, call)
-    if isinstance(callee, Unknown):
+    if type(callee) is Unknown:
         if callee.lookup is not None and (found := callee.lookup(call)) is not None:
             callee.found = found
             return call_value(run, found, call)
@@ -73,8 +69,14 @@ def _call(run: Interpreter, callee: Value, call: Call) -> Value:
 
 def _call_native(run: Interpreter, native: Native, call: Call) -> Value:
     handler = run.library.handler_of(native)
-    if not native.spreads or Choice not in map(type, call.values):
-        return handler(run, call)
+    if native.spreads:
+        for value in call.values if call.kwargs else call.args:
+            if type(value) is Choice:
+                return _call_with_each(run, handler, call)
+    return handler(run, call)
+
+
+def _call_with_each(run: Interpreter, handler: Callable[[Interpreter, Call], Value], call: Call) -> Value:
     count = len(call.args)
 
     def with_options(values: list[Value]) -> Value:
@@ -294,7 +296,7 @@ def _run_body(
     run: Interpreter, function: Function, names: Table, on_yield: Callable[[Value], None] | None
 ) -> Value:
     caller, here, context, allowance, entered = run.frame, run.here, run.context, run.allowance, run.pc
-    node, alive = function.node, run.alive
+    node, alive, arguments = function.node, run.alive, tuple(names.values())
     run.trace.calls.setdefault(node, set()).add((run.entry, bool(run.modes.grad & run.pc)))
     if run.entered is not None:
         run.entered[function] = None
@@ -304,9 +306,9 @@ def _run_body(
         function,
         caller,
         (*caller.callers, here),
-        next(iter(names.values()), None),
+        arguments[0] if arguments else None,
+        arguments,
         on_yield=on_yield,
-        arguments=tuple(names.values()),
     )
     if run.audit is not None:
         run.audit.escapes.note_call(frame)
@@ -314,12 +316,12 @@ def _run_body(
     if isinstance(node, ast.Lambda):
         result = expressions.evaluate(run, node.body)
     else:
-        if function.scope.file.path in run.watched:
+        if run.watched and function.scope.file.path in run.watched:
             for parameter in _parameters(node.args):
                 run.observe(parameter, names[parameter.arg])
         statements.exec_block(run, node.body)
         exits: Options = [*frame.returns, (run.pc, NONE)]
-        run.pc = any_of(guard for guard, _ in exits)
+        run.pc = any_of([guard for guard, _ in exits])
         result = exits[0][1] if exits[0][0] is entered else join(exits)
     run.frame, run.here, run.context, run.allowance = caller, here, context, allowance
     result = narrow(result, run.pc)
@@ -333,22 +335,22 @@ def _parameters(spec: ast.arguments) -> list[ast.arg]:
 
 def _bind_arguments(run: Interpreter, function: Function, call: Call) -> Table:
     spec = function.node.args
-    positional = [parameter.arg for parameter in (*spec.posonlyargs, *spec.args)]
+    positional = [parameter.arg for parameter in spec.posonlyargs + spec.args]
     run.spend(len(positional) // 8)
     names: Table = dict(zip(positional, call.args, strict=False))
     extra = dict(call.kwargs)
-    for parameter in _parameters(spec):
+    for parameter in _parameters(spec)[len(names) :]:
         name = parameter.arg
         default = function.defaults.get(name)
         if call.more_kwargs or (call.more_args and name in positional):
             default = None  # the unknown arguments may hold it
-        if name in extra and name not in names:
+        if name in extra:
             given = extra.pop(name)
             there = is_bound(given)
             names[name] = (
                 given if there is TRUE else join([(there, given), (~there, default or run.unknown())])
             )
-        elif name not in names:
+        else:
             names[name] = default or Unknown(run.frame.trail.child((run.here.node, name)))
     if spec.vararg:
         rest = names[spec.vararg.arg] = containers.new_list(run, kind="tuple")

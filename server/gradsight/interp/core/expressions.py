@@ -71,6 +71,7 @@ OPERATORS: dict[type[ast.AST], str] = {
     ast.In: "in",
     ast.NotIn: "not in",
 }
+_ORDERINGS = frozenset({ast.Lt, ast.LtE, ast.Gt, ast.GtE})
 _MAY_HOLD_LOSS = frozenset({Tensor, Unknown, Choice})
 
 
@@ -90,9 +91,9 @@ def evaluate(run: Interpreter, node: ast.expr) -> Value:
 def condition(run: Interpreter, node: ast.expr) -> Guard:
     """The runs on which `node` is true."""
     run.tests += 1
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+    if type(node) is ast.UnaryOp and type(node.op) is ast.Not:
         return ~condition(run, node.operand)
-    if isinstance(node, ast.BoolOp):
+    if type(node) is ast.BoolOp:
         is_and, undecided, before = isinstance(node.op, ast.And), TRUE, run.pc
         for operand in node.values:
             run.pc = before & undecided
@@ -107,7 +108,7 @@ def condition(run: Interpreter, node: ast.expr) -> Guard:
     value = evaluate(run, node)
     run.at(node)
     holds = operators.truth(run, value)
-    if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE):
+    if type(node) is ast.Compare and type(node.ops[0]) in _ORDERINGS:
         holds = run.as_one_variable(holds, first_new_rank)
     return run.manageable(holds)
 
@@ -149,22 +150,30 @@ def _name(run: Interpreter, node: ast.Name) -> Value:
             kind = "broken" if may_define(file, node.id) else ""
             run.memo[key] = Unknown(run.symbols.child(key), kind, shape=ANY_BATCH)
         value = run.memo[key]
+    return _read(run, node, value, ())
+
+
+def _read(run: Interpreter, node: ast.expr, value: Value, operands: tuple[Value, ...]) -> Value:
+    """A variable, an attribute or an item gives `value`."""
+    if type(value) in _MAY_HOLD_LOSS:
+        _note_mention(run, node, value)
+        if run.watched:
+            sight.note(run, value, operands, node)
     if run.watched:
-        run.observe(node, sight.note(run, value, node=node))
-    return _mentioned(run, node, value)
-
-
-def _mentioned(run: Interpreter, node: ast.expr, value: Value) -> Value:
-    """A fix that reduces a loss or removes an activation must know all the code that gets its result."""
-    if type(value) is Choice:
-        for _, option in value.options:
-            _mentioned(run, node, option)
-        return value
-    tensor = value if type(value) is Tensor else value.tensor if type(value) is Unknown else None
-    if tensor is not None and tensor.shape and (tensor.loss or tensor.holds_probabilities):
-        if len(tensor.storage.mentions) < MAX_MENTIONS:
-            tensor.storage.mentions += (Mention(tensor, run.site(node), run.frame.callers),)
+        run.observe(node, value)
     return value
+
+
+def _note_mention(run: Interpreter, node: ast.expr, value: Value) -> None:
+    """A fix that reduces a loss or removes an activation must know all the code that gets its result."""
+    tensor = value if type(value) is Tensor else value.tensor if type(value) is Unknown else None
+    if tensor is not None:
+        if tensor.shape and (tensor.loss or (tensor.domain and tensor.holds_probabilities)):
+            if len(tensor.storage.mentions) < MAX_MENTIONS:
+                tensor.storage.mentions += (Mention(tensor, run.site(node), run.frame.callers),)
+    elif type(value) is Choice:
+        for _, option in value.options:
+            _note_mention(run, node, option)
 
 
 def _constant(run: Interpreter, node: ast.Constant) -> Value:
@@ -178,24 +187,20 @@ def _attribute(run: Interpreter, node: ast.Attribute) -> Value:
     owner = evaluate(run, node.value)
     run.at(node)
     value = attributes.get_attribute(run, owner, node.attr)
-    if run.watched:
-        run.observe(node, sight.note(run, value, [owner]))
-    return _mentioned(run, node, value)
+    return _read(run, node, value, (owner,))
 
 
 def _subscript(run: Interpreter, node: ast.Subscript) -> Value:
     owner, index = evaluate(run, node.value), evaluate(run, node.slice)
     run.at(node)
     value = attributes.subscript(run, owner, index)
-    if run.watched:
-        run.observe(node, sight.note(run, value, [owner, index]))
-    return _mentioned(run, node, value)
+    return _read(run, node, value, (owner, index))
 
 
 def _slice(run: Interpreter, node: ast.Slice) -> Value:
-    return Slice(
-        *(NONE if part is None else evaluate(run, part) for part in (node.lower, node.upper, node.step))
-    )
+    start = evaluate(run, node.lower) if node.lower else NONE
+    stop = evaluate(run, node.upper) if node.upper else NONE
+    return Slice(start, stop, evaluate(run, node.step) if node.step else NONE)
 
 
 def _binary(run: Interpreter, node: ast.BinOp) -> Value:
@@ -240,8 +245,9 @@ def _compare(run: Interpreter, node: ast.Compare) -> Value:
 
 def _conditional(run: Interpreter, node: ast.IfExp) -> Value:
     holds = condition(run, node.test)
-    run.may_assume(holds, run.site(node.test))
-    run.may_assume(~holds, run.site(node.test), holds=False)
+    if holds.rank >= 0:
+        run.may_assume(holds, run.site(node.test))
+        run.may_assume(~holds, run.site(node.test), holds=False)
     if (settled := run.settle(holds)).rank < 0:
         not_taken.note(run, [node.orelse if settled else node.body], node.test)
     return run.branch(holds, lambda: evaluate(run, node.body), lambda: evaluate(run, node.orelse))
@@ -251,9 +257,10 @@ def _call(run: Interpreter, node: ast.Call) -> Value:
     callee = evaluate(run, node.func)
     call = Call([])
     for argument in node.args:
-        if not isinstance(argument, ast.Starred):
+        if type(argument) is not ast.Starred:
             value = evaluate(run, argument)
-            call.args += [] if call.more_args else [value]
+            if not call.more_args:
+                call.args.append(value)
         elif not call.more_args:
             _add_starred(run, call, evaluate(run, argument.value))
     for keyword in node.keywords:
@@ -294,7 +301,7 @@ def _add_starred(run: Interpreter, call: Call, value: Value) -> None:
 def _display(run: Interpreter, node: ast.List | ast.Tuple | ast.Set) -> Value:
     made = containers.new_list(run, kind=type(node).__name__.lower())
     for element in node.elts[: containers.MAX_ITEMS]:
-        if isinstance(element, ast.Starred):
+        if type(element) is ast.Starred:
             containers.extend(run, made, iteration.elements(run, evaluate(run, element.value)))
         else:
             made.items.append((TRUE, evaluate(run, element)))

@@ -12,7 +12,7 @@ from gradsight.domain.values import Instance, Value, is_none
 from gradsight.index.effects import Effect
 from gradsight.interp.core import expressions
 from gradsight.interp.state import Interpreter
-from gradsight.syntax.files import own_nodes
+from gradsight.syntax.outline import statements
 
 
 def note(run: Interpreter, branch: Sequence[ast.stmt | ast.expr], test: ast.expr | None = None) -> None:
@@ -46,7 +46,7 @@ def _tests_counter(run: Interpreter, test: ast.expr) -> bool:
         reads[test] = _variables(test)
         # A flag may hold the comparison.
         flags = {node.id for node in reads[test] if isinstance(node, ast.Name)}
-        for node in own_nodes(run.site(test).scope) if flags else ():
+        for node in statements(run.site(test).scope) if flags else ():
             if isinstance(node, ast.Assign) and any(getattr(t, "id", "") in flags for t in _assigned(node)):
                 reads[test] += _variables(node.value)
     return any(getattr(_peek(run, node, imports=False), "varying", 0) for node in reads[test])

@@ -88,11 +88,11 @@ def binary(run: Interpreter, name: str, left: Value, right: Value, in_place: boo
         result = _binary(run, name, left, right, in_place)
     else:
         result = run.spread([left, right], lambda pair: _binary(run, name, pair[0], pair[1], in_place))
-    return sight.note(run, result, (left, right))
+    return sight.note(run, result, (left, right)) if run.watched else result
 
 
 def _pass_of(value: Value) -> int:
-    return value.varying if isinstance(value, Const | Unknown) else 0
+    return value.varying if type(value) is Const or type(value) is Unknown else 0
 
 
 def _binary(run: Interpreter, name: str, left: Value, right: Value, in_place: bool) -> Value:
@@ -105,7 +105,7 @@ def _binary(run: Interpreter, name: str, left: Value, right: Value, in_place: bo
         texts.read_interpolated(run, left, right)
     if name in ("add", "mod") and (text := texts.arithmetic(run, name, left, right)) is not None:
         return text
-    if (folded := _fold(run, name, left, right)) is not None:
+    if type(left) is Const and (folded := _fold(run, name, left, right)) is not None:
         if isinstance(folded, Const):
             folded.varying = varying
             run.trace.formulas[folded] = (name, left, right)
@@ -116,11 +116,11 @@ def _binary(run: Interpreter, name: str, left: Value, right: Value, in_place: bo
         recording.note_overwrite(run, left)
     if (result := run.library.operator(run, name, [left, right], in_place)) is not None:
         return result
-    if (result := _overloaded(run, name, left, right, in_place)) is not None:
-        return result
-    if (result := _on_containers(run, name, left, right, in_place)) is not None:
-        return result
-    if not (isinstance(left, Const | Unknown) and isinstance(right, Const | Unknown)):
+    if not (isinstance(left, (Const, Unknown)) and isinstance(right, (Const, Unknown))):
+        if (result := _overloaded(run, name, left, right, in_place)) is not None:
+            return result
+        if (result := _on_containers(run, name, left, right, in_place)) is not None:
+            return result
         operands = [containers.copy_of(run, v, "tuple") if isinstance(v, Seq) else v for v in (left, right)]
         return run.library.call_unknown(run, External(f"operator.{name}"), Call(operands))
     result = _symbolic(run, name, left, right, varying)
@@ -134,7 +134,7 @@ def _fold(run: Interpreter, name: str, *operands: Value) -> Value | None:
     values: list[Any] = [operand.value for operand in operands if isinstance(operand, Const)]
     if len(values) < len(operands):
         return None
-    has_text = any(isinstance(value, str | bytes) for value in values)
+    has_text = isinstance(values[0], (str, bytes)) or isinstance(values[-1], (str, bytes))
     grows_fast = name in ("pow", "lshift") and isinstance(values[-1], int) and abs(values[-1]) > 64
     if grows_fast or (has_text and name not in ("add", *MIRRORED)):
         return run.unknown_here("str" if has_text else "float")
@@ -236,18 +236,17 @@ def _default(value: Const | Unknown) -> Value:
 
 
 def compare(run: Interpreter, name: str, left: Value, right: Value) -> Value:
-    def apply(pair: list[Value]) -> Value:
-        if name in ("is", "is not"):
-            holds = _same(run, *pair)
-        elif name in ("in", "not in"):
-            holds = _contains(run, pair[1], pair[0])
-        else:
-            if (result := run.library.operator(run, name, pair, False)) is not None:
-                return result
-            return boolean(_relation(run, name, *pair))
-        return boolean(~holds if "not" in name else holds)
-
-    return run.spread([left, right], apply)
+    if type(left) is Choice or type(right) is Choice:
+        return run.spread([left, right], lambda pair: compare(run, name, *pair))
+    if name in ("is", "is not"):
+        holds = _same(run, left, right)
+    elif name in ("in", "not in"):
+        holds = _contains(run, right, left)
+    elif (result := run.library.operator(run, name, [left, right], False)) is not None:
+        return result
+    else:
+        holds = _relation(run, name, left, right)
+    return boolean(~holds if "not" in name else holds)
 
 
 def _same(run: Interpreter, left: Value, right: Value) -> Guard:

@@ -11,9 +11,11 @@ from gradsight.domain.events import Bind, Use
 from gradsight.domain.guards import FALSE, TRUE, Guard, Origin
 from gradsight.domain.tape import any_of
 from gradsight.domain.tensors import Tensor
+from gradsight.domain.trace import Moment
 from gradsight.domain.values import (
     MISSING,
     NONE,
+    Choice,
     Const,
     Dict,
     Instance,
@@ -78,7 +80,7 @@ def assign(run: Interpreter, target: ast.expr, value: Value) -> None:
     if isinstance(target, ast.Name):
         scope = run.frame.scope.outer_names.get(target.id, run.frame.scope)
         _note_binding(run, target, value, scope.names.get(target.id), scope)
-        bind_name(run, target.id, value)
+        run.store(scope.names, target.id, value, scope.born, None)
         if run.audit is not None:
             run.audit.escapes.note_binding(run.site(target), value, scope)
     elif isinstance(target, ast.Attribute):
@@ -120,10 +122,12 @@ def _note_binding(
         run.observe(target, sight.note(run, value, node=target))
         if holder is not None:
             recording.note_name(run, target, value)
-    for guard, option in options(value, run.pc) if type(value) is not Const else ():
+    if not _may_be_loss(value):
+        return
+    for guard, option in options(value, run.pc):
         if _may_be_loss(option) and (seen := snapshot(option)):
             earlier = [(g, s) for g, part in options(old or MISSING, guard) if (s := snapshot(part))]
-            at = run.moment(guard)._replace(site=run.site(target), context=run.pc)
+            at = Moment(run.site(target), guard, run.pc, run.frame.callers, run.loop, run.entry)
             bind = run.emit(Bind(at, seen, earlier, holder))
             if isinstance(target, ast.Name) and holder is not None:
                 run.memo.setdefault((holder, target.id), []).append(bind)
@@ -140,14 +144,16 @@ def note_use(run: Interpreter, scope: Scope, name: str, value: Value) -> None:
 
 
 def _may_be_loss(value: Value) -> bool:
-    if isinstance(value, Unknown):
+    if type(value) is Tensor:
+        return value.loss is not None
+    if type(value) is Unknown:
         return value.tensor is not None
-    return isinstance(value, Tensor) and value.loss is not None
+    return type(value) is Choice and any(_may_be_loss(option) for _, option in value.options)
 
 
 def _expression(run: Interpreter, node: ast.Expr) -> None:
     value = expressions.evaluate(run, node.value)
-    if isinstance(value, Tensor) or not isinstance(value, Unknown | Const):
+    if type(value) is not Unknown and type(value) is not Const:
         _note_binding(run, node.value, value, None, None)
 
 
