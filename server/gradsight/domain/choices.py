@@ -36,14 +36,27 @@ def options(value: Value, within: Guard = TRUE) -> Options:
     """What `value` is on the runs of `within`, each guard narrowed to them."""
     if type(value) is not Choice:
         return [(within, value)]
-    return [(narrowed, option) for guard, option in value.options if (narrowed := guard & within) is not FALSE]
+    if within is TRUE:
+        return [part for part in value.options if part[0] is not FALSE]
+    found: Options = []
+    for guard, option in value.options:
+        if (narrowed := guard & within) is not FALSE:
+            found.append((narrowed, option))
+            if narrowed is within:  # no run is left for the others
+                break
+    return found
 
 
 def narrow(value: Value, within: Guard) -> Value:
     """`value` without the options that cannot occur. Runs on which it is unbound would have raised."""
     if type(value) is not Choice:
         return value
-    left = [part for part in value.options if part[1] is not MISSING and part[0] & within is not FALSE]
+    left: Options = []
+    for part in value.options:
+        if part[1] is not MISSING and (narrowed := part[0] & within) is not FALSE:
+            if narrowed is within:  # as after an assignment in the same branch
+                return part[1]
+            left.append(part)
     if len(left) == len(value.options):
         return value
     return Choice(left) if len(left) > 1 else left[0][1] if left else MISSING
@@ -52,7 +65,7 @@ def narrow(value: Value, within: Guard) -> Value:
 def is_bound(value: Value | None) -> Guard:
     if type(value) is not Choice:
         return FALSE if value is None or value is MISSING else TRUE
-    return ~any_of(guard for guard, option in options(value) if option is MISSING)
+    return ~any_of([guard for guard, option in value.options if option is MISSING])
 
 
 def join(parts: Iterable[tuple[Guard, Value]]) -> Value:

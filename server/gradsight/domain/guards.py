@@ -115,7 +115,9 @@ class Logic:
 
 
 class Guard:
-    __slots__ = ("__weakref__", "has_sure_run", "high", "logic", "low", "negation", "paths", "rank", "size")
+    __slots__ = (
+        "__weakref__", "has_sure_run", "high", "least_size", "logic", "low", "most_size", "negation", "paths", "rank"
+    )
 
     def __init__(self, logic: Logic, rank: int, low: Guard, high: Guard) -> None:
         self.logic = logic
@@ -125,7 +127,9 @@ class Guard:
         self.negation: Guard | None = None
         self.paths: int = low.paths + high.paths  # that lead to TRUE
         self.has_sure_run: bool = low.has_sure_run or (high.has_sure_run and rank != UNSURE_RANK)
-        self.size = 0  # its nodes once they are counted; negative where the count stopped early
+        # Bounds on the number of its nodes, which counting makes tighter.
+        self.least_size = 0
+        self.most_size: int = low.most_size + high.most_size + 1
 
     if TYPE_CHECKING:
 
@@ -167,12 +171,13 @@ class Guard:
         return then if then is otherwise else (self & then) | (~self & otherwise)
 
     def is_larger_than(self, nodes: int) -> bool:
-        if self.paths < nodes // 8:  # spares counting for nearly all
+        if self.most_size <= nodes or self.paths < nodes // 8:  # spares counting for nearly all
             return False
-        if -nodes <= self.size <= 0:
-            counted = len(self._nodes(nodes + 1))
-            self.size = -counted if counted > nodes else counted
-        return abs(self.size) > nodes
+        if self.least_size <= nodes:
+            self.least_size = len(self._nodes(nodes + 1))
+            if self.least_size <= nodes:
+                self.most_size = self.least_size
+        return self.least_size > nodes
 
     def ranks(self) -> set[int]:
         """The variables that this guard depends on."""
@@ -234,7 +239,7 @@ def _combine(top: Guard, rest: Guard, wins: Guard, yields: Guard, logic: Logic, 
         high = other_high
     elif high is not wins and other_high is not yields and high is not other_high:
         high = _combine(high, other_high, wins, yields, logic, known)
-    found = known[key] = low if low is high else logic.node(rank, low, high)
+    found = known[key] = top if low is top.low and high is top.high else logic.node(rank, low, high)
     return found
 
 
@@ -247,7 +252,8 @@ class _SharedLogic(Logic):
 
 def _constant(kind: type[Guard]) -> Guard:
     guard = object.__new__(kind)
-    guard.logic, guard.rank, guard.low, guard.high, guard.size = _SHARED, -1, guard, guard, 0
+    guard.logic, guard.rank, guard.low, guard.high = _SHARED, -1, guard, guard
+    guard.least_size = guard.most_size = 0
     guard.paths, guard.has_sure_run = int(bool(guard)), bool(guard)
     return guard
 

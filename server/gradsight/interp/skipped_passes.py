@@ -3,36 +3,46 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Hashable
 from functools import lru_cache
 
 from gradsight.domain import caveats, shapes
 from gradsight.domain.choices import options, tensor_behind
+from gradsight.domain.guards import TRUE
 from gradsight.domain.sightings import StaleFacts
 from gradsight.domain.tensors import Tensor
-from gradsight.domain.values import Const, Instance, Seq, Unknown, Value, integer
+from gradsight.domain.values import Choice, Const, Instance, Seq, Unknown, Value, integer
 from gradsight.interp.state import Change, Interpreter
 
 MAX_ITEMS = 4  # of a list that a loop carries, such as a cache of keys and values
 _NAMES_MADE = ("names made",)  # a key among the attributes of an object
 
+Changes = dict[Hashable, Change]
 
-def note(run: Interpreter, loop: ast.AST, changes: list[Change], since: int | None) -> None:
+
+def changes_since(run: Interpreter, start: int) -> Changes:
+    """Only the first change to each variable or container, which has the value from before them all."""
+    found: Changes = {}
+    for change in run.changes[start:]:
+        found.setdefault((id(change[0]), change[1]) if isinstance(change, tuple) else change, change)
+    return found
+
+
+def note(run: Interpreter, loop: ast.AST, changes: Changes, since: int | None) -> None:
     """`changes` are those of the last pass that ran. If that was the only one, it began at `since`.
 
     Two passes show by themselves what varies inside the loop, so then only what it leaves behind is in doubt.
     """
-    changing, seen = 0, set()
-    for change in changes:
-        if not isinstance(change, tuple) or (id(change[0]), change[1]) in seen:
+    changing = 0
+    for change in changes.values():
+        if not isinstance(change, tuple):
             continue
         table, key, old = change
-        seen.add((id(table), key))
         if old is None or (new := table.get(key)) is None or new is old:
             continue
         if isinstance(loop, ast.While) and None not in (counts := {integer(old), integer(new)}):
             changing |= caveats.SIZES if len(counts) > 1 else 0
-        earlier = list(_tensors(run, old))
+        earlier = _tensors(run, old)
         for tensor in _tensors(run, new) if earlier else ():
             differences = _differences(run, earlier, tensor)
             changing, tensor.caveats = changing | differences, tensor.caveats | differences
@@ -55,22 +65,24 @@ def lacks_attributes(owner: Instance) -> bool:
 
 def doubt(value: Value, since: int, depth: int = 0) -> None:
     """Code that was skipped may have put another tensor in the place of each that is younger than `since`."""
-    for _, option in options(value):
-        if (tensor := tensor_behind(option)) and tensor.serial >= since and not tensor.is_parameter:
+    if tensor := tensor_behind(value):
+        if tensor.serial >= since and not tensor.is_parameter:
             tensor.proven_shape = shapes.ANY
-        elif isinstance(option, Seq) and option.kind == "tuple" and depth < 2:
-            for item in option.values:
-                doubt(item, since, depth + 1)
+    elif type(value) is Choice:
+        for _, option in value.options:
+            doubt(option, since, depth)
+    elif type(value) is Seq and value.kind == "tuple" and depth < 2:
+        for _, item in value.items:
+            doubt(item, since, depth + 1)
 
 
-def doubt_carried(run: Interpreter, loop: ast.AST, first_change: int, since: int) -> None:
+def doubt_carried(run: Interpreter, loop: ast.AST, changes: Changes, since: int) -> None:
     """Passes of a loop that began at `since` are skipped, and would have assigned its variables anew."""
-    names, changed = run.frame.scope.names, set()
-    for change in run.changes[first_change:]:
-        if not isinstance(change, tuple) or (id(change[0]), change[1]) in changed:
+    names = run.frame.scope.names
+    for change in changes.values():
+        if not isinstance(change, tuple):
             continue
         table, key, old = change
-        changed.add((id(table), key))
         new = table.get(key)
         if isinstance(new, Unknown) and new.kind == "array" and isinstance(old, Unknown):
             new.shape = shapes.common(old.shape, new.shape)
@@ -79,7 +91,7 @@ def doubt_carried(run: Interpreter, loop: ast.AST, first_change: int, since: int
             if isinstance(new, Tensor) and isinstance(old, Tensor) and new.exact_dtype != old.exact_dtype:
                 new.caveats |= caveats.UNPROVEN_DTYPE
     for name in _assigned(loop):
-        if name in names and (id(names), name) not in changed:
+        if name in names and (id(names), name) not in changes:
             doubt(names[name], 0)  # only a skipped pass may take the branch that assigns it
 
 
@@ -102,13 +114,15 @@ def _variables(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
-def _tensors(run: Interpreter, value: Value, depth: int = 0) -> Iterator[Tensor]:
-    for _, option in options(value, run.pc):
-        if tensor := tensor_behind(option):
-            yield tensor
-        elif isinstance(option, Seq) and depth < 2:
+def _tensors(run: Interpreter, value: Value, depth: int = 0) -> list[Tensor]:
+    found = []
+    for guard, option in options(value):
+        if (tensor := tensor_behind(option)) and (guard is TRUE or guard & run.pc):
+            found.append(tensor)
+        elif type(option) is Seq and depth < 2 and (guard is TRUE or guard & run.pc):
             for _, item in option.items[:MAX_ITEMS]:
-                yield from _tensors(run, item, depth + 1)
+                found += _tensors(run, item, depth + 1)
+    return found
 
 
 def _differences(run: Interpreter, earlier: list[Tensor], tensor: Tensor) -> int:

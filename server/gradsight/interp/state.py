@@ -383,7 +383,8 @@ class Interpreter:
         for guard, option in value.options:
             if option is not MISSING and (guard := guard & after) is not FALSE:
                 present.append((guard, option))
-                covered |= guard
+                if (covered := covered | guard) is after:
+                    break
         if covered is not after:
             context &= covered | ~after  # the runs on which it has no value have raised earlier
         for guard, option in present:

@@ -76,6 +76,7 @@ _ARRAY_LIKE = frozenset(
 )
 # Old versions of torch had these, so the table of operations has no row for them.
 _REMOVED_ALGEBRA = frozenset(f"torch.{name}" for name in "symeig eig lstsq solve rfft irfft fft ifft".split())
+_REPEATABLE = frozenset({Const, Unknown})  # as arguments, they give the same result each time
 _ITEM_METHODS = ("get", "pop", "values", "items")
 _PARAMETER_LISTS = ("parameters", "named_parameters")
 
@@ -88,17 +89,19 @@ def call_unknown(run: Interpreter, callee: Value, call: Call) -> Value:
             return result
     if isinstance(callee, Function):
         train_modes.note_unfollowed(run, callee)
-    package = callee.dotted.partition(".")[0] if isinstance(callee, External) else ""
+    dotted = callee.dotted if type(callee) is External else ""
+    package, given = dotted.partition(".")[0], call.values
     reachable = Reachable()
-    for value in call.values:
-        reachable.add(value)
+    for value in given:
+        if type(value) is not Const:
+            reachable.add(value)
     has_graph = any(guard & tensor.grad & run.pc for guard, tensor in reachable.tensors)
-    has_graph = has_graph and not settings.are_plain(call.values)
-    if isinstance(callee, External) and package == "numpy" and has_graph:
-        numpy_reads.note_reads(run, callee.dotted.removeprefix("numpy."), call)
+    has_graph = has_graph and not settings.are_plain(given)
+    if package == "numpy" and has_graph:
+        numpy_reads.note_reads(run, dotted.removeprefix("numpy."), call)
     run.trace.type_mixups += package == "numpy" and has_graph  # numpy mostly refuses those
-    if isinstance(callee, External) and package == "numpy" and not has_graph:
-        if (result := arrays.call_numpy(run, callee.dotted.rpartition(".")[2], call)) is not None:
+    if package == "numpy" and not has_graph:
+        if (result := arrays.call_numpy(run, dotted.rpartition(".")[2], call)) is not None:
             return result
     owner = callee.owner if isinstance(callee, Unknown) else None
     is_method = isinstance(owner, Unknown) and owner.symbol.name != "self"
@@ -107,16 +110,17 @@ def call_unknown(run: Interpreter, callee: Value, call: Call) -> Value:
     if run.audit is not None:
         for _, tensor in reachable.tensors:
             run.use(tensor)
-        is_print = isinstance(callee, External) and callee.dotted == "builtins.print"
-        (run.audit.escapes.only_read if is_print else run.audit.escapes.escape)(call.values)
+        is_print = dotted == "builtins.print"
+        (run.audit.escapes.only_read if is_print else run.audit.escapes.escape)(given)
         is_logging = isinstance(callee, Unknown) and callee.name in LOGGING_METHODS
         if not is_logging and (package == "torch" or package not in READ_ONLY_PACKAGES):
             run.audit.note_lent(tensor for _, tensor in reachable.tensors)
     if not is_read_only:
         forget(run, callee, call, reachable)
-    key = (key_of(callee), *map(key_of, call.values))
-    is_repeatable = all(isinstance(value, Const | Unknown) for value in call.values)
-    result = Unknown(run.symbols.child(key)) if is_repeatable else run.unknown_here()
+    if _REPEATABLE.issuperset(map(type, given)):
+        result = Unknown(run.symbols.child((key_of(callee), *map(key_of, given))))
+    else:
+        result = run.unknown_here()
     result.made_at, result.blind_spot = run.here, _blind_spot(run, callee)
     result.is_setting = settings.gives_setting(callee, call)
     result.from_caller = getattr(callee, "from_caller", False)
@@ -130,17 +134,17 @@ def call_unknown(run: Interpreter, callee: Value, call: Call) -> Value:
         grad = UNSURE | any_of(guard for guard, _ in edges) if _is_differentiable(callee) else UNSURE
         result.tensor = Tensor(ANY, run.here, grad, Node(run.here, edges), contiguous=False)
         lineages.note(run, result.tensor, "a call", *(tensor for _, tensor in reachable.tensors))
-    if run.watched and isinstance(callee, External) and package == "torch" and callee.dotted.endswith("_"):
+    if run.watched and package == "torch" and dotted.endswith("_"):
         for _, tensor in reachable.tensors:
             lineages.note_update(run, tensor, None)
-    if isinstance(callee, External) and package == "numpy":
-        shape = arrays.result_shape(callee.dotted.rpartition(".")[2], call)
+    if package == "numpy":
+        shape = arrays.result_shape(dotted.rpartition(".")[2], call)
         result.shape = (tensor_behind(result) or result).shape = shape
-    if isinstance(callee, External) and callee.dotted in ("operator.min", "operator.max"):
+    if dotted in ("operator.min", "operator.max"):
         compared = arrays.data_shape(call.get(0))
         if shapes.rank(compared) == 1:
             result.shape = (tensor_behind(result) or result).shape = shapes.SCALAR
-    if result.shape == ANY and any(map(_is_lone, (owner, *call.values))):
+    if result.shape == ANY and any(map(_is_lone, (owner, *given))):
         result.shape = (tensor_behind(result) or result).shape = shapes.from_lone(ANY)
     return result
 
@@ -151,7 +155,7 @@ def _is_differentiable(callee: Value) -> bool:
 
 
 def _is_lone(value: Value | None) -> bool:
-    return isinstance(value, Tensor | Unknown) and shapes.is_lone((tensor_behind(value) or value).shape)
+    return isinstance(value, (Tensor, Unknown)) and shapes.is_lone((tensor_behind(value) or value).shape)
 
 
 def _blind_spot(run: Interpreter, callee: Value) -> BlindSpot | None:

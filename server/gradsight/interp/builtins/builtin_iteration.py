@@ -88,14 +88,14 @@ def _zip(run: Interpreter, call: Call) -> Value:
     )
     made = containers.copy_of(run, lead, "list")
     made.uniform = all(seq.uniform for seq in seqs)
+    guards = [guard for guard, _ in lead.items]
+    is_aligned = [seq.gap == lead.gap and [guard for guard, _ in seq.items] == guards for seq in seqs]
     for index, (guard, own) in enumerate(lead.items):
         at = index if lead.gap is None or index < lead.gap[0] else index - len(lead.items)
-        is_aligned = [[g for g, _ in seq.items] == [g for g, _ in lead.items] for seq in seqs]
         row = containers.new_list(run, kind="tuple")
         for seq, aligned in zip(seqs, is_aligned, strict=True):
-            same = aligned and seq.gap == lead.gap
             row.items.append(
-                (TRUE, own if seq is lead else seq.values[index] if same else _item(run, seq, at))
+                (TRUE, own if seq is lead else seq.items[index][1] if aligned else _item(run, seq, at))
             )
         if call.more_args:
             row.open()

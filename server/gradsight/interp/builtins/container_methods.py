@@ -172,11 +172,11 @@ def plain(value: Value) -> object:
 
 
 def lift(run: Interpreter, result: object) -> Value:
-    if isinstance(result, list | tuple) and len(result) <= containers.MAX_ITEMS:
-        return containers.new_list(run, [lift(run, part) for part in result], type(result).__name__)
-    if isinstance(result, list | tuple):
+    if not isinstance(result, (list, tuple)):
+        return bounded(run, result)
+    if len(result) > containers.MAX_ITEMS:
         return run.unknown_here()
-    return bounded(run, result)
+    return containers.new_list(run, [lift(run, part) for part in result], type(result).__name__)
 
 
 def bounded(run: Interpreter, result: object) -> Value:

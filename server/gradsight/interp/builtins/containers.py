@@ -25,7 +25,6 @@ from gradsight.domain.values import (
     is_none,
     is_number,
     key_of,
-    sequence,
 )
 from gradsight.interp.builtins import texts
 from gradsight.interp.core import by_name, calls, imports
@@ -43,9 +42,7 @@ def payload(value: Value) -> Value:
 
 
 def new_list(run: Interpreter, values: list[Value] | None = None, kind: str = "list") -> Seq:
-    made = sequence(kind, values or [], run.pc)
-    made.made = run.steps
-    return made
+    return Seq(kind, [(TRUE, value) for value in values] if values else [], run.pc, made=run.steps)
 
 
 def new_dict(run: Interpreter, items: dict[str, Value] | None = None) -> Dict:
@@ -61,7 +58,7 @@ def copy_of(run: Interpreter, source: Seq, kind: str) -> Seq:
 
 def present(run: Interpreter, seq: Seq) -> Seq:
     """`seq` without the items that are absent on all current runs."""
-    if all(guard is TRUE for guard, _ in seq.items):
+    if _is_decided(seq):
         return seq
     settled = [(run.settle(guard), value) for guard, value in seq.items]
     gap = seq.gap and tuple(sum(1 for guard, _ in settled[:end] if guard) for end in seq.gap)
@@ -69,8 +66,14 @@ def present(run: Interpreter, seq: Seq) -> Seq:
     return Seq(seq.kind, items, seq.born, (gap[0], gap[1]) if gap else None, seq.length, seq.uniform)
 
 
+def _is_decided(seq: Seq) -> bool:
+    return not [guard for guard, _ in seq.items if guard is not TRUE]
+
+
 def decided(run: Interpreter, seq: Seq, action: Callable[[Seq], Value]) -> Value:
     """Apply `action` to each form that `seq` takes, with no item in doubt."""
+    if _is_decided(seq):
+        return action(seq)
     seq = present(run, seq)
     doubtful = [index for index, (guard, _) in enumerate(seq.items) if guard is not TRUE]
     if not doubtful:

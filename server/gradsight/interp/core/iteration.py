@@ -192,10 +192,13 @@ def unpack(run: Interpreter, value: Value, count: int, star: int | None = None) 
 
     if count > containers.MAX_ITEMS:
         return [run.unknown() for _ in range(count)]
+    if type(value) is Seq and star is None and value.gap is None and len(value.items) == count:
+        if all(guard is TRUE and type(item) is not Choice for guard, item in value.items):
+            return value.values
     rows = [(g, row) for g, row in options(run.each(value, from_option)) if isinstance(row, Seq)]
     if not rows:
         return [run.unknown() for _ in range(count)]
-    return [narrow(join((guard, row.values[i]) for guard, row in rows), run.pc) for i in range(count)]
+    return [narrow(join([(guard, row.items[i][1]) for guard, row in rows]), run.pc) for i in range(count)]
 
 
 def _may_be_batch(shape: Shape) -> bool:

@@ -21,6 +21,7 @@ from gradsight.domain.trace import LoopPass
 from gradsight.domain.values import MISSING, Const, Dict, Seq, Unknown, Value
 from gradsight.interp import loop_lengths, one_shots, skipped_passes
 from gradsight.interp.core import iteration
+from gradsight.interp.skipped_passes import Changes
 from gradsight.interp.state import Interpreter
 from gradsight.syntax.files import Site
 
@@ -39,6 +40,7 @@ class _Loop:
         self.outer = run.loop
         self.first_step, self.backward_calls = run.steps, run.backward_calls
         self.first_change = self.pass_change = self.undoubted_change = len(run.changes)
+        self.changed: Changes = {}  # before `undoubted_change`
         self.first_test = run.tests
         self.first_serial = next_serial()
         self.passes = self.passes_run = 0
@@ -77,8 +79,8 @@ class _Loop:
     def run_pass(self, guard: Guard, body: Callable[[], None]) -> None:
         run = self.run
         if self.sampled and self.passes:
-            self._doubt_carried()
-            self._widen(self.first_change, is_last=False)
+            self.changed = self._doubt_carried() | self.changed
+            self._widen(self.changed, is_last=False)
         self.pass_change = len(run.changes)
         self.passes += 1
         self.passes_run += 1
@@ -92,46 +94,48 @@ class _Loop:
         run.pc |= before & ~guard
 
     def finish(self) -> None:
-        if self.sampled and self.trains and self.numbers:
-            at = self.run.moment()._replace(site=self.site)
-            self.run.emit(PassesLeftOut(at, self.numbers[-1], self.passes_run))
-        if self.sampled and self.run.watched:
-            since = self.first_serial if self.passes_run == 1 else None
-            skipped_passes.note(self.run, self.site.node, self.run.changes[self.pass_change :], since)
-        if self.sampled and not self.ran_last:
-            self._doubt_carried()
         if self.sampled:
-            self._widen(self.pass_change, is_last=True)
-        if self.sampled and self.run.watched:
-            self.run.trace.sampling.passes.update(self.numbers)
-            if self.skips_items and not self.trains:
-                self.run.trace.sampling.skipping.add(self.site)
+            self._finish_sample()
         if self.outer is None:
             del self.run.changes[self.first_change :]
 
-    def _doubt_carried(self) -> None:
-        skipped_passes.doubt_carried(self.run, self.site.node, self.undoubted_change, self.first_serial)
-        self.undoubted_change = len(self.run.changes)
+    def _finish_sample(self) -> None:
+        run = self.run
+        if self.trains and self.numbers:
+            at = run.moment()._replace(site=self.site)
+            run.emit(PassesLeftOut(at, self.numbers[-1], self.passes_run))
+        changed = skipped_passes.changes_since(run, self.pass_change)
+        if run.watched:
+            since = self.first_serial if self.passes_run == 1 else None
+            skipped_passes.note(run, self.site.node, changed, since)
+            run.trace.sampling.passes.update(self.numbers)
+            if self.skips_items and not self.trains:
+                run.trace.sampling.skipping.add(self.site)
+        if not self.ran_last:
+            self._doubt_carried()
+        self._widen(changed, is_last=True)
 
-    def _widen(self, start: int, is_last: bool) -> None:
-        seen = set()
-        for change in self.run.changes[start:]:
-            if isinstance(change, Seq):
-                if change.made <= self.first_step and (change.gap is None or not is_last):
-                    change.open()
-            elif isinstance(change, Dict):
-                change.is_open |= is_last and self.passes > 1
-            elif (id(change[0]), change[1]) not in seen:
+    def _doubt_carried(self) -> Changes:
+        changed = skipped_passes.changes_since(self.run, self.undoubted_change)
+        skipped_passes.doubt_carried(self.run, self.site.node, changed, self.first_serial)
+        self.undoubted_change = len(self.run.changes)
+        return changed
+
+    def _widen(self, changed: Changes, is_last: bool) -> None:
+        for change in changed.values():
+            if isinstance(change, tuple):
                 table, key, old = change
-                seen.add((id(table), key))
-                new = table.get(key)
-                if old is None or new is None or new is old:
+                if old is None or (new := table.get(key)) is None or new is old:
                     continue
-                if is_last and isinstance(old, Tensor) and isinstance(new, Tensor):
-                    if shapes.rank(old.shape) == shapes.rank(new.shape) is not None:
+                if type(old) is Tensor and type(new) is Tensor:
+                    if is_last and shapes.rank(old.shape) == shapes.rank(new.shape) is not None:
                         new.shape = shapes.common(old.shape, new.shape)
                 elif counter := self._counter(old, new):
                     table[key] = counter
+            elif isinstance(change, Dict):
+                change.is_open |= is_last and self.passes > 1
+            elif change.made <= self.first_step and (change.gap is None or not is_last):
+                change.open()
 
     def _counter(self, old: Value, new: Value) -> Unknown | None:
         starts = {part.symbol: part.offset for _, part in options(old) if isinstance(part, Unknown)}
@@ -148,9 +152,12 @@ class _Loop:
 
 
 def _numbers(value: Value) -> list[float]:
-    parts = [option for _, option in options(value)]
-    numbers = [part.value for part in parts if isinstance(part, Const) and type(part.value) in (int, float)]
-    return numbers if len(numbers) == len(parts) else []
+    numbers = []
+    for _, part in options(value):
+        if type(part) is not Const or type(part.value) not in (int, float):
+            return []
+        numbers.append(part.value)
+    return numbers
 
 
 def over(run: Interpreter, site: Site, source: Value, body: Callable[[Value], None]) -> Seq | None:

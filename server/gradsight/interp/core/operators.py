@@ -131,9 +131,11 @@ def _binary(run: Interpreter, name: str, left: Value, right: Value, in_place: bo
 
 
 def _fold(run: Interpreter, name: str, *operands: Value) -> Value | None:
-    values: list[Any] = [operand.value for operand in operands if isinstance(operand, Const)]
-    if len(values) < len(operands):
-        return None
+    values: list[Any] = []
+    for operand in operands:
+        if type(operand) is not Const:
+            return None
+        values.append(operand.value)
     has_text = isinstance(values[0], (str, bytes)) or isinstance(values[-1], (str, bytes))
     grows_fast = name in ("pow", "lshift") and isinstance(values[-1], int) and abs(values[-1]) > 64
     if grows_fast or (has_text and name not in ("add", *MIRRORED)):
@@ -196,10 +198,8 @@ def _symbolic(
     if name == "add" and isinstance(left, Const) and is_number(left):
         left, right = right, left
     unknowns = [value for value in (left, right) if isinstance(value, Unknown)]
-    kinds = {
-        value.kind if isinstance(value, Unknown) else type(value.value).__name__ for value in (left, right)
-    }
-    kind = next((kind for kind in ("str", "array") if kind in kinds), "")
+    kinds = {_kind_of(left), _kind_of(right)}
+    kind = "str" if "str" in kinds else "array" if "array" in kinds else ""
     if kinds <= {"int", "float", "bool"}:
         kind = "float" if "float" in kinds or name == "truediv" else "int"
     shift = integer(right) if name in ("add", "sub") else None
@@ -217,16 +217,21 @@ def _symbolic(
         result.kind = kind
         result.symbol.whole = kind == "int"
         if name == "mul":
-            result.symbol.many = any(value.symbol.many for value in unknowns)
+            result.symbol.many = unknowns[0].symbol.many or unknowns[-1].symbol.many
     run.library.note_arithmetic(name, left, right, result)
     result.varying = varying
-    result.cut = next((value.cut for value in unknowns if value.cut), None)
-    sized = [value.shape for value in unknowns if not value.is_number]
-    result.shape = reduce(broadcast, sized) if sized and name != "matmul" else ANY
-    result.is_data = all(value.is_data or value.is_number for value in unknowns) and bool(sized)
-    result.is_setting = all(value.is_setting or value.is_number for value in unknowns)
-    result.from_caller = any(value.from_caller for value in unknowns)
+    result.cut = unknowns[0].cut or unknowns[-1].cut
+    result.from_caller = unknowns[0].from_caller or unknowns[-1].from_caller
+    result.shape, result.is_setting = ANY, True
+    if sized := [value for value in unknowns if not value.is_number]:
+        result.shape = ANY if name == "matmul" else reduce(broadcast, [value.shape for value in sized])
+        result.is_data = sized[0].is_data and sized[-1].is_data
+        result.is_setting = sized[0].is_setting and sized[-1].is_setting
     return result
+
+
+def _kind_of(value: Const | Unknown) -> str:
+    return value.kind if isinstance(value, Unknown) else type(value.value).__name__
 
 
 def _default(value: Const | Unknown) -> Value:

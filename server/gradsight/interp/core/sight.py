@@ -31,7 +31,11 @@ def note_call(run: Interpreter, result: Value, callee: Value, call: Call) -> Non
 
 def most_telling(spots: Iterable[BlindSpot]) -> BlindSpot | None:
     """In `config.weight * criterion(x, y)`, the call says more about the loss than the setting does."""
-    return max(spots, key=lambda spot: (isinstance(spot.site.node, ast.Call), not spot.part), default=None)
+    best, best_score = None, -1
+    for spot in spots:
+        if (score := 2 * (type(spot.site.node) is ast.Call) + (spot.part is None)) > best_score:
+            best, best_score = spot, score
+    return best
 
 
 def _receivers(callee: Value) -> list[Value]:
@@ -55,7 +59,7 @@ def _explain(fresh: Sequence[Tensor | Unknown], operands: Iterable[Value], site:
     held: list[BlindSpot] = []
     for operand in operands:
         _add_spots(held, operand, with_items=True)
-    spot = held[0] if len(held) == 1 else most_telling(held) or BlindSpot(site)
+    spot = most_telling(held) or BlindSpot(site)
     for value in fresh:
         value.blind_spot = spot
 

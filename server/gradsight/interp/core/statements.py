@@ -126,7 +126,8 @@ def _note_binding(
         return
     for guard, option in options(value, run.pc):
         if _may_be_loss(option) and (seen := snapshot(option)):
-            earlier = [(g, s) for g, part in options(old or MISSING, guard) if (s := snapshot(part))]
+            held = [(g & guard, part) for g, part in options(old or MISSING) if tensor_behind(part)]
+            earlier = [(g, s) for g, part in held if g and (s := snapshot(part))]
             at = Moment(run.site(target), guard, run.pc, run.frame.callers, run.loop, run.entry)
             bind = run.emit(Bind(at, seen, earlier, holder))
             if isinstance(target, ast.Name) and holder is not None:
