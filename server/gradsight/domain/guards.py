@@ -116,7 +116,16 @@ class Logic:
 
 class Guard:
     __slots__ = (
-        "__weakref__", "has_sure_run", "high", "least_size", "logic", "low", "most_size", "negation", "paths", "rank"
+        "__weakref__",
+        "has_sure_run",
+        "high",
+        "least_size",
+        "logic",
+        "low",
+        "most_size",
+        "negation",
+        "paths",
+        "rank",
     )
 
     def __init__(self, logic: Logic, rank: int, low: Guard, high: Guard) -> None:

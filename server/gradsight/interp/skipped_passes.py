@@ -42,7 +42,7 @@ def note(run: Interpreter, loop: ast.AST, changes: Changes, since: int | None) -
             continue
         if isinstance(loop, ast.While) and None not in (counts := {integer(old), integer(new)}):
             changing |= caveats.SIZES if len(counts) > 1 else 0
-        earlier = _tensors(run, old)
+        earlier = [_facts(run, tensor) for tensor in _tensors(run, old)]
         for tensor in _tensors(run, new) if earlier else ():
             differences = _differences(run, earlier, tensor)
             changing, tensor.caveats = changing | differences, tensor.caveats | differences
@@ -125,14 +125,11 @@ def _tensors(run: Interpreter, value: Value, depth: int = 0) -> list[Tensor]:
     return found
 
 
-def _differences(run: Interpreter, earlier: list[Tensor], tensor: Tensor) -> int:
+def _differences(run: Interpreter, earlier: list[dict[int, object]], tensor: Tensor) -> int:
     """The facts in which it is like none of the tensors whose place it takes."""
-    before = [_facts(run, other) for other in earlier]
-    return sum(
-        caveat
-        for caveat, fact in _facts(run, tensor).items()
-        if all(fact != facts[caveat] for facts in before)
-    )
+    if (own := _facts(run, tensor)) in earlier:
+        return 0
+    return sum(caveat for caveat, fact in own.items() if all(fact != facts[caveat] for facts in earlier))
 
 
 def _facts(run: Interpreter, tensor: Tensor) -> dict[int, object]:

@@ -7,6 +7,7 @@ copied: a store under a narrowed `pc` leaves a Choice of the new and the old val
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -407,7 +408,7 @@ class Interpreter:
     def spread(self, values: list[Value], action: Callable[[list[Value]], Value]) -> Value:
         """Apply `action` to each combination of options that can occur."""
         choices = [index for index, value in enumerate(values) if type(value) is Choice]
-        if len(choices) > 1:  # one alone has too few options
+        if len(choices) > 1 and math.prod(len(options(values[i])) for i in choices) > MAX_COMBINATIONS:
             values = self._with_few_combinations(values)
             choices = [index for index in choices if type(values[index]) is Choice]
         if not choices:

@@ -46,7 +46,7 @@ class Reachable:
             self.seen.add(option)
             if tensor := tensor_behind(option):
                 self.tensors.append((guard, tensor))
-            elif isinstance(option, Seq | Dict):
+            elif isinstance(option, (Seq, Dict)):
                 self.mutable.append(option)
                 items = (
                     option.items if isinstance(option, Seq) else [(TRUE, v) for v in option.entries.values()]
@@ -80,7 +80,7 @@ def forget(run: Interpreter, callee: Value, call: Call, reachable: Reachable) ->
             container.is_open = True
         elif container.kind != "tuple":
             container.open()
-    for value in reachable.seen if isinstance(callee, External | Function) else ():
+    for value in reachable.seen if isinstance(callee, (External, Function)) else ():
         if isinstance(value, Unknown):
             value.is_data = False  # it may be made to require grad
     parameters = [value.weights for value in reachable.seen if isinstance(value, Unknown) and value.weights]

@@ -133,7 +133,7 @@ class Libraries:
             return Const(device.partition(":")[0])  # a torch.device is held as its name
         if run.audit is not None and not is_tensor(value):
             replacements.note_name(run, name)
-        if name in _TENSOR_METHODS and (isinstance(value, Const | Seq | Dict | Instance) or is_number(value)):
+        if name in _TENSOR_METHODS and (isinstance(value, (Const, Seq, Dict, Instance)) or is_number(value)):
             run.trace.type_mixups += 1
         if isinstance(value, Native) and (member := registry.find(f"{value.name}.{name}")):
             return member
@@ -220,7 +220,7 @@ def _non_tensor_type(value: Value) -> str:
     """The name of the type of a value that surely has no `backward`."""
     if isinstance(value, Const):
         return type(value.value).__name__
-    if isinstance(value, Seq | Dict):
+    if isinstance(value, (Seq, Dict)):
         return value.kind if isinstance(value, Seq) else "dict"
     if isinstance(value, Unknown) and value.name in ("mean", "sum", "item") and tensor_behind(value.owner):
         return "builtin_function_or_method"

@@ -44,7 +44,7 @@ def _takes_axes(index: Value) -> bool:
     """No list or dict accepts `[:, 0]` or `[range(n), labels]`."""
     parts = index.values if isinstance(index, Seq) else ()
     return any(
-        isinstance(part, Slice | Tensor) or constant(part) is ... or getattr(part, "kind", "") == "list"
+        isinstance(part, (Slice, Tensor)) or constant(part) is ... or getattr(part, "kind", "") == "list"
         for part in parts
     )
 
@@ -80,5 +80,5 @@ def _may_pick_a_sample(run: Interpreter, batch: Unknown, index: Value) -> bool:
     if not is_integer(index):
         return isinstance(index, Seq) and any(map(is_integer, index.values))
     node = run.here.node
-    is_computed = isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant | ast.UnaryOp)
+    is_computed = isinstance(node, ast.Subscript) and not isinstance(node.slice, (ast.Constant, ast.UnaryOp))
     return is_computed or USED_AS_TENSOR in batch.members or "size" in batch.members

@@ -187,7 +187,7 @@ def _as_layer(run: Interpreter, module: Unknown, call: Call, reachable: Reachabl
         node.holds = ASSUMED & any_of(guard for guard, _ in node.edges)
     given = tensor_behind(first) or first
     shape: Shape = getattr(given, "shape", ANY)
-    if isinstance(given, Tensor | Unknown) and rank_from_use.is_loaded(first):
+    if isinstance(given, (Tensor, Unknown)) and rank_from_use.is_loaded(first):
         shape = rank_from_use.learn(run, given, rank_from_use.at_least(shape, 1))
     result.shape = ANY_BATCH if shape and (shape[0] is Rest.BATCHED or shapes.is_many(shape[0])) else ANY
     if shape[:1] == (1,):

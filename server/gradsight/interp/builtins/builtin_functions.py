@@ -149,9 +149,9 @@ def class_of(run: Interpreter, value: Value) -> Class | None:
         if (found := membership(run, value)) is not None:
             return found.cls
         return TYPES.get(type(value.value).__name__, TYPES["object"])
-    if isinstance(value, Seq | Dict):
+    if isinstance(value, (Seq, Dict)):
         return TYPES[value.kind if isinstance(value, Seq) else "dict"]
-    if isinstance(value, Function | Bound | Class):
+    if isinstance(value, (Function, Bound, Class)):
         return TYPES["type" if isinstance(value, Class) else "object"]
     return run.library.class_of(value) or (TYPES.get(value.kind) if isinstance(value, Unknown) else None)
 
@@ -224,7 +224,7 @@ def _is_subclass(run: Interpreter, value: Value, cls: Class | None, wanted: Valu
         if not wanted.dotted.startswith(("typing.", "collections.", "numbers.", "builtins.")):
             return FALSE
     if isinstance(wanted, Native) and wanted.name == "functools.partial":
-        if isinstance(value, Class | Function | Const | Instance):
+        if isinstance(value, (Class, Function, Const, Instance)):
             return FALSE
     return run.symbols.child(("isinstance", key_of(value), key_of(wanted))).is_truthy()
 
@@ -251,9 +251,9 @@ def _issubclass(run: Interpreter, call: Call) -> Value:
 @builtin("callable")
 def _callable(run: Interpreter, call: Call) -> Value:
     value = call.args[0]
-    if isinstance(value, Unknown | External | Instance):
+    if isinstance(value, (Unknown, External, Instance)):
         return boolean(attributes.has_attribute(run, value, "__call__"))
-    return Const(isinstance(value, Function | Native | Bound | Class))
+    return Const(isinstance(value, (Function, Native, Bound, Class)))
 
 
 @builtin("len")
@@ -261,7 +261,7 @@ def _len(run: Interpreter, call: Call) -> Value:
     value = call.args[0]
     if isinstance(value, Instance) and (method := attributes.special(run, value, "__len__")):
         return calls.call_value(run, method, Call([]))
-    if isinstance(container := containers.payload(value), Seq | Dict):
+    if isinstance(container := containers.payload(value), (Seq, Dict)):
         return containers.length(run, container)
     if isinstance(value, Const) and isinstance(value.value, str):
         return Const(len(value.value))

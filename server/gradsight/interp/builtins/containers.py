@@ -276,7 +276,7 @@ def set_item(run: Interpreter, seq: Seq, index: Value, new: Value) -> None:
     if at is None:
         forget(run, seq)
         append(run, seq, new, index=0)
-        if isinstance(index, Const | Unknown) and is_integer(index):
+        if isinstance(index, (Const, Unknown)) and is_integer(index):
             run.memo["stored item"] = _place(run, seq, index), run.pc, new
         return
     guard, old = seq.items[live[at]]

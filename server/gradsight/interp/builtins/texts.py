@@ -60,7 +60,7 @@ def computed(
         return None
     if not sources:
         return container_methods.lift(run, result)
-    if isinstance(result, str | list | tuple) and len(result) > container_methods.MAX_TEXT:
+    if isinstance(result, (str, list, tuple)) and len(result) > container_methods.MAX_TEXT:
         return None
     default = tuple(result) if isinstance(result, list) else result
     symbol = next(iter(sources)).derived((key, *map(key_of, operands)), default)

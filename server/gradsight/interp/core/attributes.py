@@ -64,7 +64,7 @@ def _of_code(run: Interpreter, value: Value, name: str) -> Value | None:
         return by_name.method_of_names(value, name)
     if isinstance(value, Super):
         return _of_super(run, value, name)
-    if name in ("__name__", "__qualname__") and isinstance(value, Class | Function):
+    if name in ("__name__", "__qualname__") and isinstance(value, (Class, Function)):
         return Const(value.name.rpartition(".")[2])
     if isinstance(value, Class) and (found := value.find(name)) is not None:
         return run.each(narrow(found, run.pc), lambda option: _bind_to_class(option, value))
@@ -249,7 +249,7 @@ def has_attribute(run: Interpreter, value: Value, name: str) -> Guard:
         return TRUE if name in ("name", "value") else in_doubt.is_truthy()
     if isinstance(value, Const):
         return TRUE if hasattr(value.value, name) else FALSE
-    if isinstance(value, Seq | Dict):
+    if isinstance(value, (Seq, Dict)):
         return TRUE if _is_container_method(value, name) else FALSE
     if isinstance(value, Unknown) and value.is_number:
         return TRUE if hasattr(0.0, name) else FALSE
@@ -308,7 +308,7 @@ def _as_kept(whole: Unknown, new: Value) -> Value:
 def part_of(run: Interpreter, whole: Unknown, key: Hashable) -> Unknown:
     part = Unknown(whole.symbol.child(key), from_caller=whole.from_caller, is_setting=whole.is_setting)
     if spot := whole.blind_spot:
-        is_read = isinstance(run.here.node, ast.Attribute | ast.Subscript)
+        is_read = isinstance(run.here.node, (ast.Attribute, ast.Subscript))
         part.blind_spot = spot._replace(part=run.here) if is_read else spot
     run.library.inherit(run, whole, part)
     return part
@@ -348,7 +348,7 @@ def subscript(run: Interpreter, value: Value, index: Value) -> Value:
         return found
     if isinstance(value, Unknown):
         return item_of(run, value, index)
-    if isinstance(value, Class | External) and not isinstance(index, Const | Unknown | Slice):
+    if isinstance(value, (Class, External)) and not isinstance(index, (Const, Unknown, Slice)):
         return value  # a generic type
     return run.unknown_here(key=key_of(index))
 

@@ -201,7 +201,7 @@ def _descends(call: Call, outer: list[Frame]) -> bool:
     tables = (containers.payload(value) for value in outer[0].arguments) if len(outer) < MAX_NESTING else ()
     held = (item for table in tables if isinstance(table, Dict) for item in table.entries.values())
     return any(
-        item in call.values and isinstance(containers.payload(item), Dict | Seq | Const) for item in held
+        item in call.values and isinstance(containers.payload(item), (Dict, Seq, Const)) for item in held
     )
 
 

@@ -38,6 +38,7 @@ class Module(Value):
     started: bool = False
     name: str = ""  # as it was first imported, with dots
     has_hidden_names: bool = False  # `globals()` has been handed out, and may have been written to
+    is_own_file: bool | None = None  # of the project, and not a folder; None until that is asked
 
 
 @dataclass(eq=False, slots=True)
@@ -251,9 +252,9 @@ def run_registrations(run: Interpreter, key: str) -> None:
     run.memo["registered", key] = True
 
     def is_waiting(module: Module) -> bool:
-        return (
-            not module.started and module.path.suffix == ".py" and not run.project.is_installed(module.path)
-        )
+        if module.is_own_file is None and not module.started:
+            module.is_own_file = module.path.suffix == ".py" and not run.project.is_installed(module.path)
+        return not module.started and bool(module.is_own_file)
 
     def has_key(module: Module) -> bool:
         return is_waiting(module) and key.lower() in index_of(run.project, module.path).registered_keys

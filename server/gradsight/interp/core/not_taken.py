@@ -57,12 +57,12 @@ def _assigned(statement: ast.Assign) -> list[ast.expr]:
 
 
 def _variables(code: ast.expr) -> list[ast.expr]:
-    return [node for node in ast.walk(code) if isinstance(node, ast.Name | ast.Attribute)]
+    return [node for node in ast.walk(code) if isinstance(node, (ast.Name, ast.Attribute))]
 
 
 def look_up_effects(run: Interpreter, entry: Entry) -> None:
     """At the end of an entry, and only if it trains: few do, and in most of those no such code matters."""
-    trains = any(isinstance(event, Step | Backward) for event in entry.events)
+    trains = any(isinstance(event, (Step, Backward)) for event in entry.events)
     events = entry.all(NotTaken) if trains else []
     wanted = Effect.BACKWARD | Effect.STEP | Effect.MODE_SWITCH
     if run.may(wanted, *(site for event in events for site in event.branch)):
@@ -76,7 +76,7 @@ def _tests_objects(run: Interpreter, test: ast.expr) -> bool:
     if isinstance(test, ast.UnaryOp):
         return _tests_objects(run, test.operand)
     if isinstance(test, ast.Compare):
-        return all(isinstance(op, ast.Is | ast.IsNot) for op in test.ops)
+        return all(isinstance(op, (ast.Is, ast.IsNot)) for op in test.ops)
     if isinstance(test, ast.Call):
         return getattr(_peek(run, test.func), "name", "") in ("isinstance", "hasattr")
     value = _peek(run, test)

@@ -60,7 +60,7 @@ def truth(run: Interpreter, value: Value) -> Guard:
     if isinstance(value, Instance) and (method := attributes.special(run, value, "__bool__")):
         return truth(run, calls.call_value(run, method, Call([])))
     container = containers.payload(value)
-    if isinstance(container, Seq | Dict):
+    if isinstance(container, (Seq, Dict)):
         seq = iteration.elements(run, container)
         unseen = run.symbols.child(("filled", container)).is_truthy() if seq.gap else FALSE
         return any_of(guard for guard, _ in seq.items) | unseen
@@ -158,7 +158,7 @@ def _overloaded(run: Interpreter, name: str, left: Value, right: Value, in_place
 
 def _on_containers(run: Interpreter, name: str, left: Value, right: Value, in_place: bool) -> Value | None:
     first, second = containers.payload(left), containers.payload(right)
-    if name == "add" and isinstance(first, Seq) and (in_place or isinstance(second, Seq | Unknown)):
+    if name == "add" and isinstance(first, Seq) and (in_place or isinstance(second, (Seq, Unknown))):
         mutates = in_place and first.kind == "list"
         if not mutates and isinstance(second, Unknown) and second.kind == "array":
             return None
@@ -174,7 +174,7 @@ def _on_containers(run: Interpreter, name: str, left: Value, right: Value, in_pl
         return total
     if name == "mul" and isinstance(second, Seq):
         first, second = second, first
-    if name == "mul" and isinstance(first, Seq) and isinstance(second, Const | Unknown):
+    if name == "mul" and isinstance(first, Seq) and isinstance(second, (Const, Unknown)):
         times = integer(second)
         exact = times is not None and times * len(first.items) <= iteration.MAX_LISTED
         total = containers.new_list(run, kind=first.kind)
@@ -235,7 +235,7 @@ def _kind_of(value: Const | Unknown) -> str:
 
 
 def _default(value: Const | Unknown) -> Value:
-    if isinstance(value, Unknown) and isinstance(value.symbol.default, int | float):
+    if isinstance(value, Unknown) and isinstance(value.symbol.default, (int, float)):
         return Const(value.symbol.default + value.offset)
     return value
 
@@ -257,7 +257,7 @@ def compare(run: Interpreter, name: str, left: Value, right: Value) -> Value:
 def _same(run: Interpreter, left: Value, right: Value) -> Guard:
     if isinstance(left, Const) and isinstance(right, Const):
         return TRUE if type(left.value) is type(right.value) and left.value == right.value else FALSE
-    if left is right or isinstance(left, Unknown | External) or isinstance(right, Unknown | External):
+    if left is right or isinstance(left, (Unknown, External)) or isinstance(right, (Unknown, External)):
         return _relation(run, "eq", left, right)
     return FALSE
 
@@ -303,7 +303,7 @@ def _equal_objects(run: Interpreter, left: Value, right: Value) -> Guard | None:
         if len(left.items) != len(right.items):
             return FALSE
         pairs = list(zip(left.values, right.values, strict=True))
-        if not all(isinstance(part, Const | Unknown) for pair in pairs for part in pair):
+        if not all(isinstance(part, (Const, Unknown)) for pair in pairs for part in pair):
             return None
         return ~any_of(~_relation(run, "eq", *pair) for pair in pairs)
     if is_none(left) or is_none(right):
@@ -312,7 +312,7 @@ def _equal_objects(run: Interpreter, left: Value, right: Value) -> Guard | None:
         if isinstance(one, Instance) and isinstance(one.payload, Dict) and isinstance(other, Const):
             if not one.cls.opaque and not one.cls.find("__eq__"):
                 return FALSE  # a section of a config is no text or number
-    if any(isinstance(value, Instance | External) for value in (left, right)):
+    if any(isinstance(value, (Instance, External)) for value in (left, right)):
         return None
     return FALSE if type(left) is not type(right) or isinstance(left, Class) else None
 
@@ -320,7 +320,7 @@ def _equal_objects(run: Interpreter, left: Value, right: Value) -> Guard | None:
 def _compare_unknown(name: str, value: Unknown, other: object) -> Guard:
     if other is None:
         return FALSE if value.kind or value.offset else value.symbol.is_none()
-    if isinstance(other, bool) or not isinstance(other, int | float) or other != other:
+    if isinstance(other, bool) or not isinstance(other, (int, float)) or other != other:
         if name == "eq":
             return value.symbol.equals(other)
         return value.symbol.child((name, other)).is_truthy()

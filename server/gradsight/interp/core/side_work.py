@@ -74,11 +74,11 @@ def _key(run: Interpreter, function: Function) -> tuple[object, ...]:
 
 def _may_train(value: Value, depth: int = 0) -> bool:
     for _, option in options(value):
-        if isinstance(option, Seq | Dict):
+        if isinstance(option, (Seq, Dict)):
             parts = option.values if isinstance(option, Seq) else option.entries.values()
             if depth >= MAX_DEPTH or any(_may_train(part, depth + 1) for part in parts):
                 return True
-        elif isinstance(option, Instance | Function) or _is_batch_or_graph(option):
+        elif isinstance(option, (Instance, Function)) or _is_batch_or_graph(option):
             return True
     return False
 

@@ -89,7 +89,7 @@ def assign(run: Interpreter, target: ast.expr, value: Value) -> None:
     elif isinstance(target, ast.Subscript):
         owner, index = expressions.evaluate(run, target.value), expressions.evaluate(run, target.slice)
         _store_item(run, target, owner, index, value)
-    elif isinstance(target, ast.Tuple | ast.List):
+    elif isinstance(target, (ast.Tuple, ast.List)):
         star = next((i for i, part in enumerate(target.elts) if isinstance(part, ast.Starred)), None)
         for part, item in zip(target.elts, iteration.unpack(run, value, len(target.elts), star), strict=True):
             assign(run, part.value if isinstance(part, ast.Starred) else part, item)
@@ -264,13 +264,14 @@ def _if(run: Interpreter, node: ast.If) -> None:
     if isinstance(node.body[-1], ast.Raise) and _teaches_nothing(run, holds, first_new_rank):
         holds = FALSE
     if (settled := run.settle(holds)).rank < 0:
+        holds = settled
         not_taken.note(run, node.orelse if settled else node.body, node.test)
     else:
         # A warning may rest on a branch that runs, never on one that is merely skipped.
         run.may_assume(holds, run.site(node.test))
         is_periodic = run.is_periodic(run.site(node.test))
         otherwise_runs = node.orelse and not isinstance(node.orelse[-1], ast.Raise)
-        if otherwise_runs or is_periodic or isinstance(node.body[-1], ast.Return | ast.Continue):
+        if otherwise_runs or is_periodic or isinstance(node.body[-1], (ast.Return, ast.Continue)):
             run.may_assume(~holds, run.site(node.test), holds=False)
     _fork(run, holds, node.body, lambda: exec_block(run, node.orelse))
 
@@ -302,7 +303,7 @@ def _match(run: Interpreter, node: ast.Match) -> None:
 
 
 def _matches(run: Interpreter, pattern: ast.pattern, subject: Value) -> Guard:
-    if isinstance(pattern, ast.MatchValue | ast.MatchSingleton):
+    if isinstance(pattern, (ast.MatchValue, ast.MatchSingleton)):
         is_value = isinstance(pattern, ast.MatchValue)
         wanted = expressions.evaluate(run, pattern.value) if is_value else Const(pattern.value)  # type: ignore[arg-type]
         return operators.truth(run, operators.compare(run, "eq" if is_value else "is", subject, wanted))
