@@ -14,6 +14,7 @@ from gradsight.domain.values import (
     NONE,
     Bound,
     Call,
+    Choice,
     Const,
     Dict,
     External,
@@ -40,24 +41,29 @@ class Reachable:
     seen: set[Value] = field(default_factory=set)
 
     def add(self, value: Value, there: Guard = TRUE, depth: int = 0) -> Reachable:
-        for guard, option in options(value, there):
-            if isinstance(option, Const) or option in self.seen or depth > 3 or len(self.seen) > MAX_GATHERED:
-                continue
-            self.seen.add(option)
-            if tensor := tensor_behind(option):
-                self.tensors.append((guard, tensor))
-            elif isinstance(option, (Seq, Dict)):
-                self.mutable.append(option)
-                items = (
-                    option.items if isinstance(option, Seq) else [(TRUE, v) for v in option.entries.values()]
-                )
-                for inner, item in items:
-                    self.add(item, guard & inner, depth + 1)
-            elif isinstance(option, Instance):
-                self.objects.append(option)
-                if not modules.is_module(option) and not optimizers.is_optimizer(option):
-                    for part in (option.payload or NONE, *option.attributes.values()):
-                        self.add(part, guard, depth + 1)
+        if type(value) is Const or value in self.seen or depth > 3 or len(self.seen) > MAX_GATHERED:
+            return self
+        if type(value) is Choice:
+            for guard, option in options(value, there):
+                self.add(option, guard, depth)
+            return self
+        self.seen.add(value)
+        if tensor := tensor_behind(value):
+            self.tensors.append((there, tensor))
+        elif type(value) is Seq:
+            self.mutable.append(value)
+            for guard, item in value.items:
+                if type(item) is not Const:
+                    self.add(item, there & guard, depth + 1)
+        elif type(value) is Dict:
+            self.mutable.append(value)
+            for item in value.entries.values():
+                self.add(item, there, depth + 1)
+        elif type(value) is Instance:
+            self.objects.append(value)
+            if not modules.is_module(value) and not optimizers.is_optimizer(value):
+                for part in (value.payload or NONE, *value.attributes.values()):
+                    self.add(part, there, depth + 1)
         return self
 
 
@@ -67,10 +73,10 @@ def forget(run: Interpreter, callee: Value, call: Call, reachable: Reachable) ->
         reachable.add(owner)  # a method without arguments can only be about its object
     elif isinstance(owner, Instance) and owner.cls.opaque:
         reachable.objects.append(owner)  # an inherited method, out of sight
-    for value in reachable.seen:
-        callback = value.function if isinstance(value, Bound) else value
+    for value in reachable.seen if run.entry.complete else ():
+        callback = value.function if type(value) is Bound else value
         if (
-            isinstance(callback, Function)
+            type(callback) is Function
             and run.entry.complete
             and not (callback is value and _is_harmless(run, callback))
         ):
@@ -80,10 +86,10 @@ def forget(run: Interpreter, callee: Value, call: Call, reachable: Reachable) ->
             container.is_open = True
         elif container.kind != "tuple":
             container.open()
-    for value in reachable.seen if isinstance(callee, (External, Function)) else ():
-        if isinstance(value, Unknown):
-            value.is_data = False  # it may be made to require grad
-    parameters = [value.weights for value in reachable.seen if isinstance(value, Unknown) and value.weights]
+    unknowns = [value for value in reachable.seen if type(value) is Unknown]
+    for value in unknowns if isinstance(callee, (External, Function)) else ():
+        value.is_data = False  # it may be made to require grad
+    parameters = [value.weights for value in unknowns if value.weights]
     for instance in reachable.objects:
         parts: list[Value] = [instance]
         if optimizers.is_optimizer(instance):

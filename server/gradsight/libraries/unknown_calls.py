@@ -93,8 +93,7 @@ def call_unknown(run: Interpreter, callee: Value, call: Call) -> Value:
     package, given = dotted.partition(".")[0], call.values
     reachable = Reachable()
     for value in given:
-        if type(value) is not Const:
-            reachable.add(value)
+        reachable.add(value)
     has_graph = any(guard & tensor.grad & run.pc for guard, tensor in reachable.tensors)
     has_graph = has_graph and not settings.are_plain(given)
     if package == "numpy" and has_graph:

@@ -12,6 +12,7 @@ from gradsight.domain.tensors import Tensor
 from gradsight.domain.values import (
     MISSING,
     Call,
+    Choice,
     Const,
     Dict,
     Instance,
@@ -302,29 +303,35 @@ def keys(run: Interpreter, table: Dict) -> Seq:
 def entries(run: Interpreter, table: Dict) -> list[tuple[Guard, Value, Value]]:
     found = []
     for key, value in list(table.entries.items()):
-        if guard := run.settle(is_bound(value)):
+        if type(value) is not Choice and value is not MISSING:
+            found.append((TRUE, table.keys[key], value))
+        elif guard := run.settle(is_bound(value)):
             found.append((guard, table.keys[key], narrow(value, run.pc)))
     return found
 
 
 def set_key(run: Interpreter, table: Dict, key: Value, new: Value) -> None:
-    def put(option: Value) -> Value:
-        hashed = key_of(option)
-        if hashed not in table.keys:
-            table.keys[hashed] = option
-            table.is_open |= isinstance(option, Unknown)
-            if run.loop is not None:
-                run.changes.append(table)
-        run.store(table.entries, hashed, new, table.born)
-        return new
+    if type(key) is Choice:
+        run.each(key, lambda option: _put(run, table, option, new))
+    else:
+        _put(run, table, key, new)
 
-    run.each(key, put)
+
+def _put(run: Interpreter, table: Dict, key: Value, new: Value) -> Value:
+    hashed = key_of(key)
+    if hashed not in table.keys:
+        table.keys[hashed] = key
+        table.is_open |= type(key) is Unknown
+        if run.loop is not None:
+            run.changes.append(table)
+    run.store(table.entries, hashed, new, table.born)
+    return new
 
 
 def update(run: Interpreter, table: Dict, source: Dict) -> None:
     table.is_open |= source.is_open
     for guard, key, value in entries(run, source):
-        before, run.pc = run.pc, run.pc & guard
+        before, run.pc = run.pc, run.pc if guard is TRUE else run.pc & guard
         set_key(run, table, key, value)
         run.pc = before
 
@@ -378,8 +385,7 @@ def lookup(run: Interpreter, table: Dict, key: Value, default: Value | None = No
             or table.is_open
             or (isinstance(key, Unknown) and (table.entries or table.is_registry))
         ):
-            has_computed_keys = any(isinstance(name, Unknown) for name in table.keys.values())
-            is_typical = default is None and (has_computed_keys or not table.is_open)
+            is_typical = default is None and (not table.is_open or Unknown in map(type, table.keys.values()))
             return _like(Unknown(run.symbols.child((table, hashed))), table.entries.values(), is_typical)
         return default
 

@@ -173,12 +173,12 @@ def _follow(run: Interpreter, function: Function, call: Call) -> Value:
         return _enter(run, function, call)
     elif outer and _is_deep_enough(call, outer):
         return _skip_repeat(run, function, call, outer[0].arguments)
-    elif side_work.is_seen_enough(run, function):
+    elif (account := side_work.account_of(run, function)) and side_work.is_seen_enough(run, account):
         complete = run.entry.complete  # the earlier calls have shown that it does not train
         result = _skip_repeat(run, function, call, call.values)
         run.entry.complete = complete
         return result
-    elif not side_work.is_too_costly(run, function) and _may_enter(run, run.frame, function):
+    elif not (account and side_work.is_too_costly(run, account)) and _may_enter(run, run.frame, function):
         steps, events = run.steps, len(run.entry.events)
         result = _enter(run, function, call)
         side_work.note(run, function, run.steps - steps, events, result)

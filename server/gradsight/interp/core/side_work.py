@@ -22,7 +22,7 @@ IN_INFERENCE = (2, 0.03)
 
 
 @dataclass
-class _Account:
+class Account:
     """The costly calls of one function from one place."""
 
     calls: int = 0
@@ -33,7 +33,7 @@ class _Account:
 
 def note(run: Interpreter, function: Function, steps: int, first_event: int, result: Value) -> None:
     if steps >= _COSTLY:
-        account = run.memo.setdefault(_key(run, function), _Account())
+        account = run.memo.setdefault(_key(run, function), Account())
         account.calls, account.steps = account.calls + 1, account.steps + steps
         account.trains = account.trains or _trains(run, run.entry.events[first_event:])
         account.matters = (
@@ -52,18 +52,19 @@ def _trains(run: Interpreter, events: list[Event]) -> bool:
     )
 
 
-def is_seen_enough(run: Interpreter, function: Function) -> bool:
-    account = run.memo.get(_key(run, function))
-    return bool(
-        account and not account.matters and account.calls > 1 and account.steps > run.budget.side_work
-    )
+def account_of(run: Interpreter, function: Function) -> Account | None:
+    found: Account | None = run.memo.get(_key(run, function))
+    return found
 
 
-def is_too_costly(run: Interpreter, function: Function) -> bool:
+def is_seen_enough(run: Interpreter, account: Account) -> bool:
+    return not account.matters and account.calls > 1 and account.steps > run.budget.side_work
+
+
+def is_too_costly(run: Interpreter, account: Account) -> bool:
     """Whether further calls would use up the entry's steps, as those of a large network may."""
-    account = run.memo.get(_key(run, function))
     calls, share = IN_TRAINING if run.entry.may_differentiate else IN_INFERENCE
-    if account is None or account.trains or account.calls < calls:
+    if account.trains or account.calls < calls:
         return False
     return bool(account.steps > max(run.budget.entry * share, account.calls * run.budget.side_work))
 
