@@ -1,12 +1,14 @@
 """Guards against truth tables, and the tests of a symbol against each other."""
 
-from itertools import product
+from itertools import permutations, product
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gradsight.domain.choices import narrow, options
 from gradsight.domain.guards import ASSUMED, FALSE, TRUE, UNSURE, Logic
 from gradsight.domain.symbols import Symbol
+from gradsight.domain.values import MISSING, Choice, Const
 
 SEEDED = settings(derandomize=True, database=None, max_examples=150, deadline=None)
 FORMULAS = st.recursive(
@@ -66,3 +68,24 @@ def test_a_guard_is_told_from_unsure_without_building_one(own, shared):
     variables = {name: logic.variable() for name in "abc"}
     guard = eval(own, dict(variables)) & eval(shared, {"a": variables["a"], "b": ASSUMED, "c": UNSURE})
     assert guard.holds_beside_unsure() == bool(guard & ~UNSURE)
+
+
+def test_the_size_of_a_guard_does_not_depend_on_the_order_of_the_questions():
+    for bounds in permutations([10, 18, 19, 30]):
+        logic, parity = Logic(), FALSE
+        for _ in range(10):
+            parity = logic.variable().select(~parity, parity)
+        assert [parity.is_larger_than(bound) for bound in bounds] == [bound < 19 for bound in bounds]
+
+
+@SEEDED
+@given(FORMULAS, FORMULAS, FORMULAS)
+def test_narrowing_keeps_exactly_the_options_that_can_occur(first, second, within):
+    logic = Logic()
+    variables = {name: logic.variable() for name in "abc"}
+    one, two, runs = (eval(formula, dict(variables)) for formula in (first, second, within))
+    parts = [(one, Const("one")), (~one & two, MISSING), (~one & ~two, Const("other"))]
+    possible = [(guard & runs, value) for guard, value in parts if guard & runs]
+    assert options(Choice(parts), runs) == possible
+    left = [value for _, value in options(narrow(Choice(parts), runs))]
+    assert left == ([value for _, value in possible if value is not MISSING] or [MISSING])

@@ -52,11 +52,11 @@ def narrow(value: Value, within: Guard) -> Value:
     if type(value) is not Choice:
         return value
     left: Options = []
-    for part in value.options:
-        if part[1] is not MISSING and (narrowed := part[0] & within) is not FALSE:
+    for guard, option in value.options:
+        if option is not MISSING and (narrowed := guard & within) is not FALSE:
             if narrowed is within:  # as after an assignment in the same branch
-                return part[1]
-            left.append(part)
+                return option
+            left.append((guard, option))
     if len(left) == len(value.options):
         return value
     return Choice(left) if len(left) > 1 else left[0][1] if left else MISSING
@@ -71,13 +71,13 @@ def is_bound(value: Value | None) -> Guard:
 def join(parts: Iterable[tuple[Guard, Value]]) -> Value:
     """One value for parts whose guards are disjoint."""
     alike: dict[object, tuple[Guard, Value]] = {}
-    for part in parts:
-        if part[0] is FALSE:
+    for outer, part in parts:
+        if outer is FALSE:
             continue
-        for option in options(part[1], part[0]) if type(part[1]) is Choice else (part,):
-            key = _identity(option[1]) if type(option[1]) in _EQUAL_BY_CONTENT else option[1]
+        for guard, value in options(part, outer) if type(part) is Choice else ((outer, part),):
+            key = _identity(value) if type(value) in _EQUAL_BY_CONTENT else value
             earlier = alike.get(key)
-            alike[key] = option if earlier is None else (earlier[0] | option[0], earlier[1])
+            alike[key] = (guard, value) if earlier is None else (earlier[0] | guard, earlier[1])
     found = list(alike.values())
     if len(found) > MAX_VAGUE_OPTIONS:
         found = _without_vague_options(found)

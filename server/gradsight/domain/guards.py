@@ -115,18 +115,7 @@ class Logic:
 
 
 class Guard:
-    __slots__ = (
-        "__weakref__",
-        "has_sure_run",
-        "high",
-        "least_size",
-        "logic",
-        "low",
-        "most_size",
-        "negation",
-        "paths",
-        "rank",
-    )
+    __slots__ = ("__weakref__", "_has_sure_run", "high", "logic", "low", "negation", "paths", "rank", "size")
 
     def __init__(self, logic: Logic, rank: int, low: Guard, high: Guard) -> None:
         self.logic = logic
@@ -135,10 +124,8 @@ class Guard:
         self.high = high
         self.negation: Guard | None = None
         self.paths: int = low.paths + high.paths  # that lead to TRUE
-        self.has_sure_run: bool = low.has_sure_run or (high.has_sure_run and rank != UNSURE_RANK)
-        # Bounds on the number of its nodes, which counting makes tighter.
-        self.least_size = 0
-        self.most_size: int = low.most_size + high.most_size + 1
+        self._has_sure_run: bool = low._has_sure_run or (high._has_sure_run and rank != UNSURE_RANK)
+        self.size = 0  # its nodes once they are counted; negative where the count stopped early
 
     if TYPE_CHECKING:
 
@@ -180,13 +167,12 @@ class Guard:
         return then if then is otherwise else (self & then) | (~self & otherwise)
 
     def is_larger_than(self, nodes: int) -> bool:
-        if self.most_size <= nodes or self.paths < nodes // 8:  # spares counting for nearly all
+        if self.paths < nodes // 8:  # spares counting for nearly all
             return False
-        if self.least_size <= nodes:
-            self.least_size = len(self._nodes(nodes + 1))
-            if self.least_size <= nodes:
-                self.most_size = self.least_size
-        return self.least_size > nodes
+        if -nodes <= self.size <= 0:
+            counted = len(self._nodes(nodes + 1))
+            self.size = -counted if counted > nodes else counted
+        return abs(self.size) > nodes
 
     def ranks(self) -> set[int]:
         """The variables that this guard depends on."""
@@ -194,7 +180,7 @@ class Guard:
 
     def holds_beside_unsure(self) -> bool:
         """As `bool(self & ~UNSURE)`, but it builds no guard, so it cannot be too complex."""
-        return self.has_sure_run
+        return self._has_sure_run
 
     def _nodes(self, limit: int = MAX_NODES) -> list[Guard]:
         """All that have a variable, or else at least `limit` of them."""
@@ -260,10 +246,10 @@ class _SharedLogic(Logic):
 
 
 def _constant(kind: type[Guard]) -> Guard:
+    """TRUE or FALSE, which is its own low and high side."""
     guard = object.__new__(kind)
-    guard.logic, guard.rank, guard.low, guard.high = _SHARED, -1, guard, guard
-    guard.least_size = guard.most_size = 0
-    guard.paths, guard.has_sure_run = int(bool(guard)), bool(guard)
+    guard.logic, guard.rank, guard.low, guard.high, guard.size = _SHARED, -1, guard, guard, 0
+    guard.paths, guard._has_sure_run = int(bool(guard)), bool(guard)
     return guard
 
 

@@ -8,7 +8,6 @@ from functools import lru_cache
 
 from gradsight.domain import caveats, shapes
 from gradsight.domain.choices import options, tensor_behind
-from gradsight.domain.guards import TRUE
 from gradsight.domain.sightings import StaleFacts
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.values import Choice, Const, Instance, Seq, Unknown, Value, integer
@@ -116,10 +115,10 @@ def _variables(tree: ast.AST) -> set[str]:
 
 def _tensors(run: Interpreter, value: Value, depth: int = 0) -> list[Tensor]:
     found = []
-    for guard, option in options(value):
-        if (tensor := tensor_behind(option)) and (guard is TRUE or guard & run.pc):
+    for _, option in options(value, run.pc):
+        if tensor := tensor_behind(option):
             found.append(tensor)
-        elif type(option) is Seq and depth < 2 and (guard is TRUE or guard & run.pc):
+        elif type(option) is Seq and depth < 2:
             for _, item in option.items[:MAX_ITEMS]:
                 found += _tensors(run, item, depth + 1)
     return found

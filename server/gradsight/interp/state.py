@@ -69,7 +69,7 @@ MAX_OPTIONS = 120  # with more, a script has too many set-ups to try
 STATEMENTS_PER_CHECKPOINT = 16
 
 _OBSERVED = frozenset({Tensor, Unknown, Instance})
-_new_tuple = tuple.__new__
+_new_tuple = tuple.__new__  # calling the class of a named tuple would run Python code
 
 Table = dict[Hashable, Value]
 Change = tuple[Table, Hashable, Value | None] | Seq | Dict
@@ -257,7 +257,6 @@ class Interpreter:
         self.entry.complete = self.entry.complete and not self.memo[key]
 
     def site(self, node: Located) -> Site:
-        # Site(...) would run Python code, and most nodes get a site.
         return _new_tuple(Site, (self.frame.scope.file, node))
 
     def at(self, node: Located) -> None:
@@ -265,7 +264,7 @@ class Interpreter:
         self.here, self.context = _new_tuple(Site, (self.frame.scope.file, node)), self.pc
 
     def moment(self, guard: Guard = TRUE) -> Moment:
-        runs = self.pc if guard is TRUE else self.pc & guard
+        runs = self.pc & guard
         return _new_tuple(Moment, (self.here, runs, self.context, self.frame.callers, self.loop, self.entry))
 
     def emit(self, event: E) -> E:

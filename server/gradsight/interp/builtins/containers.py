@@ -331,7 +331,7 @@ def _put(run: Interpreter, table: Dict, key: Value, new: Value) -> Value:
 def update(run: Interpreter, table: Dict, source: Dict) -> None:
     table.is_open |= source.is_open
     for guard, key, value in entries(run, source):
-        before, run.pc = run.pc, run.pc if guard is TRUE else run.pc & guard
+        before, run.pc = run.pc, run.pc & guard
         set_key(run, table, key, value)
         run.pc = before
 

@@ -37,7 +37,7 @@ from gradsight.interp.builtins.enum_members import membership
 from gradsight.interp.core import by_name, calls, imports
 from gradsight.interp.state import Interpreter, Table
 
-_DATA = frozenset({Tensor, Unknown, Seq, Dict})
+_DATA = frozenset({Tensor, Unknown, Seq, Dict})  # most attributes are read from these
 
 
 def get_attribute(run: Interpreter, value: Value, name: str) -> Value:

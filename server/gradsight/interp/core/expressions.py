@@ -72,7 +72,7 @@ OPERATORS: dict[type[ast.AST], str] = {
     ast.NotIn: "not in",
 }
 _ORDERINGS = frozenset({ast.Lt, ast.LtE, ast.Gt, ast.GtE})
-_MAY_HOLD_LOSS = frozenset({Tensor, Unknown, Choice})
+_MAY_BE_TENSOR = frozenset({Tensor, Unknown, Choice})
 
 
 def evaluate(run: Interpreter, node: ast.expr) -> Value:
@@ -120,7 +120,7 @@ def load_name(run: Interpreter, name: str, is_use: bool = True) -> Value | None:
         if type(found) is Choice:
             found = narrow(found, run.pc)
         if found is not None and found is not MISSING:
-            if type(found) in _MAY_HOLD_LOSS and is_use:
+            if type(found) in _MAY_BE_TENSOR and is_use:
                 statements.note_use(run, scope, name, found)
             if type(found) is imports.LazyImport or type(found) is Choice:
                 return _resolved(run, found)
@@ -155,7 +155,7 @@ def _name(run: Interpreter, node: ast.Name) -> Value:
 
 def _read(run: Interpreter, node: ast.expr, value: Value, operands: tuple[Value, ...]) -> Value:
     """A variable, an attribute or an item gives `value`."""
-    if type(value) in _MAY_HOLD_LOSS:
+    if type(value) in _MAY_BE_TENSOR:
         _note_mention(run, node, value)
         if run.watched:
             sight.note(run, value, operands, node)
