@@ -12,6 +12,7 @@ from gradsight.domain.tensors import Tensor
 from gradsight.domain.values import (
     MISSING,
     Call,
+    Choice,
     Const,
     Dict,
     Instance,
@@ -25,7 +26,6 @@ from gradsight.domain.values import (
     is_none,
     is_number,
     key_of,
-    sequence,
 )
 from gradsight.interp.builtins import texts
 from gradsight.interp.core import by_name, calls, imports
@@ -43,9 +43,7 @@ def payload(value: Value) -> Value:
 
 
 def new_list(run: Interpreter, values: list[Value] | None = None, kind: str = "list") -> Seq:
-    made = sequence(kind, values or [], run.pc)
-    made.made = run.steps
-    return made
+    return Seq(kind, [(TRUE, value) for value in values] if values else [], run.pc, made=run.steps)
 
 
 def new_dict(run: Interpreter, items: dict[str, Value] | None = None) -> Dict:
@@ -61,7 +59,7 @@ def copy_of(run: Interpreter, source: Seq, kind: str) -> Seq:
 
 def present(run: Interpreter, seq: Seq) -> Seq:
     """`seq` without the items that are absent on all current runs."""
-    if all(guard is TRUE for guard, _ in seq.items):
+    if _is_decided(seq):
         return seq
     settled = [(run.settle(guard), value) for guard, value in seq.items]
     gap = seq.gap and tuple(sum(1 for guard, _ in settled[:end] if guard) for end in seq.gap)
@@ -69,8 +67,14 @@ def present(run: Interpreter, seq: Seq) -> Seq:
     return Seq(seq.kind, items, seq.born, (gap[0], gap[1]) if gap else None, seq.length, seq.uniform)
 
 
+def _is_decided(seq: Seq) -> bool:
+    return not [guard for guard, _ in seq.items if guard is not TRUE]
+
+
 def decided(run: Interpreter, seq: Seq, action: Callable[[Seq], Value]) -> Value:
     """Apply `action` to each form that `seq` takes, with no item in doubt."""
+    if _is_decided(seq):
+        return action(seq)
     seq = present(run, seq)
     doubtful = [index for index, (guard, _) in enumerate(seq.items) if guard is not TRUE]
     if not doubtful:
@@ -273,7 +277,7 @@ def set_item(run: Interpreter, seq: Seq, index: Value, new: Value) -> None:
     if at is None:
         forget(run, seq)
         append(run, seq, new, index=0)
-        if isinstance(index, Const | Unknown) and is_integer(index):
+        if isinstance(index, (Const, Unknown)) and is_integer(index):
             run.memo["stored item"] = _place(run, seq, index), run.pc, new
         return
     guard, old = seq.items[live[at]]
@@ -299,23 +303,29 @@ def keys(run: Interpreter, table: Dict) -> Seq:
 def entries(run: Interpreter, table: Dict) -> list[tuple[Guard, Value, Value]]:
     found = []
     for key, value in list(table.entries.items()):
-        if guard := run.settle(is_bound(value)):
+        if type(value) is not Choice and value is not MISSING:
+            found.append((TRUE, table.keys[key], value))
+        elif guard := run.settle(is_bound(value)):
             found.append((guard, table.keys[key], narrow(value, run.pc)))
     return found
 
 
 def set_key(run: Interpreter, table: Dict, key: Value, new: Value) -> None:
-    def put(option: Value) -> Value:
-        hashed = key_of(option)
-        if hashed not in table.keys:
-            table.keys[hashed] = option
-            table.is_open |= isinstance(option, Unknown)
-            if run.loop is not None:
-                run.changes.append(table)
-        run.store(table.entries, hashed, new, table.born)
-        return new
+    if type(key) is Choice:
+        run.each(key, lambda option: _put(run, table, option, new))
+    else:
+        _put(run, table, key, new)
 
-    run.each(key, put)
+
+def _put(run: Interpreter, table: Dict, key: Value, new: Value) -> Value:
+    hashed = key_of(key)
+    if hashed not in table.keys:
+        table.keys[hashed] = key
+        table.is_open |= type(key) is Unknown
+        if run.loop is not None:
+            run.changes.append(table)
+    run.store(table.entries, hashed, new, table.born)
+    return new
 
 
 def update(run: Interpreter, table: Dict, source: Dict) -> None:
@@ -375,8 +385,7 @@ def lookup(run: Interpreter, table: Dict, key: Value, default: Value | None = No
             or table.is_open
             or (isinstance(key, Unknown) and (table.entries or table.is_registry))
         ):
-            has_computed_keys = any(isinstance(name, Unknown) for name in table.keys.values())
-            is_typical = default is None and (has_computed_keys or not table.is_open)
+            is_typical = default is None and (not table.is_open or Unknown in map(type, table.keys.values()))
             return _like(Unknown(run.symbols.child((table, hashed))), table.entries.values(), is_typical)
         return default
 

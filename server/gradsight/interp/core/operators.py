@@ -60,7 +60,7 @@ def truth(run: Interpreter, value: Value) -> Guard:
     if isinstance(value, Instance) and (method := attributes.special(run, value, "__bool__")):
         return truth(run, calls.call_value(run, method, Call([])))
     container = containers.payload(value)
-    if isinstance(container, Seq | Dict):
+    if isinstance(container, (Seq, Dict)):
         seq = iteration.elements(run, container)
         unseen = run.symbols.child(("filled", container)).is_truthy() if seq.gap else FALSE
         return any_of(guard for guard, _ in seq.items) | unseen
@@ -88,11 +88,11 @@ def binary(run: Interpreter, name: str, left: Value, right: Value, in_place: boo
         result = _binary(run, name, left, right, in_place)
     else:
         result = run.spread([left, right], lambda pair: _binary(run, name, pair[0], pair[1], in_place))
-    return sight.note(run, result, (left, right))
+    return sight.note(run, result, (left, right)) if run.watched else result
 
 
 def _pass_of(value: Value) -> int:
-    return value.varying if isinstance(value, Const | Unknown) else 0
+    return value.varying if type(value) is Const or type(value) is Unknown else 0
 
 
 def _binary(run: Interpreter, name: str, left: Value, right: Value, in_place: bool) -> Value:
@@ -105,7 +105,7 @@ def _binary(run: Interpreter, name: str, left: Value, right: Value, in_place: bo
         texts.read_interpolated(run, left, right)
     if name in ("add", "mod") and (text := texts.arithmetic(run, name, left, right)) is not None:
         return text
-    if (folded := _fold(run, name, left, right)) is not None:
+    if type(left) is Const and (folded := _fold(run, name, left, right)) is not None:
         if isinstance(folded, Const):
             folded.varying = varying
             run.trace.formulas[folded] = (name, left, right)
@@ -116,11 +116,11 @@ def _binary(run: Interpreter, name: str, left: Value, right: Value, in_place: bo
         recording.note_overwrite(run, left)
     if (result := run.library.operator(run, name, [left, right], in_place)) is not None:
         return result
-    if (result := _overloaded(run, name, left, right, in_place)) is not None:
-        return result
-    if (result := _on_containers(run, name, left, right, in_place)) is not None:
-        return result
-    if not (isinstance(left, Const | Unknown) and isinstance(right, Const | Unknown)):
+    if not (isinstance(left, (Const, Unknown)) and isinstance(right, (Const, Unknown))):
+        if (result := _overloaded(run, name, left, right, in_place)) is not None:
+            return result
+        if (result := _on_containers(run, name, left, right, in_place)) is not None:
+            return result
         operands = [containers.copy_of(run, v, "tuple") if isinstance(v, Seq) else v for v in (left, right)]
         return run.library.call_unknown(run, External(f"operator.{name}"), Call(operands))
     result = _symbolic(run, name, left, right, varying)
@@ -131,10 +131,12 @@ def _binary(run: Interpreter, name: str, left: Value, right: Value, in_place: bo
 
 
 def _fold(run: Interpreter, name: str, *operands: Value) -> Value | None:
-    values: list[Any] = [operand.value for operand in operands if isinstance(operand, Const)]
-    if len(values) < len(operands):
-        return None
-    has_text = any(isinstance(value, str | bytes) for value in values)
+    values: list[Any] = []
+    for operand in operands:
+        if type(operand) is not Const:
+            return None
+        values.append(operand.value)
+    has_text = isinstance(values[0], (str, bytes)) or isinstance(values[-1], (str, bytes))
     grows_fast = name in ("pow", "lshift") and isinstance(values[-1], int) and abs(values[-1]) > 64
     if grows_fast or (has_text and name not in ("add", *MIRRORED)):
         return run.unknown_here("str" if has_text else "float")
@@ -156,7 +158,7 @@ def _overloaded(run: Interpreter, name: str, left: Value, right: Value, in_place
 
 def _on_containers(run: Interpreter, name: str, left: Value, right: Value, in_place: bool) -> Value | None:
     first, second = containers.payload(left), containers.payload(right)
-    if name == "add" and isinstance(first, Seq) and (in_place or isinstance(second, Seq | Unknown)):
+    if name == "add" and isinstance(first, Seq) and (in_place or isinstance(second, (Seq, Unknown))):
         mutates = in_place and first.kind == "list"
         if not mutates and isinstance(second, Unknown) and second.kind == "array":
             return None
@@ -172,7 +174,7 @@ def _on_containers(run: Interpreter, name: str, left: Value, right: Value, in_pl
         return total
     if name == "mul" and isinstance(second, Seq):
         first, second = second, first
-    if name == "mul" and isinstance(first, Seq) and isinstance(second, Const | Unknown):
+    if name == "mul" and isinstance(first, Seq) and isinstance(second, (Const, Unknown)):
         times = integer(second)
         exact = times is not None and times * len(first.items) <= iteration.MAX_LISTED
         total = containers.new_list(run, kind=first.kind)
@@ -196,10 +198,8 @@ def _symbolic(
     if name == "add" and isinstance(left, Const) and is_number(left):
         left, right = right, left
     unknowns = [value for value in (left, right) if isinstance(value, Unknown)]
-    kinds = {
-        value.kind if isinstance(value, Unknown) else type(value.value).__name__ for value in (left, right)
-    }
-    kind = next((kind for kind in ("str", "array") if kind in kinds), "")
+    kinds = {_kind_of(left), _kind_of(right)}
+    kind = "str" if "str" in kinds else "array" if "array" in kinds else ""
     if kinds <= {"int", "float", "bool"}:
         kind = "float" if "float" in kinds or name == "truediv" else "int"
     shift = integer(right) if name in ("add", "sub") else None
@@ -217,43 +217,47 @@ def _symbolic(
         result.kind = kind
         result.symbol.whole = kind == "int"
         if name == "mul":
-            result.symbol.many = any(value.symbol.many for value in unknowns)
+            result.symbol.many = unknowns[0].symbol.many or unknowns[-1].symbol.many
     run.library.note_arithmetic(name, left, right, result)
     result.varying = varying
-    result.cut = next((value.cut for value in unknowns if value.cut), None)
-    sized = [value.shape for value in unknowns if not value.is_number]
-    result.shape = reduce(broadcast, sized) if sized and name != "matmul" else ANY
-    result.is_data = all(value.is_data or value.is_number for value in unknowns) and bool(sized)
-    result.is_setting = all(value.is_setting or value.is_number for value in unknowns)
-    result.from_caller = any(value.from_caller for value in unknowns)
+    result.cut = unknowns[0].cut or unknowns[-1].cut
+    result.from_caller = unknowns[0].from_caller or unknowns[-1].from_caller
+    result.shape, result.is_setting = ANY, True
+    if sized := [value for value in unknowns if not value.is_number]:
+        result.shape = ANY if name == "matmul" else reduce(broadcast, [value.shape for value in sized])
+        result.is_data = sized[0].is_data and sized[-1].is_data
+        result.is_setting = sized[0].is_setting and sized[-1].is_setting
     return result
 
 
+def _kind_of(value: Const | Unknown) -> str:
+    return value.kind if isinstance(value, Unknown) else type(value.value).__name__
+
+
 def _default(value: Const | Unknown) -> Value:
-    if isinstance(value, Unknown) and isinstance(value.symbol.default, int | float):
+    if isinstance(value, Unknown) and isinstance(value.symbol.default, (int, float)):
         return Const(value.symbol.default + value.offset)
     return value
 
 
 def compare(run: Interpreter, name: str, left: Value, right: Value) -> Value:
-    def apply(pair: list[Value]) -> Value:
-        if name in ("is", "is not"):
-            holds = _same(run, *pair)
-        elif name in ("in", "not in"):
-            holds = _contains(run, pair[1], pair[0])
-        else:
-            if (result := run.library.operator(run, name, pair, False)) is not None:
-                return result
-            return boolean(_relation(run, name, *pair))
-        return boolean(~holds if "not" in name else holds)
-
-    return run.spread([left, right], apply)
+    if type(left) is Choice or type(right) is Choice:
+        return run.spread([left, right], lambda pair: compare(run, name, *pair))
+    if name in ("is", "is not"):
+        holds = _same(run, left, right)
+    elif name in ("in", "not in"):
+        holds = _contains(run, right, left)
+    elif (result := run.library.operator(run, name, [left, right], False)) is not None:
+        return result
+    else:
+        holds = _relation(run, name, left, right)
+    return boolean(~holds if "not" in name else holds)
 
 
 def _same(run: Interpreter, left: Value, right: Value) -> Guard:
     if isinstance(left, Const) and isinstance(right, Const):
         return TRUE if type(left.value) is type(right.value) and left.value == right.value else FALSE
-    if left is right or isinstance(left, Unknown | External) or isinstance(right, Unknown | External):
+    if left is right or isinstance(left, (Unknown, External)) or isinstance(right, (Unknown, External)):
         return _relation(run, "eq", left, right)
     return FALSE
 
@@ -299,7 +303,7 @@ def _equal_objects(run: Interpreter, left: Value, right: Value) -> Guard | None:
         if len(left.items) != len(right.items):
             return FALSE
         pairs = list(zip(left.values, right.values, strict=True))
-        if not all(isinstance(part, Const | Unknown) for pair in pairs for part in pair):
+        if not all(isinstance(part, (Const, Unknown)) for pair in pairs for part in pair):
             return None
         return ~any_of(~_relation(run, "eq", *pair) for pair in pairs)
     if is_none(left) or is_none(right):
@@ -308,7 +312,7 @@ def _equal_objects(run: Interpreter, left: Value, right: Value) -> Guard | None:
         if isinstance(one, Instance) and isinstance(one.payload, Dict) and isinstance(other, Const):
             if not one.cls.opaque and not one.cls.find("__eq__"):
                 return FALSE  # a section of a config is no text or number
-    if any(isinstance(value, Instance | External) for value in (left, right)):
+    if any(isinstance(value, (Instance, External)) for value in (left, right)):
         return None
     return FALSE if type(left) is not type(right) or isinstance(left, Class) else None
 
@@ -316,7 +320,7 @@ def _equal_objects(run: Interpreter, left: Value, right: Value) -> Guard | None:
 def _compare_unknown(name: str, value: Unknown, other: object) -> Guard:
     if other is None:
         return FALSE if value.kind or value.offset else value.symbol.is_none()
-    if isinstance(other, bool) or not isinstance(other, int | float) or other != other:
+    if isinstance(other, bool) or not isinstance(other, (int, float)) or other != other:
         if name == "eq":
             return value.symbol.equals(other)
         return value.symbol.child((name, other)).is_truthy()

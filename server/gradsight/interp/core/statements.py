@@ -11,9 +11,11 @@ from gradsight.domain.events import Bind, Use
 from gradsight.domain.guards import FALSE, TRUE, Guard, Origin
 from gradsight.domain.tape import any_of
 from gradsight.domain.tensors import Tensor
+from gradsight.domain.trace import Moment
 from gradsight.domain.values import (
     MISSING,
     NONE,
+    Choice,
     Const,
     Dict,
     Instance,
@@ -78,7 +80,7 @@ def assign(run: Interpreter, target: ast.expr, value: Value) -> None:
     if isinstance(target, ast.Name):
         scope = run.frame.scope.outer_names.get(target.id, run.frame.scope)
         _note_binding(run, target, value, scope.names.get(target.id), scope)
-        bind_name(run, target.id, value)
+        run.store(scope.names, target.id, value, scope.born, None)
         if run.audit is not None:
             run.audit.escapes.note_binding(run.site(target), value, scope)
     elif isinstance(target, ast.Attribute):
@@ -87,7 +89,7 @@ def assign(run: Interpreter, target: ast.expr, value: Value) -> None:
     elif isinstance(target, ast.Subscript):
         owner, index = expressions.evaluate(run, target.value), expressions.evaluate(run, target.slice)
         _store_item(run, target, owner, index, value)
-    elif isinstance(target, ast.Tuple | ast.List):
+    elif isinstance(target, (ast.Tuple, ast.List)):
         star = next((i for i, part in enumerate(target.elts) if isinstance(part, ast.Starred)), None)
         for part, item in zip(target.elts, iteration.unpack(run, value, len(target.elts), star), strict=True):
             assign(run, part.value if isinstance(part, ast.Starred) else part, item)
@@ -120,10 +122,13 @@ def _note_binding(
         run.observe(target, sight.note(run, value, node=target))
         if holder is not None:
             recording.note_name(run, target, value)
-    for guard, option in options(value, run.pc) if type(value) is not Const else ():
+    if not _may_be_loss(value):
+        return
+    for guard, option in options(value, run.pc):
         if _may_be_loss(option) and (seen := snapshot(option)):
-            earlier = [(g, s) for g, part in options(old or MISSING, guard) if (s := snapshot(part))]
-            at = run.moment(guard)._replace(site=run.site(target), context=run.pc)
+            held = [(g & guard, part) for g, part in options(old or MISSING) if tensor_behind(part)]
+            earlier = [(g, s) for g, part in held if g and (s := snapshot(part))]
+            at = Moment(run.site(target), guard, run.pc, run.frame.callers, run.loop, run.entry)
             bind = run.emit(Bind(at, seen, earlier, holder))
             if isinstance(target, ast.Name) and holder is not None:
                 run.memo.setdefault((holder, target.id), []).append(bind)
@@ -140,14 +145,16 @@ def note_use(run: Interpreter, scope: Scope, name: str, value: Value) -> None:
 
 
 def _may_be_loss(value: Value) -> bool:
-    if isinstance(value, Unknown):
+    if type(value) is Tensor:
+        return value.loss is not None
+    if type(value) is Unknown:
         return value.tensor is not None
-    return isinstance(value, Tensor) and value.loss is not None
+    return type(value) is Choice and any(_may_be_loss(option) for _, option in value.options)
 
 
 def _expression(run: Interpreter, node: ast.Expr) -> None:
     value = expressions.evaluate(run, node.value)
-    if isinstance(value, Tensor) or not isinstance(value, Unknown | Const):
+    if type(value) is not Unknown and type(value) is not Const:
         _note_binding(run, node.value, value, None, None)
 
 
@@ -257,13 +264,14 @@ def _if(run: Interpreter, node: ast.If) -> None:
     if isinstance(node.body[-1], ast.Raise) and _teaches_nothing(run, holds, first_new_rank):
         holds = FALSE
     if (settled := run.settle(holds)).rank < 0:
+        holds = settled
         not_taken.note(run, node.orelse if settled else node.body, node.test)
     else:
         # A warning may rest on a branch that runs, never on one that is merely skipped.
         run.may_assume(holds, run.site(node.test))
         is_periodic = run.is_periodic(run.site(node.test))
         otherwise_runs = node.orelse and not isinstance(node.orelse[-1], ast.Raise)
-        if otherwise_runs or is_periodic or isinstance(node.body[-1], ast.Return | ast.Continue):
+        if otherwise_runs or is_periodic or isinstance(node.body[-1], (ast.Return, ast.Continue)):
             run.may_assume(~holds, run.site(node.test), holds=False)
     _fork(run, holds, node.body, lambda: exec_block(run, node.orelse))
 
@@ -295,7 +303,7 @@ def _match(run: Interpreter, node: ast.Match) -> None:
 
 
 def _matches(run: Interpreter, pattern: ast.pattern, subject: Value) -> Guard:
-    if isinstance(pattern, ast.MatchValue | ast.MatchSingleton):
+    if isinstance(pattern, (ast.MatchValue, ast.MatchSingleton)):
         is_value = isinstance(pattern, ast.MatchValue)
         wanted = expressions.evaluate(run, pattern.value) if is_value else Const(pattern.value)  # type: ignore[arg-type]
         return operators.truth(run, operators.compare(run, "eq" if is_value else "is", subject, wanted))
