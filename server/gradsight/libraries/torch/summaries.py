@@ -26,7 +26,7 @@ from gradsight.interp.free_names import outer_values
 from gradsight.interp.state import Interpreter
 from gradsight.libraries.torch import train_modes
 
-MIN_STEPS = 25  # a cheaper call is interpreted faster than it is compared
+MIN_STEPS = 100  # a cheaper call is interpreted faster than it is compared
 MAX_SUMMARIES = 8  # for one place, where the modules or their inputs differ
 MAX_FAILURES = 2  # to record one or to find room for it, after which the place is left alone
 
