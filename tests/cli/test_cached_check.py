@@ -12,11 +12,12 @@ from pathlib import Path
 import pytest
 from command_samples import write
 
-from gradsight.engine import outcomes
+from gradsight.engine import entries
 from gradsight.project import confined_jedi, inference, records
 from gradsight.project.cache import FOLDER_VARIABLE, Cache
 from gradsight.project.files import Project
 from gradsight.project.observations import QUESTIONS, Recorded
+from gradsight.rules import catalog
 from harness import IMPORTS, PRELUDE
 
 CASES = Path(__file__).parents[2] / "fixtures" / "cases"
@@ -42,11 +43,11 @@ def interpreted(monkeypatch):
     """The name of each file that is interpreted, on trial or not."""
     names = []
 
-    def interpret(project, libraries, file, *rest, interpret=outcomes.interpret, **options):
+    def interpret(project, libraries, file, *rest, interpret=entries.interpret, **options):
         names.append(file.path.name)
         return interpret(project, libraries, file, *rest, **options)
 
-    monkeypatch.setattr(outcomes, "interpret", interpret)
+    monkeypatch.setattr(entries, "interpret", interpret)
     return names
 
 
@@ -196,7 +197,7 @@ def test_nothing_is_written_to_the_workspace_or_to_another_cache(tmp_path):
 
 def test_an_internal_error_is_not_remembered(check, monkeypatch, swallowed_faults):
     with monkeypatch.context() as patch:
-        patch.setattr(outcomes, "check_all", lambda trace: 1 / 0)
+        patch.setattr(catalog, "check_all", lambda *_: 1 / 0)
         assert "internal error" in check(FILES)[2]
     assert "internal error" not in check({})[2]
 

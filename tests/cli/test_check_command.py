@@ -4,7 +4,7 @@ import pytest
 
 from gradsight import __version__
 from gradsight.cli.main import main
-from gradsight.engine import outcomes
+from gradsight.rules import catalog
 from harness import PRELUDE
 
 BUG = PRELUDE + 'loss = F.cross_entropy(model(x), y, reduction="none")\n"é😀"; loss.backward()\n'
@@ -91,10 +91,10 @@ def test_files_as_people_save_them_give_the_same_findings(content, check):
 
 
 def test_an_internal_fault_costs_one_file(check, monkeypatch, swallowed_faults):
-    def faulty(trace, check_all=outcomes.check_all):
-        return [f if f.span.path.name == "b.py" else 1 / 0 for f in check_all(trace)]
+    def faulty(*given, check_all=catalog.check_all):
+        return [f if f.span.path.name == "b.py" else 1 / 0 for f in check_all(*given)]
 
-    monkeypatch.setattr(outcomes, "check_all", faulty)
+    monkeypatch.setattr(catalog, "check_all", faulty)
     _, out, err = check({"a.py": BUG, "b.py": BUG}, "--output-format", "json")
     assert [finding["path"] for finding in json.loads(out)] == ["b.py"]
     assert err.startswith("gradsight: a.py: not checked: internal error in gradsight (ZeroDivisionError")

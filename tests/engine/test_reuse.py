@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gradsight.engine import batch
-from gradsight.engine.analysis import Analysis
+from gradsight.engine.analysis import Analysis, Underway
 from gradsight.engine.verification import verified_fixes
 from gradsight.project import parsed
 from gradsight.project.files import Project
@@ -94,19 +94,26 @@ def test_abandoned_work_leaves_nothing_behind(workspace):
         assert plain(analysis.findings([engine])) == expected != []
 
 
-def test_a_finding_keeps_its_fixes_when_its_analysis_interrupted_another(workspace):
+def test_work_that_interrupts_an_analysis_waits_for_its_trace_but_not_for_its_rules(workspace):
     workspace.write("losses.py", LOSSES.format("none"), "")
     train = workspace.write("train.py", TRAIN, "")
-    analysis, inner = Analysis(Project(workspace.root), [train]), []
+    analysis, waits, traces = Analysis(Project(workspace.root), [train]), [], set()
 
     def checkpoint():
-        analysis.checkpoint = lambda: None
-        inner.extend(analysis.findings([train]))
+        with pytest.raises(Underway):
+            analysis.outcome(train)
+        try:
+            traces.add(analysis.trace(train))
+        except Underway as needed:
+            assert not needed.is_over()
+            waits.append(needed)
 
     analysis.checkpoint = checkpoint
-    (finding,) = analysis.findings([train])
+    (finding,) = analysis.outcome(train).findings
+    analysis.checkpoint = lambda: None
+    assert waits and all(needed.is_over() for needed in waits)
+    assert traces == {analysis.trace(train)}
     assert verified_fixes(analysis, finding)
-    assert inner == [finding]
 
 
 @pytest.mark.thorough

@@ -51,13 +51,13 @@ async def test_an_analysis_that_an_edit_overtakes_is_not_published(tmp_path):
     started, go_on = tmp_path / "started", tmp_path / "go_on"
     held_up = server_after(f"""
 import pathlib, time
-from gradsight.engine import outcomes
-def check(trace, check=outcomes.check_all):
+from gradsight.rules import catalog
+def check(*given, check=catalog.check_all):
     pathlib.Path({str(started)!r}).touch()
     while not pathlib.Path({str(go_on)!r}).exists():
         time.sleep(0.01)
-    return check(trace)
-outcomes.check_all = check
+    return check(*given)
+catalog.check_all = check
 """)
 
     async def analysis_starts():

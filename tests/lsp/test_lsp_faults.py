@@ -51,9 +51,9 @@ async def test_a_file_beyond_parsing_gets_one_notice_until_it_is_mended(tmp_path
 async def test_a_fault_in_a_rule_or_in_the_search_for_callers_costs_that_file(tmp_path, swallowed_faults):
     faulty = server_after("""
 from gradsight.engine.analysis import Analysis
-from gradsight.engine import outcomes
-def check(trace, check=outcomes.check_all):
-    found = check(trace)
+from gradsight.rules import catalog
+def check(*given, check=catalog.check_all):
+    found = check(*given)
     if any(finding.span.path.name == "bad_rule.py" for finding in found):
         raise ValueError("planted in a rule")
     return found
@@ -61,7 +61,7 @@ def roots(self, path, roots=Analysis.all_roots):
     if path.name == "bad_search.py":
         raise ValueError("planted in the search")
     return roots(self, path)
-outcomes.check_all, Analysis.all_roots = check, roots
+catalog.check_all, Analysis.all_roots = check, roots
 """)
     async with editing(tmp_path, faulty) as editor:
         for name in ("train.py", "bad_rule.py", "bad_search.py"):
@@ -105,14 +105,14 @@ async def test_odd_uris_and_positions_get_empty_answers(tmp_path):
 async def test_stray_output_does_not_reach_the_stream(tmp_path):
     noisy = server_after("""
 import os, sys
-from gradsight.engine import outcomes
-def check(trace, check=outcomes.check_all):
+from gradsight.rules import catalog
+def check(*given, check=catalog.check_all):
     noise = "Content-Length: 5\\r\\n\\r\\nnoise"
     print(noise, flush=True)
     print(noise, file=sys.__stdout__, flush=True)
     os.write(1, noise.encode())
-    return check(trace)
-outcomes.check_all = check
+    return check(*given)
+catalog.check_all = check
 """)
     async with editing(tmp_path, noisy) as editor:
         editor.open("train.py", PER_SAMPLE)
@@ -123,9 +123,9 @@ async def test_the_analysis_has_stack_for_its_whole_recursion_limit(tmp_path):
     # Some systems give threads this little. Recursing through `map` uses the C stack on every version.
     bottomless = server_after("""
 import threading
-from gradsight.engine import outcomes
+from gradsight.rules import catalog
 threading.stack_size(256 * 1024)
-outcomes.check_all = lambda trace: list(map(outcomes.check_all, [trace]))
+catalog.check_all = lambda *_: list(map(catalog.check_all, [None]))
 """)
     async with editing(tmp_path, bottomless) as editor:
         editor.open("train.py", PER_SAMPLE)

@@ -19,15 +19,15 @@ def logging_analyses(log, hold=""):
     """A server that notes each file that it interprets, and stays in any whose name starts with `hold`."""
     return server_after(f"""
 import time
-from gradsight.engine import outcomes
-def interpret(project, libraries, file, *rest, interpret=outcomes.interpret):
+from gradsight.engine import entries
+def interpret(project, libraries, file, *rest, interpret=entries.interpret):
     with open({str(log)!r}, "a") as stream:
         print(file.path.name, file=stream)
     while {hold!r} and file.path.name.startswith({hold!r}):
         project.checkpoint()
         time.sleep(0.01)
     return interpret(project, libraries, file, *rest)
-outcomes.interpret = interpret
+entries.interpret = interpret
 """)
 
 

@@ -33,7 +33,7 @@ class Lineage:
     flows: Guard = TRUE  # the runs on which it passes gradient back
     cut: Cut | None = None  # why it does not on the others
     loop: LoopPass | None = None
-    doubt: str = ""  # why the tape may have more edges here than torch's graph
+    doubt: tuple[str, Site] | None = None  # why the tape may have more edges here than torch's graph
     order: int = field(default_factory=next_serial)
 
 

@@ -23,14 +23,12 @@ from gradsight.engine.coverage import (
     unjudged,
 )
 from gradsight.engine.crashes import ScriptCall, calls_to
-from gradsight.engine.entries import interpret
 from gradsight.engine.presumptions import Presumptions, presumptions_of
 from gradsight.interp.budget import BUDGET, Budget
 from gradsight.interp.stack import with_deep_stack
-from gradsight.libraries.library import Libraries
 from gradsight.project.files import Project
-from gradsight.rules.catalog import check_all
 from gradsight.syntax.faults import internal_error
+from gradsight.syntax.files import SourceFile
 from gradsight.syntax.text import Span, UnreadableSource
 
 
@@ -66,11 +64,17 @@ class Outcome:
     def problem(self) -> str:
         return "; ".join(shortfall.message for shortfall in self.shortfalls)
 
-    def judged(self) -> Outcome:
+    def take(self, file: SourceFile, trace: Trace) -> None:
+        self.trace, self.setups = trace, max(trace.setups, bool(trace.configs))
+        self.shortfalls, self.coverage = shortfalls_of(file, trace), coverage_of(file, trace)
+        self.lost_writes, self.type_mixups = trace.lost_writes, trace.type_mixups
+        self.doubts, self.unreached = trace.doubts, trace.unreached
+
+    def judged(self, checkpoint: Callable[[], None] = lambda: None) -> Outcome:
         """With the rules run, which most hovers need not wait for."""
         if not self.is_judged and (trace := self.trace) is not None:
+            refusal = _refusal_of(lambda: self._judge(trace, checkpoint))
             self.is_judged = True
-            refusal = _refusal_of(lambda: self._judge(trace))
             self.shortfalls = [refusal] if refusal else self.shortfalls
             if self.is_watched and not refusal:
                 trace.logic.prune()
@@ -79,9 +83,10 @@ class Outcome:
                 self.trace = None
         return self
 
-    def _judge(self, trace: Trace) -> None:
-        trace.logic.restart()  # a hover's work must not count against the rules' bound
-        self.findings, self.unjudged = check_all(trace), trace.unjudged
+    def _judge(self, trace: Trace, checkpoint: Callable[[], None]) -> None:
+        from gradsight.rules.catalog import check_all  # a hover, and an outcome from the cache, need no rules
+
+        self.findings, self.unjudged = check_all(trace, checkpoint), trace.unjudged
         self.calls = calls_to(self.script, self.findings, trace)
         self.shortfalls += map(unjudged, sorted(self.unjudged))
         backwards = trace.all(Backward)
@@ -100,20 +105,22 @@ def analyse_file(
     setup: Setup = LIKELIEST,
 ) -> Outcome:
     """The outcome, which may not be judged yet."""
+    # An outcome from the cache needs neither.
+    from gradsight.engine.entries import interpret
+    from gradsight.libraries.library import Libraries
+
     outcome = Outcome(is_watched=bool(watched), script=path)
 
     def fill() -> None:
         file = project.file(path)
-        trace = outcome.trace = interpret(project, Libraries(), file, watched, replaced, budget, setup)
-        outcome.setups = max(trace.setups, bool(trace.configs))
-        outcome.shortfalls, outcome.coverage = shortfalls_of(file, trace), coverage_of(file, trace)
-        outcome.lost_writes, outcome.type_mixups = trace.lost_writes, trace.type_mixups
-        outcome.doubts, outcome.unreached = trace.doubts, trace.unreached
+        trace = interpret(project, Libraries(), file, watched, replaced, budget, setup)
+        outcome.take(file, trace)
 
     if refusal := _refusal_of(fill):
         return Outcome(shortfalls=[refusal])
-    # Judging frees the guards of a tangled script.
-    return outcome.judged() if outcome.trace and outcome.trace.logic.is_large else outcome
+    # Judging frees the guards of a tangled script, but a hover must not wait for that.
+    is_large = outcome.trace is not None and outcome.trace.logic.is_large
+    return outcome.judged(project.checkpoint) if is_large and not watched else outcome
 
 
 def _refusal_of(work: Callable[[], None]) -> Shortfall | None:

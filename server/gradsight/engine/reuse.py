@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+import sys
 from functools import cache
+from importlib import import_module
 from pathlib import Path
+from typing import TypeVar
 
 from gradsight.engine.coverage import Cause
 from gradsight.engine.outcomes import Outcome
-from gradsight.project import records, tally
+from gradsight.project import configs, inference, listings, records, search_path, tally  # noqa: F401  (for their questions)
 from gradsight.project.cache import converter
 from gradsight.project.files import Project
 from gradsight.project.observations import Recorded
 
 # These may come from the state of the process, such as its memory.
 _PASSING = (Cause.REFUSED, Cause.INTERNAL_ERROR)
+_LIBRARIES = "gradsight.libraries.library"
+
+T = TypeVar("T")
+
+
+def is_lasting(outcome: Outcome) -> bool:
+    return not any(each.cause in _PASSING for each in outcome.shortfalls)
+
+
+def recall(project: Project, kind: type[T], key: str) -> Recorded[T] | None:
+    """An entry may ask a question of the libraries, which are loaded only when one fails without them."""
+    known = records.recall(project, kind, key)
+    if known is None and project.cache.folder and _LIBRARIES not in sys.modules:
+        project.checkpoint()
+        import_module(_LIBRARIES)
+        return records.recall(project, kind, key)
+    return known
 
 
 def recalled_by_key(project: Project, key: str) -> Recorded[Outcome] | None:
@@ -21,11 +41,11 @@ def recalled_by_key(project: Project, key: str) -> Recorded[Outcome] | None:
     if project.cache.folder is None:
         return None
     _leave_out_traces()
-    return records.recall(project, Outcome, key)
+    return recall(project, Outcome, key)
 
 
 def keep_by_key(project: Project, key: str, known: Recorded[Outcome]) -> None:
-    if project.cache.folder and not any(each.cause in _PASSING for each in known.value.shortfalls):
+    if project.cache.folder and is_lasting(known.value):
         _leave_out_traces()
         records.keep(project, key, known)
 

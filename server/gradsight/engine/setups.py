@@ -47,18 +47,20 @@ def analyse_with(
 
 def completed(project: Project, first: Outcome, replaced: frozenset[Replaced] = frozenset()) -> Outcome:
     """`first`, judged, and with what the other set-ups of its script show."""
-    first.judged()
+    first.judged(project.checkpoint)
     if not first.setups:
         return first
+
+    def judged_with(setup: Setup) -> Outcome:
+        return analyse_with(project, first.script, setup, replaced=replaced).judged(project.checkpoint)
 
     outcomes, steps = [first], first.coverage.steps
     for rank in range(1, first.setups):
         if steps < MAX_STEPS:
-            outcomes.append(analyse_with(project, first.script, Setup(rank), replaced=replaced).judged())
+            outcomes.append(judged_with(Setup(rank)))
             steps += outcomes[-1].coverage.steps
-    outcomes.insert(0, analyse_with(project, first.script, NO_CONFIG, replaced=replaced).judged())
-    if first.setups:  # work that interrupted this may have done it
-        _merge(first, outcomes)
+    outcomes.insert(0, judged_with(NO_CONFIG))
+    _merge(first, outcomes)
     return first
 
 

@@ -104,13 +104,14 @@ def _is_silenced(finding: Finding, project: Project) -> bool:
 
 def _comments_in(project: Project, path: Path) -> list[_Comment]:
     try:
-        return _comments(project.file(path)) if "gradsight" in project.text(path) else []
+        return _comments(project.file(path), text) if "gradsight" in (text := project.text(path)) else []
     except UnreadableSource:
         return []
 
 
 @lru_cache(maxsize=8)
-def _comments(file: SourceFile) -> list[_Comment]:
+def _comments(file: SourceFile, _text: str) -> list[_Comment]:
+    """Kept by the text too, since a file takes the new one when only its comments change."""
     found = []
     for start, _, text in _tokens(file):
         for match in _DIRECTIVE.finditer(text) if text[0] == "#" else ():

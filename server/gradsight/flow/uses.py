@@ -30,7 +30,8 @@ def uses_of(starts: Iterable[Lineage | None], defaults: Defaults, runs: Guard) -
     while queue:
         lineage = heapq.heappop(queue)[2]
         if lineage.doubt and not cuts[lineage]:
-            found.doubts[lineage.doubt] = None
+            why, site = lineage.doubt
+            found.doubts[f"{why}, at {site.place()}."] = None
         stopped = runs & ASSUMED & UNSURE & ~defaults.of(lineage.flows) if lineage.cut else FALSE
         for origin, there, grad in lineage.sources:
             if not (present := runs & defaults.of(there)):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from pathlib import Path
-from typing import NamedTuple
 
 from gradsight.diagnostics.losses import is_gathered
 from gradsight.domain import shapes
@@ -21,13 +20,8 @@ from gradsight.ide.hover_facts import (
     traces_of,
     verdict_on,
 )
+from gradsight.ide.hover_text import Hint
 from gradsight.syntax.files import Site
-from gradsight.syntax.text import Span
-
-
-class Hint(NamedTuple):
-    span: Span  # of the name
-    label: str
 
 
 def hints(analysis: Analysis, path: Path) -> list[Hint]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from gradsight.diagnostics.losses import is_gathered, what_it_holds
 from gradsight.diagnostics.phrases import named
@@ -18,7 +16,6 @@ from gradsight.domain.trace import Event, ObservedValue, Trace
 from gradsight.domain.values import Function, Instance, Unknown, constant
 from gradsight.engine import excerpts
 from gradsight.engine.analysis import Analysis
-from gradsight.fixes import rewrites
 from gradsight.ide import hover_backward, hover_loss, hover_optimizer, hover_tensor
 from gradsight.ide.hover_facts import (
     is_loss,
@@ -30,18 +27,15 @@ from gradsight.ide.hover_facts import (
 )
 from gradsight.ide.hover_phrases import cited, either, facts, shape_list, title_of
 from gradsight.ide.hover_text import Hover
+from gradsight.ide.hovered_names import Name, hovered_name
 from gradsight.libraries.torch.losses import SPECS, Spec, spec_of
 from gradsight.syntax import navigation
-from gradsight.syntax.files import Site, SourceFile
-from gradsight.syntax.text import Position, Span, UnreadableSource
+from gradsight.syntax.files import Site
+from gradsight.syntax.text import Position
 
 
 def hover(analysis: Analysis, path: Path, position: Position, on_tensors: bool = True) -> Hover | None:
-    try:
-        name = _name_at(analysis.project.file(path), position)
-    except (UnreadableSource, RecursionError):
-        return None
-    if name is None:
+    if (name := hovered_name(analysis.project, path, position)) is None:
         return None
     at_hand: dict[Path, Trace] = {}
     found = _about_training(analysis, path, name, at_hand)
@@ -52,7 +46,7 @@ def hover(analysis: Analysis, path: Path, position: Position, on_tensors: bool =
     return found
 
 
-def _about_training(analysis: Analysis, path: Path, name: _Name, first: dict[Path, Trace]) -> Hover | None:
+def _about_training(analysis: Analysis, path: Path, name: Name, first: dict[Path, Trace]) -> Hover | None:
     """`first` is filled with the traces that this needs."""
     found = None
     for script, trace in traces_of(analysis, path):
@@ -64,7 +58,7 @@ def _about_training(analysis: Analysis, path: Path, name: _Name, first: dict[Pat
     return (found and found.is_unknown and _on_unknown(analysis, first, name)) or found
 
 
-def _on_unknown(analysis: Analysis, first: dict[Path, Trace], name: _Name) -> Hover | None:
+def _on_unknown(analysis: Analysis, first: dict[Path, Trace], name: Name) -> Hover | None:
     traces, found = list(first.values()), None
     reached = is_reached(traces, name.site.node)
     if not reached and (found := _on_unreached(analysis, name)):
@@ -77,7 +71,7 @@ def _on_unknown(analysis: Analysis, first: dict[Path, Trace], name: _Name) -> Ho
     return found
 
 
-def _on_unreached(analysis: Analysis, name: _Name) -> Hover | None:
+def _on_unreached(analysis: Analysis, name: Name) -> Hover | None:
     found = hover_loss.describe(name.site, name.span, [excerpts.trace_to(analysis.project, name.site)])
     if found is None or found.is_unknown:
         return None
@@ -85,13 +79,7 @@ def _on_unreached(analysis: Analysis, name: _Name) -> Hover | None:
     return replace(found, lines=(*found.lines, caveat))
 
 
-class _Name(NamedTuple):
-    site: Site
-    span: Span  # of its last part
-    call: Site | None  # if it is what is called
-
-
-def _is_settled(found: Hover | None, name: _Name, traces: list[Trace]) -> bool:
+def _is_settled(found: Hover | None, name: Name, traces: list[Trace]) -> bool:
     """Whether to spare the analysis of further callers."""
     if found is not None:
         return not found.is_unknown and not found.is_backward
@@ -99,7 +87,7 @@ def _is_settled(found: Hover | None, name: _Name, traces: list[Trace]) -> bool:
     return is_reached(traces, name.site.node) and not any(isinstance(value, Unknown) for value in values)
 
 
-def _on_name(analysis: Analysis, traces: list[Trace], name: _Name) -> Hover | None:
+def _on_name(analysis: Analysis, traces: list[Trace], name: Name) -> Hover | None:
     site, span, call = name
     events = [e for trace in traces for e in trace.all(Event) if e.at.site == call] if call else []
     backwards = [event for event in events if isinstance(event, Backward)]
@@ -115,35 +103,6 @@ def _on_name(analysis: Analysis, traces: list[Trace], name: _Name) -> Hover | No
     if found is None:
         return Hover(span, tuple(saved), is_plain_tensor=True) if saved else None
     return replace(found, lines=(*found.lines, *saved))
-
-
-def _nodes_on_line(tree: ast.AST, line: int) -> Iterator[tuple[ast.AST, ast.AST]]:
-    """Each node that touches a line, with its parent, without a walk through the whole file."""
-    for child in ast.iter_child_nodes(tree):
-        decorators = getattr(child, "decorator_list", None)
-        first = decorators[0].lineno if decorators else getattr(child, "lineno", line)
-        if first <= line <= getattr(child, "end_lineno", line):
-            yield child, tree
-            yield from _nodes_on_line(child, line)
-
-
-def _name_at(file: SourceFile, position: Position) -> _Name | None:
-    for node, parent in _nodes_on_line(file.tree, position.line):
-        if isinstance(node, ast.Name | ast.Attribute | ast.arg):
-            site = Site(file, node)
-            span = rewrites.name_span(site)
-            if isinstance(node, ast.arg):
-                span = span._replace(end=Position(span.start.line, span.start.column + len(node.arg)))
-            if span.start <= position < span.end:
-                is_called = isinstance(parent, ast.Call) and parent.func is node
-                return _Name(
-                    site, span, site.at(parent) if isinstance(parent, ast.Call) and is_called else None
-                )
-        elif isinstance(node, ast.Constant) and isinstance(parent, ast.Subscript) and parent.slice is node:
-            span = file.span(node)  # the key of `losses["total"]`
-            if span.start <= position < span.end:
-                return _Name(Site(file, parent), span, None)
-    return None
 
 
 def _on_call(traces: list[Trace], call: Site, events: list[Event]) -> list[str] | None:

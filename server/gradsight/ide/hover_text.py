@@ -1,9 +1,10 @@
-"""A hover, and its text for editors with and without Markdown."""
+"""A hint, and a hover with its text for editors with and without Markdown."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from unicodedata import combining, east_asian_width
 
 from gradsight.syntax.text import Span
@@ -57,6 +58,11 @@ class Hover:
             return line_end.join(lines)
         blocks = line_end.join(lines[:LINES_BEFORE_TABLE]), table, line_end.join(lines[LINES_BEFORE_TABLE:])
         return "\n\n".join(filter(None, blocks))
+
+
+class Hint(NamedTuple):
+    span: Span  # of the name
+    label: str
 
 
 def code(text: str) -> str:

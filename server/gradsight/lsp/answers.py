@@ -12,7 +12,7 @@ from gradsight.diagnostics.findings import Fix
 from gradsight.engine.coverage import Cause
 from gradsight.engine.crashes import crashes_elsewhere, told
 from gradsight.engine.suppressions import comment_problems, silencing_edit
-from gradsight.ide import hints, hover, lenses
+from gradsight.ide import remembered
 from gradsight.ide.actions_call import suggested_call
 from gradsight.lsp.conversion import Placed
 from gradsight.lsp.documents import Document
@@ -113,7 +113,7 @@ def hover_at(
     analysis, convert = snapshot.view(document)
     position = convert.from_client(document, params.text_document.uri, params.position)
     on_tensors = snapshot.configuration.editor_settings(document.path).hover.tensors
-    found = hover.hover(analysis, document.path, position, on_tensors)
+    found = remembered.hover(analysis, document.path, position, on_tensors)
     if snapshot.probed:
         found = snapshot.probed.hover(found, document.path, position)
     return convert.hover(found) if found else None
@@ -125,7 +125,7 @@ def inlay_hints(
     if not snapshot.settings(document.path).inlay_hints:
         return []
     analysis, convert = snapshot.view(document)
-    found = hints.hints(analysis, document.path)
+    found = remembered.hints(analysis, document.path)
     if snapshot.probed:
         found = snapshot.probed.hints(found, document.path)
     placed = ((convert.location(hint.span), hint.label) for hint in found)
@@ -142,7 +142,7 @@ def code_lenses(
     if not snapshot.settings(document.path).code_lens:
         return []
     analysis, convert = snapshot.view(document)
-    spans = lenses.backward_calls(analysis, document.path)
+    spans = remembered.backward_calls(analysis, document.path)
     found = []
     for span, place in ((span, place) for span in spans if (place := convert.location(span)).uri == uri):
         command = _probe_command(place, snapshot.probed.lens_title(span) if snapshot.probed else None)
@@ -179,7 +179,7 @@ def code_actions(
     actions = [action for shown in selected for action in _fixes(snapshot, shown)]
     actions += [_silence(shown) for shown in {shown.finding.rule: shown for shown in selected}.values()]
     if wants_all:
-        calls = [s for s in lenses.backward_calls(analysis, document.path) if _on_lines(s, start, end)]
+        calls = [s for s in remembered.backward_calls(analysis, document.path) if _on_lines(s, start, end)]
         if span := next(iter([*calls, *(shown.finding.span for shown in selected)]), None):
             probe = _probe_command(convert.location(span), None if calls else "Probe: run two steps")
             return [*actions, *_trial_commands(snapshot, selected), probe]

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from gradsight import __version__
-from gradsight.ide import rule_pages
 from gradsight.project.cache import cache_folder
 
 _written: set[Path] = set()
@@ -17,6 +16,8 @@ def page_uri(rule: str) -> str | None:
     """None where the page cannot be written."""
     file = cache_folder() / __version__ / "rules" / f"{rule}.md"
     if file not in _written or not os.path.isfile(file):
+        from gradsight.ide import rule_pages  # which loads the rules
+
         draft = file.with_suffix(f".{os.getpid()}")  # another server may be writing the same page
         try:
             file.parent.mkdir(parents=True, exist_ok=True)

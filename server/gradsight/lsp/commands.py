@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 
-from gradsight.ide import rule_pages
 from gradsight.lsp import answers
 from gradsight.lsp.answers import CANCEL_PROBE, PROBE, TRY_FIXES
 from gradsight.lsp.cache import page_uri
@@ -106,6 +105,8 @@ def _text(given: dict[str, Any], key: str) -> str:
 
 
 def _explain(query: str) -> list[dict[str, str | None]]:
+    from gradsight.ide import rule_pages  # which loads the rules
+
     summaries = rule_pages.summaries()
     rules = [query] if query in summaries else rule_pages.rules_for_error(query) if query else list(summaries)
     return [{"rule": rule, "summary": summaries[rule], "uri": page_uri(rule)} for rule in rules]

@@ -194,13 +194,13 @@ class Handlers:
         if (document := session.documents.holding(uri)) is None:
             return []
         try:
-            # On its own first, so that an analysis of this file that is under way is not begun again.
+            # On its own first, so that the sources are as fresh as the file's findings.
             await session.ask(uri, lambda snapshot, asked: snapshot.check(asked.path), Urgency.ACTIONS)
             if session.has_changed(uri, document):
                 return []
             sources = session.publisher.sources_of(document.path)
             question = partial(answers.code_actions, params=params, sources=sources)
-            return await session.ask(uri, question, Urgency.ACTIONS, is_long=True) or []
+            return await session.ask(uri, question, Urgency.ACTIONS) or []
         except Outdated:
             return []
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from gradsight.diagnostics.findings import Finding
 from gradsight.flow.model import Flow
-from gradsight.ide.hints import Hint
-from gradsight.ide.hover_text import Hover
+from gradsight.ide.hover_text import Hint, Hover
 from gradsight.lsp.documents import Document
 from gradsight.probe.coverage import relative
 from gradsight.probe.request import Lines

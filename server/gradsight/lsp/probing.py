@@ -107,6 +107,7 @@ class Probing:
         cancel = self._cancel = threading.Event()
         # A task of its own, which winds the run down in order even if the request is cancelled.
         task = asyncio.create_task(self._run(self._session.snapshot, document, attempt, cancel))
+        self._session.keep_snapshot_for(task)
         try:
             return await asyncio.shield(task)
         finally:

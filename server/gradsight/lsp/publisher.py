@@ -119,14 +119,14 @@ class Publisher:
     async def _diagnostics(self, snapshot: WorkspaceSnapshot, path: Path) -> list[Placed]:
         # Only the conversion is left, which is too quick to be kept behind the trials of fixes.
         find = partial(answers.diagnostics, snapshot, path, self.sources_of(path))
-        return await self._worker.run(find, Urgency.DECORATION, path)
+        return await self._worker.run(find, Urgency.DECORATION)
 
     async def _check(
         self, snapshot: WorkspaceSnapshot, source: Source, is_held: Callable[[Path], bool]
     ) -> None:
         if source not in self._fresh and snapshot.has(source):
             work = partial(_summary, snapshot, source)
-            self._take(source, await self._worker.run(work, Urgency.BACKGROUND, _script(source)), is_held)
+            self._take(source, await self._worker.run(work, Urgency.BACKGROUND), is_held)
             self._fresh.add(source)
 
     def _forget(self, sources: Iterable[Source], is_held: Callable[[Path], bool]) -> None:

@@ -105,6 +105,11 @@ class Session:
         )
         self._refresh([], lambda _: False)
 
+    def keep_snapshot_for(self, task: asyncio.Task[Any]) -> None:
+        """It goes on with the present snapshot, whatever is edited meanwhile."""
+        self._history.borrowers.add(task)
+        task.add_done_callback(self._history.borrowers.discard)
+
     def tell_status(self, probe: str, message: str = "") -> None:
         self.connection.notify(STATUS, {"probe": probe, "message": message})
 
@@ -118,18 +123,13 @@ class Session:
         uri: str,
         question: Callable[[WorkspaceSnapshot, Document], T],
         urgency: Urgency,
-        is_long: bool = False,
     ) -> T | None:
-        """The answer for the present text of an open file or cell. A fault costs this answer only.
-
-        A question that `is_long` does much more than analyse its file, so any urgent work interrupts it.
-        """
+        """The answer for the present text of an open file or cell. A fault costs this answer only."""
         document = self.documents.holding(uri)
         if document is None or not any(buffer.uri == uri for buffer in document.python_buffers):
             return None
         while True:
-            subject = None if is_long else document.path
-            answer = self.worker.run(partial(question, self.snapshot, document), urgency, subject)
+            answer = self.worker.run(partial(question, self.snapshot, document), urgency)
             self._questions.add(answer)
             try:
                 await asyncio.wait([answer])
@@ -192,8 +192,8 @@ class Session:
     async def _follow_disk(self, listing: Callable[[], Iterable[Path]]) -> None:
         async for paths in disk.changes(listing):
             # Most of these are only new to the list, which is no reason to start an analysis over.
-            while self._round and not self._round.done():
-                await asyncio.wait([self._round])
+            while busy := [work for work in (self._round, *self._questions) if work and not work.done()]:
+                await asyncio.wait(busy)
             self.changed_on_disk(paths, delay=0)
 
     def _files_read(self) -> set[Path]:

@@ -81,6 +81,7 @@ class History:
     cache: Cache = field(default_factory=lambda: Cache(cache_folder()))
     keys: dict[Path, _ProjectKey] = field(default_factory=dict)
     analyses: dict[_ProjectKey, Analysis] = field(default_factory=dict)
+    borrowers: set[object] = field(default_factory=set)  # the session's tasks that outlast their snapshot
 
 
 class WorkspaceSnapshot:
@@ -139,7 +140,7 @@ class WorkspaceSnapshot:
                 history.cache,
             )
             programs = [other for other in self.documents if not is_config(other)]
-            analysis = history.analyses[key] = Analysis(project, programs, earlier)
+            analysis = history.analyses[key] = Analysis(project, programs, earlier, not history.borrowers)
             analysis.checkpoint = history.checkpoint
             self._views[key] = View(analysis, Converter(self._dialect, project, self.documents))
         history.keys = {p: k for p, k in history.keys.items() if p in self.documents} | {path: key}

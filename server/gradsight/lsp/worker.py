@@ -9,9 +9,10 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from pathlib import Path
+from importlib import import_module
 from typing import Any, TypeVar
 
+from gradsight.engine.analysis import Underway
 from gradsight.interp.stack import with_deep_stack
 from gradsight.lsp.garbage import Collector
 
@@ -22,6 +23,8 @@ IDLE_SECONDS = 2.0
 SLEEP_SECONDS = 60.0
 # Measuring the heap stops every thread too, so the answer goes out first.
 SENDING_SECONDS = 0.005
+# The start does without these. The first edit should not wait for them, nor find them upgraded.
+_LOADED_WHEN_IDLE = ("gradsight.engine.entries", "gradsight.ide.hover", "gradsight.ide.hints")
 
 T = TypeVar("T")
 
@@ -41,12 +44,9 @@ class _Abandoned(BaseException):
 class _Job:
     work: Callable[[], Any]
     urgency: Urgency
-    subject: Path | None
     future: asyncio.Future[Any]
     is_dropped: bool = False
-
-    def may_interrupt(self, other: _Job) -> bool:
-        return self.urgency < other.urgency and (self.subject is None or self.subject != other.subject)
+    is_ready: Callable[[], bool] = lambda: True  # false while interrupted work is making what it needs
 
 
 def _depth() -> int:
@@ -66,14 +66,13 @@ class Worker:
         finally:
             threading.stack_size(usual)
 
-    def run(self, work: Callable[[], T], urgency: Urgency, subject: Path | None = None) -> asyncio.Future[T]:
+    def run(self, work: Callable[[], T], urgency: Urgency) -> asyncio.Future[T]:
         """Cancelling the future drops the work, at its next checkpoint if it has begun.
 
-        More urgent work runs inside a checkpoint, unless both have the same `subject`: the file whose
-        analysis is all that they do, and which the second would only start over.
+        More urgent work runs inside a checkpoint.
         """
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        job = _Job(work, urgency, subject, future)
+        job = _Job(work, urgency, future)
         with self._changed:
             self._waiting.append(job)
             self._changed.notify()
@@ -103,13 +102,18 @@ class Worker:
                     self._changed.wait_for(lambda: bool(self._waiting), SENDING_SECONDS)
                 self._collector.after_job()
             else:
+                for module in _LOADED_WHEN_IDLE:
+                    import_module(module)
                 self._collector.when_idle()
             pause = IDLE_SECONDS if has_work else SLEEP_SECONDS
 
     def _take(self, interrupted: _Job | None) -> _Job | None:
         with self._changed:
-            fitting = (job for job in self._waiting if interrupted is None or job.may_interrupt(interrupted))
-            if job := min(fitting, key=lambda job: job.urgency, default=None):
+            first = min((job.urgency for job in self._waiting), default=None)
+            if first is None or (interrupted and interrupted.urgency <= first):
+                return None
+            # Nothing less urgent may hold up the work that an urgent job waits for.
+            if job := next((job for job in self._waiting if job.urgency == first and job.is_ready()), None):
                 self._waiting.remove(job)
             return job
 
@@ -121,6 +125,10 @@ class Worker:
             self._finish(job, job.future.set_result, job.work())
         except _Abandoned:
             pass
+        except Underway as needed:
+            job.is_ready = needed.is_over
+            with self._changed:
+                self._waiting[:0] = [] if job.is_dropped else [job]
         except BaseException as error:
             self._finish(job, job.future.set_exception, error)
         self._running.pop()

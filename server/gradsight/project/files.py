@@ -19,6 +19,7 @@ from gradsight.project.observations import Observations, Observer, question, que
 from gradsight.project.parsed import ParsedFiles
 from gradsight.syntax.configs import FORMATS
 from gradsight.syntax.files import SourceFile
+from gradsight.syntax.layouts import Layout
 from gradsight.syntax.limits import MAX_CODE_BYTES
 from gradsight.syntax.notebook_files import read_notebook
 from gradsight.syntax.notebooks import is_notebook
@@ -136,6 +137,15 @@ class Project(Observer):
         """For a result that keeps none of the tree's nodes."""
         self.checkpoint()
         return self._parsed.get(path, text, self.watched)
+
+    def texts_before(self, observations: Observations) -> dict[Path, object]:
+        """Of the files that were read in full, those that have changed since, as they were."""
+        texts = ((asked, text) for asked, text in observations.items() if asked[0] is Project._text)
+        return {asked[1]: text for asked, text in texts if self.observe_unrecorded(asked) != text}
+
+    def lay_out(self, path: Path, old: str) -> Layout | None:
+        """Move the tree of an earlier text to the present one. No earlier state may be used afterwards."""
+        return self._parsed.lay_out(path, old, self.text(path), self.watched)
 
     @question_about_traces
     def _watched_file(self, path: Path) -> SourceFile | None:

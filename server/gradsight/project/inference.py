@@ -7,17 +7,18 @@ long as those stay as they are.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from gradsight.project import confined_jedi, records, tally
 from gradsight.project.confined_jedi import KEPT_OUT, STUBS
 from gradsight.project.files import Definition, Project
-from gradsight.project.observations import Recorded, question
+from gradsight.project.observations import Observations, Recorded, question
 from gradsight.project.tally import Inferred, Work
 from gradsight.syntax.files import Site
+from gradsight.syntax.layouts import Layout
 from gradsight.syntax.text import Position
 
 MAX_REMEMBERED = 1_000  # answers, in memory
@@ -106,6 +107,26 @@ def _annotated_class(project: Project, path: Path, position: Position) -> Defini
 
     asked, roots = Inferred(path, line, column), project.import_roots(path)
     return _answer(project, asked, roots, path, lambda: project.text(path), infer).definition
+
+
+def follow_layouts(observations: Observations, layouts: Mapping[Path, Layout]) -> Observations | None:
+    """With the places that jedi was asked about, and named, as they are now. None if one is gone."""
+    moved = Observations()
+    for asked, answer in observations.items():
+        if asked[0] in (_candidates, _annotated_class) and (layout := layouts.get(asked[1])):
+            if not (now := (layout.ends if asked[0] is _candidates else layout.starts).get(asked[2])):
+                return None
+            asked = (*asked[:2], now)
+        if asked[0] is _candidates:
+            answer = tuple(_moved(each, layouts) for each in cast(tuple[Candidate, ...], answer))
+        moved[asked] = answer
+    return moved
+
+
+def _moved(found: Candidate, layouts: Mapping[Path, Layout]) -> Candidate:
+    if found.built_at and found.built_in in layouts:
+        return replace(found, built_at=layouts[found.built_in].ends.get(found.built_at))
+    return found
 
 
 def is_installed(project: Project, dotted: str) -> bool:

@@ -78,6 +78,11 @@ class Observer:
         finally:
             self._recording = outer
 
+    def rest_on(self, observations: Observations) -> None:
+        """What is being recorded uses a result that has these."""
+        if self._recording is not None:
+            self._recording.update(observations)
+
     def agrees_with(self, observations: Observations) -> bool:
         """They are asked in their first order, so none is asked that a changed answer has made pointless."""
         return all(self.observe_unrecorded(asked) == answer for asked, answer in observations.items())

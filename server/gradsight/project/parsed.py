@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Container
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from gradsight.syntax.configs import source_file
 from gradsight.syntax.files import SourceFile
+from gradsight.syntax.layouts import Layout
 
 # A tree takes some thirty times the memory of its text.
 MAX_CHARACTERS = 1_500_000
@@ -15,6 +17,8 @@ MAX_CHARACTERS = 1_500_000
 class ParsedFiles:
     def __init__(self) -> None:
         self._files: dict[Path, SourceFile] = {}  # the one used last comes last
+        # Also those that only a trace still holds, so that no text has two trees.
+        self._alive: WeakValueDictionary[tuple[Path, str], SourceFile] = WeakValueDictionary()
         self._characters = 0
         self.capacity = MAX_CHARACTERS
 
@@ -29,7 +33,7 @@ class ParsedFiles:
         if file is not None and file.text == text:
             self._files[path] = self._files.pop(path)
             return file
-        file = source_file(path, text)
+        file = self._alive[path, text] = self._alive.get((path, text)) or source_file(path, text)
         self._drop(path)
         excess = self._characters - self.capacity
         for old in [old for old in self._files if old not in pinned] if excess > 0 else ():
@@ -38,6 +42,15 @@ class ParsedFiles:
         self._files[path] = file
         self._characters += len(text)
         return file
+
+    def lay_out(self, path: Path, old: str, new: str, pinned: Container[Path]) -> Layout | None:
+        """If both texts are the same program, the tree of the old one becomes that of the new one."""
+        file = self.get(path, old, pinned)
+        if layout := Layout.between(file, self.get(path, new, pinned)):
+            layout.apply()
+            del self._alive[path, old]
+            self._files[path] = self._alive[path, new] = file
+        return layout
 
     def _drop(self, path: Path) -> None:
         if path in self._files:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from gradsight.diagnostics.findings import Finding, Role, distinct
@@ -84,15 +85,17 @@ RULES: dict[str, Rule[Any]] = {
 }
 
 
-def check_all(trace: Trace) -> list[Finding]:
+def check_all(trace: Trace, checkpoint: Callable[[], None]) -> list[Finding]:
     """A rule whose guards grow too tangled says nothing, and the others still speak."""
     findings: list[Finding] = []
     for rule in RULES.values():
+        checkpoint()
+        trace.logic.restart()  # other work must not count against this rule's bound
         try:
             findings += rule.check(trace)
         except TooComplex:
             trace.unjudged.add(rule.name)
-        trace.logic.restart()
+    trace.logic.restart()
     causing = [finding for finding in findings if RULES[finding.rule].causes]
     return distinct(f for f in findings if not any(_is_caused_by(f, other) for other in causing))
 

@@ -42,7 +42,7 @@ def note(run: Interpreter, result: Tensor, name: str, *inputs: Tensor) -> Tensor
 
 def note_doubt(result: Tensor, why: str) -> None:
     if result.lineage is not None and result.grad:
-        result.lineage.doubt = f"{why}, at {result.site.place()}."
+        result.lineage.doubt = why, result.site
 
 
 def note_read(run: Interpreter, number: Unknown, how: str, tensor: Tensor) -> None:
