@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from command_samples import write
 
-from gradsight.engine import entries
+from gradsight.engine.entries import interpret
 from gradsight.project import confined_jedi, inference, records
 from gradsight.project.cache import FOLDER_VARIABLE, Cache
 from gradsight.project.files import Project
@@ -43,11 +43,11 @@ def interpreted(monkeypatch):
     """The name of each file that is interpreted, on trial or not."""
     names = []
 
-    def interpret(project, libraries, file, *rest, interpret=entries.interpret, **options):
+    def noting(project, libraries, file, *rest, **options):
         names.append(file.path.name)
         return interpret(project, libraries, file, *rest, **options)
 
-    monkeypatch.setattr(entries, "interpret", interpret)
+    monkeypatch.setattr("gradsight.engine.entries.interpret", noting)
     return names
 
 

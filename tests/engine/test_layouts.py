@@ -19,17 +19,21 @@ LOSSES = IMPORTS + (
     '    """One for each sample."""\n'
     "    return F.cross_entropy(a, b, reduction='none') + 0.5 * a.sum(1)\n"
 )
-TRAIN = PRELUDE + "from losses import score\nloss = score(model(x), y)  # gradsight: nonsense\nloss.backward()\n"
+TRAIN = (
+    PRELUDE + "from losses import score\nloss = score(model(x), y)  # gradsight: nonsense\nloss.backward()\n"
+)
 INFERRED = IMPORTS + (
     "class Net(nn.Module):\n"
     "    def forward(self, x):\n"
     "        return x.mean()\n"
-    "def fit(parts, x):\n"
-    "    net = Net()\n"
-    "    for _ in parts:\n"
-    "        net = parts.swap(net) or Net()\n"
-    "    loss = net(x)\n"
-    "    loss.backward()\n"
+    "class Trainer:\n"
+    "    def __init__(self):\n"
+    "        self.net = None\n"
+    "    def set_up(self):\n"
+    "        self.net = Net()\n"
+    "    def step(self, x):\n"
+    "        loss = self.net(x)\n"
+    "        loss.backward()\n"
 )
 
 
@@ -81,7 +85,12 @@ def test_the_trace_outlives_new_layouts_of_either_file(cached_characters, worksp
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("sum(1)", "sum(True)"), ("One for each sample.", "key"), ("0.5 *", "0.5 /"), ("\n    return", "\n    ...\n    return")],
+    [
+        ("sum(1)", "sum(True)"),
+        ("One for each sample.", "key"),
+        ("0.5 *", "0.5 /"),
+        ("\n    return", "\n    ...\n    return"),
+    ],
 )
 def test_any_other_edit_is_analysed(old, new, workspace):
     workspace.write("losses.py", LOSSES, "")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gradsight.engine import batch
+from gradsight.engine import batch, kept_traces
 from gradsight.engine.analysis import Analysis, Underway
 from gradsight.engine.verification import verified_fixes
 from gradsight.project import parsed
@@ -71,6 +71,20 @@ def test_only_an_edit_to_what_a_file_reads_makes_it_run_again(workspace):
     assert second.outcome(train) is before
     third = Analysis(Project(workspace.root, {losses: LOSSES.format("sum")}, second.project), [train], second)
     assert before.findings and not third.findings([train])
+
+
+def test_traces_without_room_go_but_not_their_findings_nor_those_of_the_hovered_file(workspace, monkeypatch):
+    monkeypatch.setattr(kept_traces, "MAX_WEIGHT", 0)
+    workspace.write("losses.py", LOSSES.format("none"), "")
+    hovered, dropped, latest, new = paths = [workspace.write(f"{name}.py", TRAIN, "") for name in "abcd"]
+    analysis = Analysis(Project(workspace.root), paths)
+    with analysis.focus_on(hovered):
+        analysis.trace(hovered)
+    before = {path: analysis.outcome(path) for path in (hovered, dropped, latest, new)}
+    analysis = Analysis(Project(workspace.root, {}, analysis.project), paths, analysis)
+    assert analysis.outcome(dropped).findings is before[dropped].findings != []
+    assert all(analysis.trace(path) is before[path].trace for path in (hovered, latest, new))
+    assert analysis.trace(dropped) not in (None, before[dropped].trace)
 
 
 def test_abandoned_work_leaves_nothing_behind(workspace):

@@ -32,10 +32,14 @@ async def test_a_restart_or_a_comment_costs_no_analysis_and_a_change_does(tmp_pa
         first = await said(editor)
         assert all(first)
         editor.change("train.py", "# A comment\n" + TRAIN)
-        assert "total.backward" in editor.covered("train.py", (await said(editor))[3][0].range)
+        commented = await said(editor)
+        assert commented[0].range.start.line == first[0].range.start.line + 1
+        editor.write("train.py", editor.text("train.py"))
+        editor.save("train.py")
+        assert await said(editor) == commented
     async with editing(tmp_path, noting_analyses(log)) as editor:
         editor.open("train.py")
-        assert await said(editor) == first
+        assert await said(editor) == commented
         assert log.read_text().split() == ["train.py"]
         editor.write("losses.py", REDUCED.removesuffix("loss.backward()\n"))
         editor.save("train.py")

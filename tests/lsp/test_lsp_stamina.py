@@ -51,7 +51,8 @@ async def test_a_request_interrupts_other_work_and_an_edit_or_a_cancel_drops_it(
         assert await is_at_work()
         assert (tmp_path / "working.starts").read_text() == ".", "begun anew each time, it might never end"
 
-        params = types.HoverParams(types.TextDocumentIdentifier(editor.uri("slow.py")), call)
+        backward = editor.at("slow.py", "backward")  # this hover needs the findings
+        params = types.HoverParams(types.TextDocumentIdentifier(editor.uri("slow.py")), backward)
         cancelled = editor.client.protocol.send_request(types.TEXT_DOCUMENT_HOVER, params, msg_id="doomed")
         editor.client.cancel_request(types.CancelParams("doomed"))
         with pytest.raises(Exception, match="cancel"):

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from gradsight.diagnostics.findings import Finding, distinct
 from gradsight.domain.trace import LIKELIEST, Setup, Trace
 from gradsight.engine import reuse
-from gradsight.engine.kept_traces import Traces, carried_over
+from gradsight.engine.kept_traces import Start, Traces, carried_over, surplus
 from gradsight.engine.outcomes import Outcome, analyse_file
 from gradsight.engine.setups import NO_CONFIG, analyse_with, completed
 from gradsight.project import records
 from gradsight.project.files import Project
-from gradsight.project.observations import Recorded, question
+from gradsight.project.observations import ABOUT_TRACES, Recorded, question
 
 NEAREST_ROOTS = 5
 HOVER_SETUPS = 3
-# What is kept from one state to the next, of files that are not open.
-MAX_KEPT_TRACES = 16
+# What is kept from one state to the next.
+MAX_KEPT_ANSWERS = 32
 MAX_KEPT_OBSERVATIONS = 200_000  # they are most of an outcome without its trace
 
 T = TypeVar("T")
@@ -32,6 +33,11 @@ class Underway(BaseException):
 
     def __init__(self, is_over: Callable[[], bool]) -> None:
         self.is_over = is_over
+
+
+class _Focus(NamedTuple):
+    path: Path | None  # the file that was hovered last
+    needed: set[Start]  # by its hovers
 
 
 class Analysis:
@@ -48,7 +54,13 @@ class Analysis:
         self.project = project
         self.watched = project.watched = frozenset(watched)  # the files that hover may be asked about
         self._outcomes: dict[Path, Recorded[Outcome]] = {}  # judged
-        self._traced: Traces = {}  # perhaps not judged yet
+        self._traced: Traces = {}  # perhaps not judged yet; the one used last comes last
+        self._answers: dict[tuple[type, str], Recorded[Any]] = dict(earlier._answers) if earlier else {}
+        # The answers and outcomes that go to the disk cache once their texts are saved.
+        self._unwritten: set[Hashable] = set(earlier._unwritten) if earlier else set()
+        self._focus: _Focus = earlier._focus if earlier else _Focus(None, set())
+        self._is_hovering = False
+        self.make_room: Callable[[], None] = lambda: None  # called before a file is analysed
         self._scripts: dict[Finding, Path] = {}
         self._underway: set[Hashable] = set()
         self._has_failed = False  # for a reason that may lie in this process
@@ -56,9 +68,6 @@ class Analysis:
         self._earlier_traced: Traces = {}
         if earlier is not None:
             traced = {**earlier._earlier_traced, **earlier._traced}
-            others = [start for start in traced if start[0] not in self.watched or start[1] != LIKELIEST]
-            for start in others[:-MAX_KEPT_TRACES]:
-                del traced[start]
             self._earlier_traced = carried_over(project, traced, supersedes)
             room = MAX_KEPT_OBSERVATIONS
             for path in dict.fromkeys([*earlier._outcomes, *earlier._earlier_outcomes]):
@@ -83,6 +92,8 @@ class Analysis:
         return self._used(self._recorded(path))
 
     def trace(self, path: Path, setup: Setup = LIKELIEST) -> Trace | None:
+        if self._is_hovering:
+            self._focus.needed.add((path, setup))
         return self._used(self._traced_outcome(path, setup)).trace
 
     def later_traces(self, path: Path, is_reached: bool = False) -> Iterator[Trace]:
@@ -97,16 +108,49 @@ class Analysis:
 
     def remembered(self, kind: type[T], key: str, work_out: Callable[[], T]) -> T:
         """Plain data that `work_out` gets from this analysis, or got from that of an earlier run."""
+        asked = kind, key
+        known = self._renewed(self._answers.get(asked)) or reuse.recall(self.project, kind, key)
+        if known is None:
+            known = self._worked_out(work_out)
+            if self._has_failed:
+                return known.value
+            self._unwritten.add(asked)
+        if self._is_due(asked, known):
+            records.keep(self.project, key, known)
+        self._answers.pop(asked, None)
+        self._answers[asked] = known
+        for oldest in list(self._answers)[:-MAX_KEPT_ANSWERS]:
+            del self._answers[oldest]
+            self._unwritten.discard(oldest)
+        return cast(T, known.value)
+
+    def _worked_out(self, work_out: Callable[[], T]) -> Recorded[T]:
+        """It holds no tree. It rests on which files are open, since a trace records more of those."""
         project = self.project
-        if known := reuse.recall(project, kind, key):
-            return known.value
         known = project.record(work_out)
-        if not self._has_failed and records.is_saved(project, known.observations):
-            # A trace records more of the files that are open.
-            for path in project.texts_in(known.observations):
-                known.observations[_is_watched, path] = _is_watched(project, path)
-            records.keep(project, key, known)
-        return known.value
+        plain = {
+            asked: answer for asked, answer in known.observations.items() if asked[0] not in ABOUT_TRACES
+        }
+        plain.update({(_is_watched, path): path in self.watched for path in project.texts_in(plain)})
+        return Recorded(known.value, plain)
+
+    def _is_due(self, result: Hashable, known: Recorded[Any]) -> bool:
+        """Whether to write it to the disk cache now."""
+        is_due = result in self._unwritten and records.is_saved(self.project, known.observations)
+        if is_due:
+            self._unwritten.remove(result)
+        return is_due
+
+    @contextmanager
+    def focus_on(self, path: Path) -> Iterator[None]:
+        """The traces that are used meanwhile are kept, however large, until another file gets the focus."""
+        if self._focus.path != path:
+            self._focus = _Focus(path, set())
+        self._is_hovering = True
+        try:
+            yield
+        finally:
+            self._is_hovering = False
 
     def _used(self, known: Recorded[Outcome]) -> Outcome:
         self.project.rest_on(known.observations)
@@ -131,13 +175,15 @@ class Analysis:
         return self._outcomes[path]
 
     def _completed(self, path: Path) -> Recorded[Outcome]:
-        known = self._still_traced(path, LIKELIEST) or self._renewed(self._earlier_outcomes.get(path))
+        known = self._renewed(self._earlier_outcomes.get(path)) or self._still_traced(path, LIKELIEST)
         self._earlier_outcomes.pop(path, None)
         known = known or reuse.recalled(self.project, path)
         known = known or (self._traced_outcome(path) if path in self.watched else self._analysed(path))
         if not known.value.is_complete:
             completion = self.project.record(partial(completed, self.project, known.value))
             known.observations.update(completion.observations)
+            self._unwritten.add(path)
+        if self._is_due(path, known):
             reuse.keep(self.project, path, known)
         return known
 
@@ -145,11 +191,7 @@ class Analysis:
         if known := self._still_traced(path, setup):
             return known
         with self._making((path, setup)):
-            if setup == LIKELIEST:
-                known = self._analysed(path, self.watched)
-            else:
-                known = self.project.record(partial(analyse_with, self.project, path, setup, self.watched))
-            self._traced[path, setup] = known
+            known = self._traced[path, setup] = self._analysed(path, self.watched, setup)
         return known
 
     def _still_traced(self, path: Path, setup: Setup) -> Recorded[Outcome] | None:
@@ -158,9 +200,23 @@ class Analysis:
             if known := self._renewed(self._earlier_traced.get(start)):
                 self._traced.setdefault(start, known)
             self._earlier_traced.pop(start, None)
-        return self._traced.get(start)
+        if known := self._traced.pop(start, None):
+            self._traced[start] = known
+        return known
 
-    def _renewed(self, known: Recorded[Outcome] | None) -> Recorded[Outcome] | None:
+    def _shed(self) -> None:
+        """Let go of the traces that there is no room for, but not of their findings."""
+        held = {**self._earlier_traced, **self._traced}
+        own = [(path, setup) for path, setup in held if path in self.watched and setup == LIKELIEST]
+        judging = [start for start in held if start[0] in self._underway]
+        for path, setup in surplus(held, {*own[-1:], *judging, *self._focus.needed}):
+            known = self._traced.pop((path, setup), None) or self._earlier_traced.pop((path, setup))
+            if setup == LIKELIEST and known.value.is_complete:
+                is_current = path in self._outcomes and self._outcomes[path].value is known.value
+                outcomes = self._outcomes if is_current else self._earlier_outcomes
+                outcomes[path] = Recorded(replace(known.value, trace=None), known.observations)
+
+    def _renewed(self, known: Recorded[T] | None) -> Recorded[T] | None:
         """With this state's equal answers in place of the old ones, so that each text is held once."""
         if known is None or not self.project.agrees_with(known.observations):
             return None
@@ -168,11 +224,15 @@ class Analysis:
             known.value, {asked: self.project.observe_unrecorded(asked) for asked in known.observations}
         )
 
-    def _analysed(self, path: Path, watched: frozenset[Path] = frozenset()) -> Recorded[Outcome]:
-        known = self.project.record(lambda: analyse_file(self.project, path, watched))
-        if known.value.is_complete:
-            reuse.keep(self.project, path, known)
-        return known
+    def _analysed(
+        self, path: Path, watched: frozenset[Path] = frozenset(), setup: Setup = LIKELIEST
+    ) -> Recorded[Outcome]:
+        self._shed()
+        self.make_room()
+        if setup != LIKELIEST:
+            return self.project.record(partial(analyse_with, self.project, path, setup, watched))
+        self._unwritten.add(path)
+        return self.project.record(partial(analyse_file, self.project, path, watched))
 
     def script_of(self, finding: Finding) -> Path:
         """The file whose analysis showed the finding."""

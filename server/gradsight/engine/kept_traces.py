@@ -1,8 +1,8 @@
-"""The traces that one state of a project hands on to the next."""
+"""Which traces are kept: within one state of a project, and from one to the next."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,24 @@ from gradsight.project.observations import Recorded
 from gradsight.syntax.layouts import Layout
 from gradsight.syntax.text import UnreadableSource
 
-Traces = dict[tuple[Path, Setup], Recorded[Outcome]]
+MAX_TRACES = 24
+MAX_WEIGHT = 400_000  # steps and guards, each of which leaves about 150 bytes
+
+Start = tuple[Path, Setup]
+Traces = dict[Start, Recorded[Outcome]]
+
+
+def surplus(traces: Traces, needed: Container[Start]) -> list[Start]:
+    """Those that do not fit beside the needed ones. The later of the others have the first claim."""
+    found, room, places = [], MAX_WEIGHT, MAX_TRACES
+    for start in sorted(traces, key=lambda start: start in needed)[::-1]:
+        trace = traces[start].value.trace
+        weight = trace.steps + len(trace.logic.nodes) if trace else 0
+        if start in needed or (weight <= room and places > 0):
+            room, places = room - weight, places - 1
+        else:
+            found.append(start)
+    return found
 
 
 def carried_over(project: Project, traces: Traces, may_move: bool) -> Traces:

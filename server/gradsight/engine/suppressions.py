@@ -72,7 +72,7 @@ def silencing_edit(finding: Finding, project: Project) -> Edit:
     """Adds the finding's rule to its statement's comment, or adds the comment."""
     file, line = project.file(finding.span.path), finding.span.start.line
     lines = _statement_lines(file, line)
-    for comment in _comments(file):
+    for comment in _comments(file, file.text):
         if comment.directive == "ignore" and comment.target in lines and comment.rules and comment.is_closed:
             end = comment.span.end
             listed = file.lines[end.line - 1][: end.column - 2].rstrip(", ")

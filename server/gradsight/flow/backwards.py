@@ -132,7 +132,7 @@ def _filled(
     flow: Flow, trace: Trace, events: Sequence[Backward], part: tuple[Backward, Snapshot] | None
 ) -> Flow:
     defaults = Defaults(trace.logic, [part[0].at.guard] if part else [event.at.guard for event in events])
-    conditions = conditions_of(events, defaults)
+    conditions = [] if part else conditions_of(events, defaults)  # a hover names none
     events = [event for event in events if defaults.of(event.at.guard)]
     answers, terms = Answers(trace, defaults), dict[str, Term]()
     answers.add_passes(events)

@@ -36,7 +36,9 @@ class Defaults:
             if guard.rank in self._values:
                 found = self.of(guard.high if self._values[guard.rank] else guard.low)
             else:
-                found = guard.logic.node(guard.rank, self.of(guard.low), self.of(guard.high))
+                low, high = self.of(guard.low), self.of(guard.high)
+                is_same = low is guard.low and high is guard.high
+                found = guard if is_same else guard.logic.node(guard.rank, low, high)
             self._known[guard] = found
         return found
 

@@ -30,7 +30,8 @@ def hover(analysis: Analysis, path: Path, position: Position, on_tensors: bool) 
     def work_out() -> _Hovered:
         from gradsight.ide.hover import hover
 
-        return _Hovered(hover(analysis, path, position, on_tensors))
+        with analysis.focus_on(path):
+            return _Hovered(hover(analysis, path, position, on_tensors))
 
     name = hovered_name(analysis.project, path, position)
     return name and analysis.remembered(_Hovered, repr((name.span, on_tensors)), work_out).hover

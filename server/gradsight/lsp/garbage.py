@@ -13,27 +13,22 @@ import sys
 # How far the heap may grow, as a share of what was alive last time.
 GROWTH_WHEN_IDLE = 0.1
 GROWTH_WHEN_BUSY = 0.25
-# The answers that follow from one analysis go out first.
-JOBS_OF_GRACE = 4
+# Someone who waits for an answer waits for a collection only if the heap has also grown by this, about 50 MB.
+BLOCKS_OF_GRACE = 500_000
 
 
 class Collector:
     def __init__(self) -> None:
         self._alive = sys.getallocatedblocks()
-        self._jobs_overdue = 0
 
     def when_idle(self) -> None:
-        if self._has_grown(GROWTH_WHEN_IDLE):
-            self._collect()
+        self._collect_beyond(self._alive * GROWTH_WHEN_IDLE)
 
-    def after_job(self) -> None:
-        self._jobs_overdue += self._has_grown(GROWTH_WHEN_BUSY)
-        if self._jobs_overdue > JOBS_OF_GRACE:
-            self._collect()
+    def when_busy(self, is_awaited: bool) -> None:
+        self._collect_beyond(max(self._alive * GROWTH_WHEN_BUSY, BLOCKS_OF_GRACE if is_awaited else 0))
 
-    def _has_grown(self, share: float) -> bool:
-        return sys.getallocatedblocks() >= self._alive * (1 + share)  # always, where Python counts no blocks
-
-    def _collect(self) -> None:
-        gc.collect()
-        self._alive, self._jobs_overdue = sys.getallocatedblocks(), 0
+    def _collect_beyond(self, growth: float) -> None:
+        blocks = sys.getallocatedblocks()
+        if blocks >= self._alive + growth or not blocks:  # some Pythons count no blocks
+            gc.collect()
+            self._alive = sys.getallocatedblocks()

@@ -45,7 +45,7 @@ class Session:
         self.publisher = Publisher(connection, self.worker)
         self.is_configured = asyncio.Event()  # until then, a diagnostic might be one that is switched off
         self.wanted_refreshes: set[str] = set()  # of the decorations that the editor has asked for
-        self._history = History(self.worker.checkpoint)
+        self._history = History(self.worker.checkpoint, self.worker.make_room)
         self._probed: Probed | None = None
         self._tried: tuple[Tried, ...] = ()  # the latest last
         self.snapshot = WorkspaceSnapshot(dialect, configuration, {}, self._history)

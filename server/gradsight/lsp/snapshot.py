@@ -78,6 +78,7 @@ class History:
     """The last analysis of each open file's project, which the next one builds on. The worker's alone."""
 
     checkpoint: Callable[[], None]
+    make_room: Callable[[], None]
     cache: Cache = field(default_factory=lambda: Cache(cache_folder()))
     keys: dict[Path, _ProjectKey] = field(default_factory=dict)
     analyses: dict[_ProjectKey, Analysis] = field(default_factory=dict)
@@ -141,7 +142,7 @@ class WorkspaceSnapshot:
             )
             programs = [other for other in self.documents if not is_config(other)]
             analysis = history.analyses[key] = Analysis(project, programs, earlier, not history.borrowers)
-            analysis.checkpoint = history.checkpoint
+            analysis.checkpoint, analysis.make_room = history.checkpoint, history.make_room
             self._views[key] = View(analysis, Converter(self._dialect, project, self.documents))
         history.keys = {p: k for p, k in history.keys.items() if p in self.documents} | {path: key}
         history.analyses = {k: known for k, known in history.analyses.items() if k in history.keys.values()}

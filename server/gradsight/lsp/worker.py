@@ -21,8 +21,8 @@ STACK_BYTES = 128 * 1024 * 1024
 # A collection stops every thread, so it waits for a pause in which the user is likely to be reading.
 IDLE_SECONDS = 2.0
 SLEEP_SECONDS = 60.0
-# Measuring the heap stops every thread too, so the answer goes out first.
-SENDING_SECONDS = 0.005
+# After a job, a shorter one will do if much has piled up. By then the editor has asked what follows from it.
+QUIET_SECONDS = 0.2
 # The start does without these. The first edit should not wait for them, nor find them upgraded.
 _LOADED_WHEN_IDLE = ("gradsight.engine.entries", "gradsight.ide.hover", "gradsight.ide.hints")
 
@@ -91,21 +91,25 @@ class Worker:
         if running.is_dropped:
             raise _Abandoned
 
+    def make_room(self) -> None:
+        """For the running work to call before it takes much memory."""
+        self._collector.when_busy(is_awaited=self._running[-1].urgency is Urgency.AWAITED)
+
     def _work(self) -> None:
-        pause = IDLE_SECONDS
         while True:
-            with self._changed:
-                has_work = self._changed.wait_for(lambda: bool(self._waiting), pause)
-            if has_work:
-                self._do(self._take(None))  # in no variable, which would keep an old analysis alive
-                with self._changed:
-                    self._changed.wait_for(lambda: bool(self._waiting), SENDING_SECONDS)
-                self._collector.after_job()
-            else:
+            if not self._gets_work(QUIET_SECONDS):
+                self._collector.when_busy(is_awaited=False)
+            pause = IDLE_SECONDS
+            while not self._gets_work(pause):
                 for module in _LOADED_WHEN_IDLE:
                     import_module(module)
                 self._collector.when_idle()
-            pause = IDLE_SECONDS if has_work else SLEEP_SECONDS
+                pause = SLEEP_SECONDS
+            self._do(self._take(None))  # in no variable, which would keep an old analysis alive
+
+    def _gets_work(self, seconds: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: bool(self._waiting), seconds)
 
     def _take(self, interrupted: _Job | None) -> _Job | None:
         with self._changed:
