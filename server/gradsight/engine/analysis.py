@@ -60,6 +60,7 @@ class Analysis:
         self._unwritten: set[Hashable] = set(earlier._unwritten) if earlier else set()
         self._focus: _Focus = earlier._focus if earlier else _Focus(None, set())
         self._is_hovering = False
+        self._unpruned: set[Start] = set()
         self.make_room: Callable[[], None] = lambda: None  # called before a file is analysed
         self._scripts: dict[Finding, Path] = {}
         self._underway: set[Hashable] = set()
@@ -192,6 +193,7 @@ class Analysis:
             return known
         with self._making((path, setup)):
             known = self._traced[path, setup] = self._analysed(path, self.watched, setup)
+            self._unpruned.add((path, setup))
         return known
 
     def _still_traced(self, path: Path, setup: Setup) -> Recorded[Outcome] | None:
@@ -216,6 +218,13 @@ class Analysis:
                 outcomes = self._outcomes if is_current else self._earlier_outcomes
                 outcomes[path] = Recorded(replace(known.value, trace=None), known.observations)
 
+    def _prune(self) -> None:
+        """Free the guards that only the making of a trace needed. Judging does so too, but may be far off."""
+        for known in filter(None, map(self._traced.get, self._unpruned)):
+            if (trace := known.value.trace) and trace.logic.is_large and not known.value.is_judged:
+                trace.logic.prune()
+        self._unpruned.clear()
+
     def _renewed(self, known: Recorded[T] | None) -> Recorded[T] | None:
         """With this state's equal answers in place of the old ones, so that each text is held once."""
         if known is None or not self.project.agrees_with(known.observations):
@@ -228,6 +237,8 @@ class Analysis:
         self, path: Path, watched: frozenset[Path] = frozenset(), setup: Setup = LIKELIEST
     ) -> Recorded[Outcome]:
         self._shed()
+        if not self._is_hovering:
+            self._prune()
         self.make_room()
         if setup != LIKELIEST:
             return self.project.record(partial(analyse_with, self.project, path, setup, watched))

@@ -16,7 +16,7 @@ from gradsight.syntax.layouts import Layout
 from gradsight.syntax.text import UnreadableSource
 
 MAX_TRACES = 24
-MAX_WEIGHT = 400_000  # steps and guards, each of which leaves about 150 bytes
+MAX_WEIGHT = 400_000  # steps and guards, each of which leaves about 200 bytes
 
 Start = tuple[Path, Setup]
 Traces = dict[Start, Recorded[Outcome]]

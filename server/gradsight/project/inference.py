@@ -124,7 +124,7 @@ def follow_layouts(observations: Observations, layouts: Mapping[Path, Layout]) -
 
 
 def _moved(found: Candidate, layouts: Mapping[Path, Layout]) -> Candidate:
-    if found.built_at and found.built_in in layouts:
+    if found.built_at and found.built_in and found.built_in in layouts:
         return replace(found, built_at=layouts[found.built_in].ends.get(found.built_at))
     return found
 
