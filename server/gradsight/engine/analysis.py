@@ -55,9 +55,9 @@ class Analysis:
         self.watched = project.watched = frozenset(watched)  # the files that hover may be asked about
         self._outcomes: dict[Path, Recorded[Outcome]] = {}  # judged
         self._traced: Traces = {}  # perhaps not judged yet; the one used last comes last
-        self._answers: dict[tuple[type, str], Recorded[Any]] = dict(earlier._answers) if earlier else {}
+        self._answers: dict[str, Recorded[Any]] = dict(earlier._answers) if earlier else {}
         # The answers and outcomes that go to the disk cache once their texts are saved.
-        self._unwritten: set[Hashable] = set(earlier._unwritten) if earlier else set()
+        self._unwritten: set[str | Path] = set(earlier._unwritten) if earlier else set()
         self._focus: _Focus = earlier._focus if earlier else _Focus(None, set())
         self._is_hovering = False
         self._unpruned: set[Start] = set()
@@ -109,8 +109,9 @@ class Analysis:
 
     def remembered(self, kind: type[T], key: str, work_out: Callable[[], T]) -> T:
         """Plain data that `work_out` gets from this analysis, or got from that of an earlier run."""
-        asked = kind, key
-        known = self._renewed(self._answers.get(asked)) or reuse.recall(self.project, kind, key)
+        asked = f"{kind.__name__} {key}"
+        known: Recorded[T] | None = self._renewed(self._answers.get(asked))
+        known = known or reuse.recall(self.project, kind, key)
         if known is None:
             known = self._worked_out(work_out)
             if self._has_failed:
@@ -123,7 +124,7 @@ class Analysis:
         for oldest in list(self._answers)[:-MAX_KEPT_ANSWERS]:
             del self._answers[oldest]
             self._unwritten.discard(oldest)
-        return cast(T, known.value)
+        return known.value
 
     def _worked_out(self, work_out: Callable[[], T]) -> Recorded[T]:
         """It holds no tree. It rests on which files are open, since a trace records more of those."""
@@ -135,7 +136,7 @@ class Analysis:
         plain.update({(_is_watched, path): path in self.watched for path in project.texts_in(plain)})
         return Recorded(known.value, plain)
 
-    def _is_due(self, result: Hashable, known: Recorded[Any]) -> bool:
+    def _is_due(self, result: str | Path, known: Recorded[Any]) -> bool:
         """Whether to write it to the disk cache now."""
         is_due = result in self._unwritten and records.is_saved(self.project, known.observations)
         if is_due:
@@ -236,6 +237,7 @@ class Analysis:
     def _analysed(
         self, path: Path, watched: frozenset[Path] = frozenset(), setup: Setup = LIKELIEST
     ) -> Recorded[Outcome]:
+        self.checkpoint()  # making room takes a while
         self._shed()
         if not self._is_hovering:
             self._prune()

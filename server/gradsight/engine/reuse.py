@@ -1,4 +1,4 @@
-"""Each file's judged outcome in the disk cache."""
+"""Each file's judged outcome, and what was read from its trace, in the disk cache."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from gradsight.engine.coverage import Cause
 from gradsight.engine.outcomes import Outcome
-from gradsight.project import configs, inference, listings, records, search_path, tally  # noqa: F401  (for their questions)
+from gradsight.project import configs, inference, listings, records, search_path, tally  # noqa: F401
 from gradsight.project.cache import converter
 from gradsight.project.files import Project
 from gradsight.project.observations import Recorded
@@ -27,7 +27,7 @@ def is_lasting(outcome: Outcome) -> bool:
 
 
 def recall(project: Project, kind: type[T], key: str) -> Recorded[T] | None:
-    """An entry may ask a question of the libraries, which are loaded only when one fails without them."""
+    """An entry's questions must be loaded. The project's are; the libraries' are once one fails without."""
     known = records.recall(project, kind, key)
     if known is None and project.cache.folder and _LIBRARIES not in sys.modules:
         project.checkpoint()

@@ -37,15 +37,23 @@ def serve() -> int:
 
 
 def _load_protocol_types() -> None:
-    """Making lsprotocol's 550 classes is half of the start. A third of that goes on what no one here uses."""
+    """Making lsprotocol's 550 classes is half of the start. Half of that goes on code that none needs."""
     import attrs
 
     define = attrs.define
-    attrs.define = partial(define, slots=False, repr=False, on_setattr=attrs.setters.NO_OP)
+    attrs.define = partial(define, slots=False, repr=False, eq=False, on_setattr=attrs.setters.NO_OP)
     try:
-        import lsprotocol.types  # noqa: F401
+        from lsprotocol import types
     finally:
         attrs.define = define
+    for kind in vars(types).values():
+        if isinstance(kind, type) and attrs.has(kind) and "__eq__" not in vars(kind):
+            kind.__eq__ = _has_equal_fields  # type: ignore[method-assign]
+
+
+def _has_equal_fields(first: object, second: object) -> bool:
+    """One for all those classes, where attrs would compile one for each."""
+    return type(first) is type(second) and vars(first) == vars(second)
 
 
 def _take_streams() -> tuple[BinaryIO, BinaryIO]:

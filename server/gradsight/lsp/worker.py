@@ -24,7 +24,12 @@ SLEEP_SECONDS = 60.0
 # After a job, a shorter one will do if much has piled up. By then the editor has asked what follows from it.
 QUIET_SECONDS = 0.2
 # The start does without these. The first edit should not wait for them, nor find them upgraded.
-_LOADED_WHEN_IDLE = ("gradsight.engine.entries", "gradsight.ide.hover", "gradsight.ide.hints")
+_LOADED_WHEN_IDLE = (
+    "gradsight.engine.entries",
+    "gradsight.ide.hover",
+    "gradsight.ide.hints",
+    "gradsight.ide.lenses",
+)
 
 T = TypeVar("T")
 
