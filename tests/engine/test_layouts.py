@@ -65,7 +65,9 @@ class Editing:
         return self.analysis.trace(self.path)
 
 
-@pytest.mark.parametrize("cached_characters", [0, parsed.MAX_CHARACTERS])
+@pytest.mark.parametrize(
+    "cached_characters", [0, pytest.param(parsed.MAX_CHARACTERS, marks=pytest.mark.thorough)]
+)
 def test_the_trace_outlives_new_layouts_of_either_file(cached_characters, workspace, monkeypatch):
     monkeypatch.setattr(parsed, "MAX_CHARACTERS", cached_characters)
     workspace.write("losses.py", LOSSES, "")
