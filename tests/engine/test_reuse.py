@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gradsight.engine import batch
-from gradsight.engine.analysis import Analysis
+from gradsight.engine import batch, kept_traces
+from gradsight.engine.analysis import Analysis, Underway
 from gradsight.engine.verification import verified_fixes
 from gradsight.project import parsed
 from gradsight.project.files import Project
@@ -73,6 +73,20 @@ def test_only_an_edit_to_what_a_file_reads_makes_it_run_again(workspace):
     assert before.findings and not third.findings([train])
 
 
+def test_traces_without_room_go_but_not_their_findings_nor_those_of_the_hovered_file(workspace, monkeypatch):
+    monkeypatch.setattr(kept_traces, "MAX_WEIGHT", 0)
+    workspace.write("losses.py", LOSSES.format("none"), "")
+    hovered, dropped, latest, new = paths = [workspace.write(f"{name}.py", TRAIN, "") for name in "abcd"]
+    analysis = Analysis(Project(workspace.root), paths)
+    with analysis.focus_on(hovered):
+        analysis.trace(hovered)
+    before = {path: analysis.outcome(path) for path in (hovered, dropped, latest, new)}
+    analysis = Analysis(Project(workspace.root, {}, analysis.project), paths, analysis)
+    assert analysis.outcome(dropped).findings is before[dropped].findings != []
+    assert all(analysis.trace(path) is before[path].trace for path in (hovered, latest, new))
+    assert analysis.trace(dropped) not in (None, before[dropped].trace)
+
+
 def test_abandoned_work_leaves_nothing_behind(workspace):
     class Stale(BaseException):
         pass
@@ -94,19 +108,26 @@ def test_abandoned_work_leaves_nothing_behind(workspace):
         assert plain(analysis.findings([engine])) == expected != []
 
 
-def test_a_finding_keeps_its_fixes_when_its_analysis_interrupted_another(workspace):
+def test_work_that_interrupts_an_analysis_waits_for_its_trace_but_not_for_its_rules(workspace):
     workspace.write("losses.py", LOSSES.format("none"), "")
     train = workspace.write("train.py", TRAIN, "")
-    analysis, inner = Analysis(Project(workspace.root), [train]), []
+    analysis, waits, traces = Analysis(Project(workspace.root), [train]), [], set()
 
     def checkpoint():
-        analysis.checkpoint = lambda: None
-        inner.extend(analysis.findings([train]))
+        with pytest.raises(Underway):
+            analysis.outcome(train)
+        try:
+            traces.add(analysis.trace(train))
+        except Underway as needed:
+            assert not needed.is_over()
+            waits.append(needed)
 
     analysis.checkpoint = checkpoint
-    (finding,) = analysis.findings([train])
+    (finding,) = analysis.outcome(train).findings
+    analysis.checkpoint = lambda: None
+    assert waits and all(needed.is_over() for needed in waits)
+    assert traces == {analysis.trace(train)}
     assert verified_fixes(analysis, finding)
-    assert inner == [finding]
 
 
 @pytest.mark.thorough

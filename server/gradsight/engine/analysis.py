@@ -2,46 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
 
 from gradsight.diagnostics.findings import Finding, distinct
-from gradsight.domain.trace import Setup, Trace
+from gradsight.domain.trace import LIKELIEST, Setup, Trace
 from gradsight.engine import reuse
+from gradsight.engine.kept_traces import Start, Traces, carried_over, surplus
 from gradsight.engine.outcomes import Outcome, analyse_file
-from gradsight.engine.roots import roots_of
 from gradsight.engine.setups import NO_CONFIG, analyse_with, completed
+from gradsight.project import records
 from gradsight.project.files import Project
-from gradsight.project.observations import Recorded
+from gradsight.project.observations import ABOUT_TRACES, Recorded, question
 
 NEAREST_ROOTS = 5
 HOVER_SETUPS = 3
-# What is kept from one state to the next, of files that are not open.
-MAX_KEPT_TRACES = 16
+# What is kept from one state to the next.
+MAX_KEPT_ANSWERS = 32
 MAX_KEPT_OBSERVATIONS = 200_000  # they are most of an outcome without its trace
+
+T = TypeVar("T")
+
+
+class Underway(BaseException):
+    """Work that runs inside a checkpoint needs what the interrupted work is making, and must wait for it."""
+
+    def __init__(self, is_over: Callable[[], bool]) -> None:
+        self.is_over = is_over
+
+
+class _Focus(NamedTuple):
+    path: Path | None  # the file that was hovered last
+    needed: set[Start]  # by its hovers
 
 
 class Analysis:
     """Answers about one state of a project. A file is analysed again only if what it read has changed."""
 
     def __init__(
-        self, project: Project, watched: Iterable[Path] = (), earlier: Analysis | None = None
+        self,
+        project: Project,
+        watched: Iterable[Path] = (),
+        earlier: Analysis | None = None,
+        supersedes: bool = False,
     ) -> None:
+        """If it `supersedes` all earlier states, their traces follow edits to comments and formatting."""
         self.project = project
         self.watched = project.watched = frozenset(watched)  # the files that hover may be asked about
         self._outcomes: dict[Path, Recorded[Outcome]] = {}  # judged
-        self._traced: dict[Path, Recorded[Outcome]] = {}  # with their traces, and perhaps not judged yet
-        self._later: dict[tuple[Path, Setup], Trace | None] = {}
-        self._roots: dict[Path, list[Path]] = {}
+        self._traced: Traces = {}  # perhaps not judged yet; the one used last comes last
+        self._answers: dict[str, Recorded[Any]] = dict(earlier._answers) if earlier else {}
+        # The answers and outcomes that go to the disk cache once their texts are saved.
+        self._unwritten: set[str | Path] = set(earlier._unwritten) if earlier else set()
+        self._focus: _Focus = earlier._focus if earlier else _Focus(None, set())
+        self._is_hovering = False
+        self._unpruned: set[Start] = set()
+        self.make_room: Callable[[], None] = lambda: None  # called before a file is analysed
         self._scripts: dict[Finding, Path] = {}
+        self._underway: set[Hashable] = set()
+        self._has_failed = False  # for a reason that may lie in this process
         self._earlier_outcomes: dict[Path, Recorded[Outcome]] = {}
-        self._earlier_traced: dict[Path, Recorded[Outcome]] = {}
+        self._earlier_traced: Traces = {}
         if earlier is not None:
             traced = {**earlier._earlier_traced, **earlier._traced}
-            others = [path for path in traced if path not in self.watched]
-            kept = (*others[-MAX_KEPT_TRACES:], *(traced.keys() & self.watched))
-            self._earlier_traced = {path: traced[path] for path in kept}
+            self._earlier_traced = carried_over(project, traced, supersedes)
             room = MAX_KEPT_OBSERVATIONS
             for path in dict.fromkeys([*earlier._outcomes, *earlier._earlier_outcomes]):
                 known = earlier._outcomes.get(path) or earlier._earlier_outcomes[path]
@@ -55,13 +83,19 @@ class Analysis:
 
     @checkpoint.setter
     def checkpoint(self, checkpoint: Callable[[], None]) -> None:
-        self.project.checkpoint = checkpoint
+        def apart() -> None:
+            project.record(checkpoint)  # what other work asks in there is no part of the interrupted result
+
+        project = self.project
+        project.checkpoint = apart
 
     def outcome(self, path: Path) -> Outcome:
-        return self._recorded(path).value
+        return self._used(self._recorded(path))
 
-    def trace(self, path: Path) -> Trace | None:
-        return self._traced_outcome(path).value.trace
+    def trace(self, path: Path, setup: Setup = LIKELIEST) -> Trace | None:
+        if self._is_hovering:
+            self._focus.needed.add((path, setup))
+        return self._used(self._traced_outcome(path, setup)).trace
 
     def later_traces(self, path: Path, is_reached: bool = False) -> Iterator[Trace]:
         """With other configs. For a line that `trace` skips, also with its switches varied, and with none."""
@@ -70,48 +104,148 @@ class Analysis:
             return
         others = list(map(Setup, range(1, min(first.setups, HOVER_SETUPS))))
         for setup in others if is_reached else (Setup(0, is_varied=True), *others, NO_CONFIG):
-            if (path, setup) not in self._later:
-                analyse = partial(analyse_with, self.project, path, setup, self.watched)
-                self._later[path, setup] = self.project.record(analyse).value.trace
-            if trace := self._later[path, setup]:
+            if trace := self.trace(path, setup):
                 yield trace
+
+    def remembered(self, kind: type[T], key: str, work_out: Callable[[], T]) -> T:
+        """Plain data that `work_out` gets from this analysis, or got from that of an earlier run."""
+        asked = f"{kind.__name__} {key}"
+        known: Recorded[T] | None = self._renewed(self._answers.get(asked))
+        known = known or reuse.recall(self.project, kind, key)
+        if known is None:
+            known = self._worked_out(work_out)
+            if self._has_failed:
+                return known.value
+            self._unwritten.add(asked)
+        if self._is_due(asked, known):
+            records.keep(self.project, key, known)
+        self._answers.pop(asked, None)
+        self._answers[asked] = known
+        for oldest in list(self._answers)[:-MAX_KEPT_ANSWERS]:
+            del self._answers[oldest]
+            self._unwritten.discard(oldest)
+        return known.value
+
+    def _worked_out(self, work_out: Callable[[], T]) -> Recorded[T]:
+        """It holds no tree. It rests on which files are open, since a trace records more of those."""
+        project = self.project
+        known = project.record(work_out)
+        plain = {
+            asked: answer for asked, answer in known.observations.items() if asked[0] not in ABOUT_TRACES
+        }
+        plain.update({(_is_watched, path): path in self.watched for path in project.texts_in(plain)})
+        return Recorded(known.value, plain)
+
+    def _is_due(self, result: str | Path, known: Recorded[Any]) -> bool:
+        """Whether to write it to the disk cache now."""
+        is_due = result in self._unwritten and records.is_saved(self.project, known.observations)
+        if is_due:
+            self._unwritten.remove(result)
+        return is_due
+
+    @contextmanager
+    def focus_on(self, path: Path) -> Iterator[None]:
+        """The traces that are used meanwhile are kept, however large, until another file gets the focus."""
+        if self._focus.path != path:
+            self._focus = _Focus(path, set())
+        self._is_hovering = True
+        try:
+            yield
+        finally:
+            self._is_hovering = False
+
+    def _used(self, known: Recorded[Outcome]) -> Outcome:
+        self.project.rest_on(known.observations)
+        self._has_failed |= not reuse.is_lasting(known.value)
+        return known.value
+
+    @contextmanager
+    def _making(self, result: Hashable) -> Iterator[None]:
+        if result in self._underway:
+            raise Underway(lambda: result not in self._underway)
+        self._underway.add(result)
+        try:
+            yield
+        finally:
+            self._underway.remove(result)
 
     def _recorded(self, path: Path) -> Recorded[Outcome]:
         if path not in self._outcomes:
-            known = self._still_traced(path)
-            known = known or self._renewed(self._earlier_outcomes, path) or reuse.recalled(self.project, path)
-            known = known or (self._traced_outcome(path) if path in self.watched else self._analysed(path))
-            if not known.value.is_complete:
-                completion = self.project.record(partial(completed, self.project, known.value))
-                known.observations.update(completion.observations)
-                reuse.keep(self.project, path, known)
-            # Work that interrupted this may have analysed the file too, and given out its findings.
-            self._scripts.update(dict.fromkeys(self._outcomes.setdefault(path, known).value.findings, path))
+            with self._making(path):
+                known = self._outcomes[path] = self._completed(path)
+            self._scripts.update(dict.fromkeys(known.value.findings, path))
         return self._outcomes[path]
 
-    def _traced_outcome(self, path: Path) -> Recorded[Outcome]:
-        return self._still_traced(path) or self._traced.setdefault(path, self._analysed(path, self.watched))
+    def _completed(self, path: Path) -> Recorded[Outcome]:
+        known = self._renewed(self._earlier_outcomes.get(path)) or self._still_traced(path, LIKELIEST)
+        self._earlier_outcomes.pop(path, None)
+        known = known or reuse.recalled(self.project, path)
+        known = known or (self._traced_outcome(path) if path in self.watched else self._analysed(path))
+        if not known.value.is_complete:
+            completion = self.project.record(partial(completed, self.project, known.value))
+            known.observations.update(completion.observations)
+            self._unwritten.add(path)
+        if self._is_due(path, known):
+            reuse.keep(self.project, path, known)
+        return known
 
-    def _still_traced(self, path: Path) -> Recorded[Outcome] | None:
-        if path not in self._traced and (known := self._renewed(self._earlier_traced, path)):
-            self._traced.setdefault(path, known)
-        return self._traced.get(path)
+    def _traced_outcome(self, path: Path, setup: Setup = LIKELIEST) -> Recorded[Outcome]:
+        if known := self._still_traced(path, setup):
+            return known
+        with self._making((path, setup)):
+            known = self._traced[path, setup] = self._analysed(path, self.watched, setup)
+            self._unpruned.add((path, setup))
+        return known
 
-    def _renewed(self, earlier: dict[Path, Recorded[Outcome]], path: Path) -> Recorded[Outcome] | None:
+    def _still_traced(self, path: Path, setup: Setup) -> Recorded[Outcome] | None:
+        start = path, setup
+        if start not in self._traced:
+            if known := self._renewed(self._earlier_traced.get(start)):
+                self._traced.setdefault(start, known)
+            self._earlier_traced.pop(start, None)
+        if known := self._traced.pop(start, None):
+            self._traced[start] = known
+        return known
+
+    def _shed(self) -> None:
+        """Let go of the traces that there is no room for, but not of their findings."""
+        held = {**self._earlier_traced, **self._traced}
+        own = [(path, setup) for path, setup in held if path in self.watched and setup == LIKELIEST]
+        judging = [start for start in held if start[0] in self._underway]
+        for path, setup in surplus(held, {*own[-1:], *judging, *self._focus.needed}):
+            known = self._traced.pop((path, setup), None) or self._earlier_traced.pop((path, setup))
+            if setup == LIKELIEST and known.value.is_complete:
+                is_current = path in self._outcomes and self._outcomes[path].value is known.value
+                outcomes = self._outcomes if is_current else self._earlier_outcomes
+                outcomes[path] = Recorded(replace(known.value, trace=None), known.observations)
+
+    def _prune(self) -> None:
+        """Free the guards that only the making of a trace needed. Judging does so too, but may be far off."""
+        for known in filter(None, map(self._traced.get, self._unpruned)):
+            if (trace := known.value.trace) and trace.logic.is_large and not known.value.is_judged:
+                trace.logic.prune()
+        self._unpruned.clear()
+
+    def _renewed(self, known: Recorded[T] | None) -> Recorded[T] | None:
         """With this state's equal answers in place of the old ones, so that each text is held once."""
-        known = earlier.get(path)
         if known is None or not self.project.agrees_with(known.observations):
-            earlier.pop(path, None)
             return None
         return Recorded(
             known.value, {asked: self.project.observe_unrecorded(asked) for asked in known.observations}
         )
 
-    def _analysed(self, path: Path, watched: frozenset[Path] = frozenset()) -> Recorded[Outcome]:
-        known = self.project.record(lambda: analyse_file(self.project, path, watched))
-        if known.value.is_complete:
-            reuse.keep(self.project, path, known)
-        return known
+    def _analysed(
+        self, path: Path, watched: frozenset[Path] = frozenset(), setup: Setup = LIKELIEST
+    ) -> Recorded[Outcome]:
+        self.checkpoint()  # making room takes a while
+        self._shed()
+        if not self._is_hovering:
+            self._prune()
+        self.make_room()
+        if setup != LIKELIEST:
+            return self.project.record(partial(analyse_with, self.project, path, setup, watched))
+        self._unwritten.add(path)
+        return self.project.record(partial(analyse_file, self.project, path, watched))
 
     def script_of(self, finding: Finding) -> Path:
         """The file whose analysis showed the finding."""
@@ -119,13 +253,11 @@ class Analysis:
 
     def all_roots(self, path: Path) -> list[Path]:
         """The files whose analyses count for `path`: itself, then the nearest first. Perhaps hundreds."""
-        if path not in self._roots:
-            self._roots[path] = roots_of(self.project, path)
-        return self._roots[path]
+        return cast(list[Path], self.project.observe_unrecorded((_roots, path)))
 
     def roots(self, path: Path) -> list[Path]:
         """The nearest few, for an answer that someone is waiting for."""
-        return self.all_roots(path)[:NEAREST_ROOTS]
+        return self.project.observe(_nearest_roots, path)
 
     def read(self, script: Path) -> set[Path]:
         """The files whose text the analysis of `script` rests on."""
@@ -141,3 +273,19 @@ class Analysis:
                 inside = (finding for finding in outcome.findings if finding.span.path == path)
                 found += (finding for finding in inside if not outcome.presumptions.is_refuted(finding, seen))
         return distinct(found)
+
+
+def _roots(project: Project, path: Path) -> list[Path]:
+    from gradsight.engine.roots import roots_of  # which loads the interpreter
+
+    return roots_of(project, path)
+
+
+@question
+def _nearest_roots(project: Project, path: Path) -> list[Path]:
+    return project.observe(_roots, path)[:NEAREST_ROOTS]
+
+
+@question
+def _is_watched(project: Project, path: Path) -> bool:
+    return path in project.watched

@@ -72,7 +72,7 @@ def silencing_edit(finding: Finding, project: Project) -> Edit:
     """Adds the finding's rule to its statement's comment, or adds the comment."""
     file, line = project.file(finding.span.path), finding.span.start.line
     lines = _statement_lines(file, line)
-    for comment in _comments(file):
+    for comment in _comments(file, file.text):
         if comment.directive == "ignore" and comment.target in lines and comment.rules and comment.is_closed:
             end = comment.span.end
             listed = file.lines[end.line - 1][: end.column - 2].rstrip(", ")
@@ -104,13 +104,14 @@ def _is_silenced(finding: Finding, project: Project) -> bool:
 
 def _comments_in(project: Project, path: Path) -> list[_Comment]:
     try:
-        return _comments(project.file(path)) if "gradsight" in project.text(path) else []
+        return _comments(project.file(path), text) if "gradsight" in (text := project.text(path)) else []
     except UnreadableSource:
         return []
 
 
 @lru_cache(maxsize=8)
-def _comments(file: SourceFile) -> list[_Comment]:
+def _comments(file: SourceFile, _text: str) -> list[_Comment]:
+    """Kept by the text too, since a file takes the new one when only its comments change."""
     found = []
     for start, _, text in _tokens(file):
         for match in _DIRECTIVE.finditer(text) if text[0] == "#" else ():

@@ -1,0 +1,74 @@
+"""Which traces are kept: within one state of a project, and from one to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from gradsight.domain.trace import Setup
+from gradsight.engine.outcomes import Outcome
+from gradsight.project import inference
+from gradsight.project.files import Project
+from gradsight.project.observations import Recorded
+from gradsight.syntax.layouts import Layout
+from gradsight.syntax.text import UnreadableSource
+
+MAX_TRACES = 24
+MAX_WEIGHT = 400_000  # steps and guards, each of which leaves about 200 bytes
+
+Start = tuple[Path, Setup]
+Traces = dict[Start, Recorded[Outcome]]
+
+
+def surplus(traces: Traces, needed: Container[Start]) -> list[Start]:
+    """Those that do not fit beside the needed ones. The later of the others have the first claim."""
+    found, room, places = [], MAX_WEIGHT, MAX_TRACES
+    for start in sorted(traces, key=lambda start: start in needed)[::-1]:
+        trace = traces[start].value.trace
+        weight = trace.steps + len(trace.logic.nodes) if trace else 0
+        if start in needed or (weight <= room and places > 0):
+            room, places = room - weight, places - 1
+        else:
+            found.append(start)
+    return found
+
+
+def carried_over(project: Project, traces: Traces, may_move: bool) -> Traces:
+    """Those whose code is as it was. With `may_move`, also if it is laid out anew: they follow it.
+
+    All of them rest on the texts of one state, so a file that several share is moved once.
+    """
+    before = {start: project.texts_before(known.observations) for start, known in traces.items()}
+    changed = {path: old for texts in before.values() for path, old in texts.items()}
+    layouts: dict[Path, Layout] = {}
+    for path, old in changed.items():
+        if may_move and path.suffix == ".py" and isinstance(old, str):
+            with suppress(UnreadableSource):
+                if layout := project.lay_out(path, old):
+                    layouts[path] = layout
+    kept = Traces()
+    for start, known in traces.items():
+        if not before[start]:
+            kept[start] = known
+        elif before[start].keys() <= layouts.keys() and (
+            moved := _moved(project, known, before[start], layouts)
+        ):
+            kept[start] = moved
+    return kept
+
+
+def _moved(
+    project: Project, known: Recorded[Outcome], edited: Iterable[Path], layouts: Mapping[Path, Layout]
+) -> Recorded[Outcome] | None:
+    """Not judged, since findings have places and quote the code."""
+    trace, script = known.value.trace, known.value.script
+    if trace is None or (observations := inference.follow_layouts(known.observations, layouts)) is None:
+        return None
+    for path in edited:
+        observations.update(project.record(partial(project.text, path)).observations)
+    outcome = Outcome(is_watched=True, script=script)
+    trace.unjudged = set()
+    outcome.take(project.file(script), trace)
+    return Recorded(outcome, observations)
