@@ -69,7 +69,7 @@ class Template:
     def build(self, given: Sequence[object]) -> Any:
         shift = next_serial() - self._made.start
         _exhaust(islice(iter(next_serial, None), len(self._made)))
-        table = [*given, *self._constants[self._given :]]
+        table: list[Any] = [*given, *self._constants[self._given :]]
         at = table.__getitem__
         for slot, kind in self._objects:
             table[slot] = object.__new__(kind)
