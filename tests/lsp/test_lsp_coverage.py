@@ -57,7 +57,8 @@ async def test_the_lens_runs_to_its_backward_and_the_script_is_that_of_the_findi
             (6, "ran"),
             (8, "not run"),
         ]
-        assert "Script: train.py. Backward calls that ran: train.py:7. That did not" in outcome["reason"]
+        told = "Script: train.py. Backward calls that ran: train.py:7. Backward calls that did not run"
+        assert told in outcome["reason"]
         assert ["passed" in title for title in await titles(editor, "train.py")] == [True, False]
         await click(editor, "train.py", 1)
         assert ["passed" in title for title in await titles(editor, "train.py")] == [True, True]

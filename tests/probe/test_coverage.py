@@ -110,7 +110,7 @@ def test_a_verdict_names_what_ran_and_until_runs_on(workspace, run_probe):
     assert status == 0
     assert (
         f"Script: jobs/train.py. Backward calls that ran: jobs/train.py:{first}. "
-        f"That did not run: jobs/train.py:{second}."
+        f"Backward calls that did not run: jobs/train.py:{second}."
     ) in text
     status, told = run_probe(
         "jobs/train.py", f"--until=jobs/train.py:{second + 1}", "--output-format", "json"
@@ -124,6 +124,12 @@ def test_until_finds_a_fault_of_a_later_phase(tmp_path):
     probed = probe(tmp_path, code, run=until(tmp_path, "tuning.backward"))
     assert (probed.verdict, probed.summary) == ("failed", [("non-scalar-backward", "tuning.backward(")])
     assert [status for _, status in calls(probed)] == ["ran", "raised"]
+
+
+def test_a_backward_that_raised_is_not_told_as_none_having_run(workspace, run_probe):
+    workspace.write("train.py", "import torch\ntorch.ones(3, requires_grad=True).backward()\n", "")
+    status, text = run_probe("train.py")
+    assert status == 1 and "Script: train.py. Backward calls that raised: train.py:2." in text
 
 
 def test_a_backward_that_is_not_reached_is_inconclusive(tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -25,7 +25,7 @@ from gradsight.syntax.text import Span, UnreadableSource
 
 BackwardStatus = Literal["ran", "raised", "not run"]
 MAX_NAMED = 6  # of each status, in the summary
-_HEADINGS = {"ran": "Backward calls that ran", "raised": "That raised", "not run": "That did not run"}
+_VERBS = {"ran": "ran", "raised": "raised", "not run": "did not run"}
 
 
 class BackwardCall(NamedTuple):
@@ -97,11 +97,12 @@ def _calls_that_ran(report: Report, project: Project) -> Iterator[Site]:
         yield from filter(None, [own])
 
 
-def _summary(report: Report, project: Project, script: Path | None, calls: Iterable[BackwardCall]) -> str:
+def _summary(report: Report, project: Project, script: Path | None, calls: Sequence[BackwardCall]) -> str:
     request = report.request
     name = relative(script, request.folder) if script else request.module
     sentences = [f"Probed: a call in {name}." if request.call else f"Script: {name}."]
-    for status, heading in _HEADINGS.items():
+    has_raised = any(call.status == "raised" for call in calls)
+    for status, verb in _VERBS.items():
         named = [
             place_name(project, span.path, span.start.line, request.folder)
             for span, actual in calls
@@ -110,8 +111,8 @@ def _summary(report: Report, project: Project, script: Path | None, calls: Itera
         if status == "ran" and any(not (b.stack or b.has_raised) for b in report.backward_calls):
             named.insert(0, "that of the call's result" if request.call else "a library's own")
         more = f" and {len(named) - MAX_NAMED} more" if len(named) > MAX_NAMED else ""
-        if named or status == "ran":
-            sentences.append(f"{heading}: {', '.join(named[:MAX_NAMED]) or 'none'}{more}.")
+        if named or (status == "ran" and not has_raised):
+            sentences.append(f"Backward calls that {verb}: {', '.join(named[:MAX_NAMED]) or 'none'}{more}.")
     return " ".join(sentences)
 
 
