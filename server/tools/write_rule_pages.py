@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from gradsight.ide.rule_pages import body, summaries
+from gradsight.ide.rule_pages import SAFETY, body, summaries
 
 PAGE = Path(__file__).parents[2] / "docs" / "rules.md"
-INTRODUCTION = """\
+INTRODUCTION = f"""\
 <!-- Written by server/tools/write_rule_pages.py. Edit the rule's docstring, then run `make docs`. -->
 
 # Rules
@@ -19,8 +19,7 @@ INTRODUCTION = """\
 | `warning` | It raises under a condition that the message names, or it silently trains the wrong thing |
 | `hint` | Often a mistake, sometimes meant |
 
-A fix is `safe` if it keeps the values and gradients that your formulas describe, and `unsafe` if it makes a
-choice for you. gradsight recommends the first one. [Fixes](command-line.md#fixes) says how each is checked.
+{SAFETY}gradsight recommends a finding's first fix. [Fixes](command-line.md#fixes) says how each is checked.
 
 The examples start from:
 

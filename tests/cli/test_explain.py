@@ -16,6 +16,11 @@ def test_the_list_and_a_page(command):
         assert command("explain", name) == (0, page("step-order"), "")
 
 
+def test_a_page_that_calls_a_fix_unsafe_says_what_that_means(command):
+    assert "A fix is `safe` if" in command("explain", "step-order")[1]
+    assert "A fix is `safe` if" not in command("explain", "uncaught-error")[1]
+
+
 @pytest.mark.parametrize(
     "words", [[MESSAGE], MESSAGE.split(), ["RuntimeError: grad can be implicitly"], [f"\x1b[31m{MESSAGE}"]]
 )

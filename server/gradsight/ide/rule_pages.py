@@ -13,11 +13,16 @@ GAP = "…"  # in a quote, for the part that varies
 MAX_GAP = 12  # words
 MIN_WORDS = 3  # of a text that lies wholly inside a quote
 MIN_SHARED = 5  # words of a quote, in a text that has other words too
+SAFETY = (
+    "A fix is `safe` if it keeps the values and gradients that your formulas describe, and `unsafe` if it\n"
+    "makes a choice for you. `check --fix` applies only safe ones, unless you add `--unsafe-fixes`.\n"
+)
 
 
 def page(rule: str) -> str:
     """In Markdown, with its heading. Raises KeyError for a name that is no rule's."""
-    return f"# {rule}\n\n{body(rule)}"
+    text = body(rule)
+    return f"# {rule}\n\n{text}" + (f"\n{SAFETY}" if "safe" in text else "")
 
 
 def body(rule: str) -> str:

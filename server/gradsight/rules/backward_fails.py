@@ -48,8 +48,9 @@ class Reverse(torch.autograd.Function):
 Reverse.apply(model(x), 0.5).sum().backward()
 ```
 
-Fix: return None for the last arguments, if none of them requires grad. It is never safe, since the gradient
-that is missing may be an earlier one. Nor is transposing a matrix whose sizes are the wrong way round.
+Fixes: if `backward` returns too few gradients, add `None` for the last arguments, provided that they do not
+require grad. If a gradient has shape `(m, n)` instead of `(n, m)`, transpose it. Both are unsafe: the missing
+gradient may belong to an earlier argument, and the right shape does not prove the right values.
 """
 
 from __future__ import annotations

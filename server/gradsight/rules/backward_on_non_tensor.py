@@ -20,7 +20,7 @@ total.backward()
 ```
 
 Fixes: add `()`, drop `.item()`, take the loss or the total out of its tuple or dict, add up several losses,
-or skip the batches whose loss is a plain number. None is ever safe, because the program does not say which
+or skip the batches whose loss is a plain number. All are unsafe, because the program does not say which
 loss was meant.
 """
 

@@ -34,11 +34,15 @@ The first fix depends on what is shared:
 | The input of `autograd.grad` is computed before the loop | Move it into the loop, or make it a leaf |
 | Two losses of one step | Call backward once on the sum, or `retain_graph=True` |
 
-Only the sum and `retain_graph=True` are ever safe: when both backward calls feed one step of one optimizer,
-no loss counts twice, no layer is called on the shared value separately for each loss, no `autograd.grad`
-result goes into a loss, and nothing like `DistributedDataParallel` wraps the model. The sum also needs a
-graph without hooks and custom `Function`s. `retain_graph=True` is not offered where it would keep every old
-graph, use weights that have changed since, or train one network on another's loss.
+All fixes are unsafe, except that the two in the last row are safe if:
+
+- Both backward calls feed one step of one optimizer, and no loss is in both.
+- The two losses do not each pass the shared tensor through the same layer, as a GAN's do with its critic.
+- No loss uses a result of `autograd.grad`, and nothing like `DistributedDataParallel` wraps the model.
+- For the sum, the graph has no hooks or custom `Function`s.
+
+`retain_graph=True` is not offered where it would keep every old graph, use weights that have changed since,
+or train one network on another's loss.
 """
 
 from __future__ import annotations

@@ -27,7 +27,7 @@ torch.stack(terms).sum().backward()
 
 Fixes: remove the cut, `torch.stack`, `rsample`, `create_graph=True` for each derivative in the loss,
 `use_reentrant=False`, turn gradients back on, unfreeze the part that the optimizer holds, or drop a threshold
-on probabilities. `argmax` has no fix. None is ever safe, because each changes what is trained.
+on probabilities. `argmax` has no fix. All are unsafe, because each changes what is trained.
 """
 
 from __future__ import annotations

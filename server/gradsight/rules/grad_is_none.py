@@ -33,7 +33,7 @@ A `None` that is only stored or printed is a warning. A use inside `if x.grad is
 
 Fixes: `retain_grad()`, making the tensor a leaf with `.detach().requires_grad_()`, updating it under
 `no_grad`, moving the read, or slicing the result of `autograd.grad`. Each guesses which gradient was meant,
-so none is safe.
+so all are unsafe.
 """
 
 from __future__ import annotations

@@ -41,8 +41,8 @@ for _ in range(3):
     scaler.update()
 ```
 
-Fixes: insert or move `unscale_` or `update`, use `scaler.step(optimizer)`, or scale the loss. None is ever
-safe, because each changes the steps.
+Fixes: insert or move `unscale_` or `update`, use `scaler.step(optimizer)`, or scale the loss. All are
+unsafe, because each changes the steps.
 """
 
 from __future__ import annotations

@@ -30,7 +30,7 @@ for _ in range(3):
 ```
 
 Fixes: move the clip between the backward and the step, make a list of the iterator, or clip the parameters
-that step. None is ever safe, because the steps are then clipped.
+that step. All are unsafe, because the steps are then clipped.
 """
 
 from __future__ import annotations

@@ -28,11 +28,13 @@ That is never safe.
 
 The out-of-place form is safe if gradsight saw the tensor being created, its dtype stays the same, and no
 other variable, view, container, hook, caller or unknown code still refers to it. Otherwise the fix is
-`.clone()`, which keeps the write's effect. That is safe if only the saving operation gets the copy.
+`.clone()`, as in `y = layer(x.clone())`: autograd saves the copy, and the write still changes `x`. That is
+safe if no other code gets the copy.
 
-A module's `forward` is checked even if nothing calls it, assuming that a backward goes through its output. A
-write before its first layer does harm only if the input requires grad. So in a project with training code,
-that is reported only if the module gets another layer's output somewhere.
+A module's `forward` is checked even if nothing calls it, assuming that a backward goes through its output. If
+it starts with a write to its input, such as `x *= x`, that does harm only if the input requires grad, and a
+batch of data does not. So in a project that trains, such a write is reported only if some code feeds the
+module another layer's output.
 """
 
 from __future__ import annotations
@@ -123,7 +125,7 @@ def _fault(
     if event.is_implied:
         verdict = verdict.given(Premise.DIFFERENTIATED, "the result is differentiated")
         if all(rests_on_input(event, other) for other in event.overwritten if other.write is clash.write):
-            verdict = verdict.given(Premise.DATA, "the input requires grad, as plain data does not")
+            verdict = verdict.given(Premise.DATA, "the input requires grad, as another layer's output does")
     return OverwrittenSave(
         write.underlined,
         verdict,

@@ -18,7 +18,7 @@ F.kl_div(model(x).log_softmax(dim=1), torch.rand(8, 3).softmax(dim=1), reduction
 ```
 
 Fixes: `reduction="batchmean"`. With more than two dimensions, the first fix is the mean per token:
-`reduction="none"`, then a sum along the softmax's dimension and a mean. Neither is ever safe, since it
+`reduction="none"`, then a sum along the softmax's dimension and a mean. Both are unsafe, since each
 changes the weight of the term.
 """
 

@@ -37,7 +37,7 @@ A size that is unknown gets no finding. Nor does a dtype that autocast would acc
 code may have cast the model.
 
 Fixes: build the layer for the size that arrives, or the layer before it for the size that is wanted; move or
-flatten dimensions; cast the input with `.float()` or `.long()`. None is ever safe, since only you know which
+flatten dimensions; cast the input with `.float()` or `.long()`. All are unsafe, since only you know which
 side is the one that you meant.
 """
 

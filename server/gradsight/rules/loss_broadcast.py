@@ -22,7 +22,7 @@ Right:
 F.mse_loss(model(x)[:, :1].squeeze(-1), torch.rand(8)).backward()
 ```
 
-Fixes: squeeze or flatten the column, or unsqueeze the vector. None is ever safe, since it changes the loss.
+Fixes: squeeze or flatten the column, or unsqueeze the vector. All are unsafe, since each changes the loss.
 """
 
 from __future__ import annotations

@@ -28,8 +28,8 @@ points = model(x)
 (points[:, None] - points[None]).pow(2).sum(-1).clamp_min(1e-12).sqrt().mean().backward()
 ```
 
-Fixes: `clamp_min` on the input, a divisor without zeros, a tighter clamp, or `log_softmax`. None is ever
-safe, since each changes the values near that point.
+Fixes: `clamp_min` on the input, a divisor without zeros, a tighter clamp, or `log_softmax`. All are
+unsafe, since each changes the values near that point.
 """
 
 from __future__ import annotations

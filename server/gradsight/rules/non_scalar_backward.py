@@ -21,7 +21,7 @@ loss.mean().backward()
 ```
 
 Fixes: `.mean()`, `.sum()`, another `reduction=`, or for `autograd.grad` a gradient of ones.
-`backward(torch.ones_like(loss))` is the same as `loss.sum().backward()`. None is ever safe, since each
+`backward(torch.ones_like(loss))` is the same as `loss.sum().backward()`. All are unsafe, since each
 chooses a scale.
 
 | The loss | First fix |

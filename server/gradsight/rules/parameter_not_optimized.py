@@ -34,7 +34,7 @@ optimizer.step()
 
 Fixes: `nn.ModuleList`, `nn.ModuleDict` or `nn.Parameter`, move the operation inside `nn.Parameter`, make the
 optimizer later, give it the right parameters, make a leaf, or freeze with `requires_grad_(False)`. A layer
-that is made in `forward` has no fix. None is ever safe, because each changes what is trained.
+that is made in `forward` has no fix. All are unsafe, because each changes what is trained.
 """
 
 from __future__ import annotations

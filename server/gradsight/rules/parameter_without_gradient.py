@@ -29,8 +29,8 @@ optimizer.step()
 ```
 
 Fixes: assign a result that is thrown away, `use_reentrant=False`, freeze the layer, remove it, or
-`find_unused_parameters=True`. None is safe: the first two change what is trained, and the others keep a layer
-out of the loss that may have been meant to be in it.
+`find_unused_parameters=True`. All are unsafe: the first two change what is trained, and the others keep
+a layer out of the loss that may have been meant to be in it.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ loss = F.cross_entropy(model(x), y, reduction="none")
 loss.mean().backward()
 ```
 
-Fixes: `.mean()` or `.sum()`. Neither is ever safe, because each changes the loss. A loop that calls backward
+Fixes: `.mean()` or `.sum()`. Both are unsafe, because each changes the loss. A loop that calls backward
 on every element is right, and gets no finding.
 """
 

@@ -41,7 +41,7 @@ for _ in range(epochs):
     scheduler.step()
 ```
 
-Fixes: move or add the step, pass the metric, or create the scheduler again. None is ever safe, because each
+Fixes: move or add the step, pass the metric, or create the scheduler again. All are unsafe, because each
 changes the learning rates.
 """  # noqa: E501
 

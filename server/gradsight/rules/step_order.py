@@ -22,7 +22,7 @@ for _ in range(3):
     optimizer.zero_grad()
 ```
 
-Fixes: move `zero_grad()` after the step, or add the missing call or its `()`. None is ever safe, because each
+Fixes: move `zero_grad()` after the step, or add the missing call or its `()`. All are unsafe, because each
 changes what is trained.
 """
 

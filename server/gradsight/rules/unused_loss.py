@@ -20,7 +20,7 @@ loss += F.mse_loss(model(x), torch.zeros(8, 3))
 loss.backward()
 ```
 
-Fixes: `+=`, add the term to the sum, or assign the result. None is ever safe, because each changes the loss.
+Fixes: `+=`, add the term to the sum, or assign the result. All are unsafe, because each changes the loss.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ F.cross_entropy(model(x), y).backward()
 Fixes: use the right activation, or the loss that fits the current one. A model that ends in `nn.Softmax` or
 `nn.Sigmoid` gives one finding, however many losses it feeds. The first fix removes the layer, which keeps the
 keys of `state_dict()`, or puts `nn.Identity()` in its place. That is not offered where training also uses the
-layer in another way, as for attention or a Dice loss. No fix is ever safe, since each changes the loss.
+layer in another way, as for attention or a Dice loss. All are unsafe, since each changes the loss.
 """
 
 from __future__ import annotations

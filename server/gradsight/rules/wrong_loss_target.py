@@ -30,7 +30,7 @@ A float target of unknown shape gets no finding, since it may hold soft labels. 
 is `loss-broadcast`.
 
 Fixes: cast the target with `.long()` or `.float()`, squeeze its extra dimension, move the class dimension, or
-swap the arguments. None is ever safe, since the analysis does not know what the numbers stand for.
+swap the arguments. All are unsafe, since the analysis does not know what the numbers stand for.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 Over one value a softmax is always 1 and passes no gradient, and cross-entropy on one logit is always 0. That
 is reported if the 1 is a literal, as in `nn.Linear(width, 1)`. If it comes from an argument or a config, such
-as `num_classes=1`, it is reported only if the whole loss depends on it.
+as `num_classes=1`, it may be meant, and is reported only if it leaves the loss with nothing to train.
 
 Any other `dim` is reported only if a later loss, `gather`, `Categorical` or `multinomial` expects the classes
 in a different one. Without `dim`, PyTorch picks dimension 0 of a 3-D tensor, and warns "Implicit dimension
@@ -20,7 +20,7 @@ Right:
 F.nll_loss(F.log_softmax(model(x), dim=-1), y).backward()
 ```
 
-Fixes: the right `dim`, a sigmoid for one logit, or binary cross-entropy with logits. None is ever safe, since
+Fixes: the right `dim`, a sigmoid for one logit, or binary cross-entropy with logits. All are unsafe, since
 each changes what is trained.
 """
 

@@ -34,11 +34,15 @@ for _ in range(3):
         print((net(x).argmax(1) == y).sum())
 ```
 
-It does not report a frozen part in `eval()`, a model that is in `eval()` from the first step on, a forward
-whose output feeds the training or is unused, Monte Carlo dropout, a literal `training=True`, and Lightning.
+It does not report:
 
-Fixes: insert `train()` or `eval()`, or pass `training=self.training`. Each changes the numbers, so none
-is safe.
+- A frozen part in `eval()`, or a model that is in `eval()` from the first step on.
+- A forward in training mode whose output is unused, or is used for training, as pseudo-labels are.
+- Dropout that is on by choice: Monte Carlo dropout, or `F.dropout(x, training=True)`.
+- A model that Lightning runs, since Lightning sets the mode itself.
+
+Fixes: insert `train()` or `eval()`, or pass `training=self.training`. Each changes the numbers, so all
+are unsafe.
 """
 
 from __future__ import annotations
