@@ -62,4 +62,5 @@ def test_the_fix_and_the_probe(program, command):
 @pytest.mark.thorough
 def test_the_probe_confirms_the_bug(program, command):
     status, out, _ = command(*shlex.split(PROBE[0]))
-    assert status == 1 and "detached-loss: confirmed" in out
+    (verdict,) = re.findall(r"`(Failed on .*?)`", PAGE)
+    assert status == 1 and out.splitlines()[-1].startswith(verdict)
