@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from gradsight.diagnostics.findings import Finding, Fix, distinct
+from gradsight.engine import reuse
 from gradsight.engine.analysis import Analysis
 from gradsight.engine.coverage import Cause, Coverage, Shortfall, not_checked
 from gradsight.engine.crashes import Crash, ScriptCall, crashes_elsewhere
+from gradsight.engine.outcomes import Outcome
 from gradsight.engine.presumptions import Presumptions
+from gradsight.engine.roots import roots_of_each
 from gradsight.engine.verification import Verifier
 from gradsight.engine.workers import Workers, cores
 from gradsight.project import tally
 from gradsight.project.files import Project
+from gradsight.project.listings import possible_roots
 from gradsight.syntax.faults import internal_error
 from gradsight.syntax.text import Span
 
@@ -37,9 +41,8 @@ class FileResult(NamedTuple):
     presumptions: Presumptions = Presumptions()
 
 
-_CRASHED = FileResult(
-    [], [not_checked(Cause.REFUSED, "the process that analysed it ended, perhaps out of memory")]
-)
+_ENDED = not_checked(Cause.REFUSED, "the process that analysed it ended, perhaps out of memory")
+_CRASHED = FileResult([], [_ENDED])
 
 
 @dataclass
@@ -65,21 +68,19 @@ def check_files(
 ) -> Checked:
     """The findings of `Analysis.findings`, each with its verified fixes."""
     wanted = dict.fromkeys(paths)
-    with closing(Workers(project, workers or _workers_for(len(wanted)))) as pool:
-        results = dict.fromkeys(wanted, _CRASHED)
-        roots: dict[Path, list[Path]] = {path: [] for path in wanted}  # in an order that no worker decides
-        analysed = pool.each(_with_roots, _largest_first(wanted), (_CRASHED, list[Path]()))
-        for done, (path, both) in enumerate(analysed, 1):
-            results[path], roots[path] = both
-            on_progress(done, len(wanted))
-        others = sorted({root for found in roots.values() for root in found} - wanted.keys())
-        pool.grow_to(workers or _workers_for(len(others)))  # one file may have hundreds
-        results.update(dict.fromkeys(others, _CRASHED))
-        for done, (path, result) in enumerate(
-            pool.each(_analyse, _largest_first(others), _CRASHED), len(wanted) + 1
-        ):
-            results[path] = result
-            on_progress(done, len(results))
+    results: dict[Path, FileResult] = {}
+    with closing(Workers(project)) as pool:
+
+        def analyse(paths: Iterable[Path]) -> None:
+            done = len(results)
+            results.update(dict.fromkeys(paths, _CRASHED))  # in an order that no worker decides
+            for path, result in _each_result(project, pool, list(results)[done:], workers):
+                results[path] = result
+                on_progress(done := done + 1, len(results))
+
+        analyse(wanted)
+        roots = _roots(project, pool, results)
+        analyse(sorted({root for found in roots.values() for root in found} - wanted.keys()))
         scripts = _scripts(results, roots)
         findings = distinct(scripts)
         by_script: dict[Path, list[Finding]] = {}
@@ -88,6 +89,7 @@ def check_files(
                 by_script.setdefault(scripts[finding], []).append(finding)
         fixes: dict[Finding, list[Fix]] = {finding: [] for finding in findings}
         tasks = [_Fixable(script, tuple((f.span, f.rule) for f in own)) for script, own in by_script.items()]
+        pool.grow_to(workers or _workers_for(len(tasks)))
         for task, found in pool.each(_verify, tasks, dict[tuple[Span, str], list[Fix]]()):
             fixes.update((f, found.get((f.span, f.rule), [])) for f in by_script[task.script])
     crashes = [
@@ -97,6 +99,41 @@ def check_files(
         if crash.finding.span.path not in wanted
     ]
     return Checked(findings, fixes, scripts, results, crashes)
+
+
+def _each_result(
+    project: Project, pool: Workers, paths: list[Path], workers: int | None
+) -> Iterator[tuple[Path, FileResult]]:
+    """Most entries of the cache ask the same questions, so one process recalls them all."""
+    left = []
+    for path in paths:
+        if known := reuse.recalled(project, path):
+            yield path, _result_of(known.value, is_recalled=True)
+        else:
+            left.append(path)
+    pool.grow_to(workers or _workers_for(len(left)))
+    yield from pool.each(_analyse, _largest_first(left), _CRASHED)
+
+
+def _roots(project: Project, pool: Workers, results: dict[Path, FileResult]) -> dict[Path, list[Path]]:
+    """Of the analysed files. They are not sought where they can change nothing."""
+    roots = {path: [path] for path in results}
+    sought = tuple(results)
+    if possible_roots(project) <= results.keys():
+        disputed = {
+            finding.span.path
+            for script, result in results.items()
+            for finding in result.findings
+            if finding.span.path != script or finding.span in result.presumptions.presumed
+        }
+        sought = tuple(path for path in sought if path in disputed)
+    for _, found in pool.each(_roots_of_each, [sought] if sought else [], [_ENDED] * len(sought)):
+        for path, own in zip(sought, found, strict=True):
+            if isinstance(own, Shortfall):
+                results[path] = results[path]._replace(shortfalls=[*results[path].shortfalls, own])
+            else:
+                roots[path] = own
+    return roots
 
 
 def _workers_for(files: int) -> int:
@@ -131,22 +168,23 @@ def _scripts(results: dict[Path, FileResult], roots: dict[Path, list[Path]]) -> 
     }
 
 
-def _with_roots(analysis: Analysis, path: Path) -> tuple[FileResult, list[Path]]:
-    result = _analyse(analysis, path)
+def _roots_of_each(analysis: Analysis, paths: tuple[Path, ...]) -> Sequence[list[Path] | Shortfall]:
     try:
-        return result, analysis.all_roots(path)
+        return roots_of_each(analysis.project, paths)
     except Exception as error:
-        failed = not_checked(Cause.INTERNAL_ERROR, internal_error(error))
-        return result._replace(shortfalls=[*result.shortfalls, failed]), [path]
+        return [not_checked(Cause.INTERNAL_ERROR, internal_error(error))] * len(paths)
 
 
 def _analyse(analysis: Analysis, path: Path) -> FileResult:
-    outcome = analysis.outcome(path)
+    return _result_of(analysis.outcome(path), path in tally.current().recalled)
+
+
+def _result_of(outcome: Outcome, is_recalled: bool) -> FileResult:
     return FileResult(
         outcome.findings,
         outcome.shortfalls,
         outcome.coverage,
-        path in tally.current().recalled,
+        is_recalled,
         outcome.calls,
         outcome.presumptions,
     )

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
 from gradsight.index.effects import Effect
 from gradsight.index.files import FileIndex
 from gradsight.libraries import vocabulary
-from gradsight.project import configs
-from gradsight.project.discovery import MAX_PROJECT_ENTRIES, python_files
+from gradsight.project import configs, records
 from gradsight.project.files import Project
 from gradsight.project.importers import Importers
 from gradsight.project.indexes import index_of
+from gradsight.project.listings import project_files
 
 MAX_USERS = 12  # of a file's importers, those that are looked up in the configs
 MAX_TRAINERS = 8
@@ -20,48 +23,76 @@ MAX_TRAINERS = 8
 
 def roots_of(project: Project, path: Path) -> list[Path]:
     """The file, and then each file of the project that can run its code, nearest first."""
-    if project.is_installed(path):
-        return [path]
-    importers = project.observe(_importers).of(path)
-    further = dict.fromkeys(
-        root for user in importers[:MAX_USERS] for root in _configured_with(project, user)
-    )
-    return list(
-        dict.fromkeys([path, *_configured_with(project, path), *importers, *islice(further, MAX_TRAINERS)])
-    )
+    return project.observe(_Search).roots(path)
 
 
-def _configured_with(project: Project, path: Path) -> list[Path]:
-    """The files of the training classes that a config names together with a class of this file."""
-    index = index_of(project, path)
-    if _has_backward(index):
-        return []
-    own = [name for name, definition in index.names.items() if definition.methods]
-    files = {config for name in own for config in project.observe(configs.naming, name)}
-    named = {
-        name.rpartition(".")[2]
-        for config in files
-        for name in project.observe(configs.contents_of, config).names
-    }
-    trainers = project.observe(_trainers) if named else {}
-    return sorted({file for name in named for file in trainers.get(name, ())})[:MAX_TRAINERS]
+@dataclass
+class _Roots:
+    of_each: list[list[Path]]
 
 
-def _trainers(project: Project) -> dict[str, list[Path]]:
-    """By name, the files with a backward that define a class which a config names."""
-    found: dict[str, list[Path]] = {}
-    for path in python_files(project.root, most_entries=MAX_PROJECT_ENTRIES):
-        # The search for importers has just renewed the index of each file that changed.
-        index = known[1] if (known := project.indexes.get(path)) else index_of(project, path)
-        for name, definition in index.names.items():
-            named_in = project.observe(configs.naming, name)
-            if definition.methods and named_in and _has_backward(index):
-                found.setdefault(name, []).append(path)
-    return found
+def roots_of_each(project: Project, paths: Sequence[Path]) -> list[list[Path]]:
+    """From the disk cache, for as long as no file's index changes."""
+
+    def search() -> _Roots:
+        # A search of its own, which has asked nothing yet.
+        for path in project.observe(project_files):
+            index_of(project, path)
+        return _Roots(list(map(_Search(project).roots, paths)))
+
+    key = repr((paths, sorted(project.unsaved)))
+    if (known := records.recall(project, _Roots, key)) is None:
+        known = project.record(search)
+        if records.is_saved(project, known.observations):
+            records.keep(project, key, known)
+    return known.value.of_each
 
 
-def _importers(project: Project) -> Importers:
-    return Importers(project, vocabulary.OWNED_PACKAGES, _has_backward)
+class _Search:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._importers = Importers(project, vocabulary.OWNED_PACKAGES, _has_backward)
+        self._configured: dict[Path, list[Path]] = {}
+
+    def roots(self, path: Path) -> list[Path]:
+        if self._project.is_installed(path):
+            return [path]
+        importers = self._importers.of(path)
+        users = importers[:MAX_USERS]
+        further = islice(
+            dict.fromkeys(root for user in users for root in self._configured_with(user)), MAX_TRAINERS
+        )
+        return list(dict.fromkeys([path, *self._configured_with(path), *importers, *further]))
+
+    def _configured_with(self, path: Path) -> list[Path]:
+        """The files of the training classes that a config names together with a class of this file."""
+        if path not in self._configured:
+            project, index = self._project, index_of(self._project, path)
+            files = {config for name in _classes(index) for config in project.observe(configs.naming, name)}
+            named = {
+                name.rpartition(".")[2]
+                for config in (files if files and not _has_backward(index) else ())
+                for name in project.observe(configs.contents_of, config).names
+            }
+            found = {file for name in named for file in self._trainers.get(name, ())}
+            self._configured[path] = sorted(found)[:MAX_TRAINERS]
+        return self._configured[path]
+
+    @cached_property
+    def _trainers(self) -> dict[str, list[Path]]:
+        """By name, the files with a backward that define a class which a config names."""
+        project, found = self._project, dict[str, list[Path]]()
+        for path in project.observe(project_files):
+            # The search for importers has just renewed the index of each file that changed.
+            index = known[1] if (known := project.indexes.get(path)) else index_of(project, path)
+            for name in _classes(index):
+                if project.observe(configs.naming, name) and _has_backward(index):
+                    found.setdefault(name, []).append(path)
+        return found
+
+
+def _classes(index: FileIndex) -> list[str]:
+    return [name for name, definition in index.names.items() if definition.methods]
 
 
 def _has_backward(index: FileIndex) -> bool:

@@ -65,10 +65,10 @@ def _then_collect(work: Callable[[Analysis, Task], T], analysis: Analysis, task:
 
 
 class Workers:
-    """With a count below two, the work is done in this process."""
+    """Until they have grown to two, the work is done in this process."""
 
-    def __init__(self, project: Project, count: int) -> None:
-        self._project, self._count = project, count
+    def __init__(self, project: Project) -> None:
+        self._project, self._count = project, 1
         self._analysis = Analysis(project)
         project.keep_parsed(KEPT_CHARACTERS)
         self._pool: ProcessPoolExecutor | None = None
@@ -85,7 +85,7 @@ class Workers:
         self, work: Callable[[Analysis, Task], T], tasks: Sequence[Task], on_crash: T
     ) -> Iterator[tuple[Task, T]]:
         left = dict.fromkeys(tasks)
-        if self._count > 1:
+        if self._count > 1 and tasks:
             for task, result in self._spread(work, tasks):
                 del left[task]
                 yield task, result

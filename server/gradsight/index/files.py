@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 from gradsight.index.facts import Facts, facts_of
 from gradsight.index.registrations import registered_keys
@@ -24,6 +26,14 @@ class TopLevelName:
     methods: dict[str, Facts] = field(default_factory=dict)
 
 
+class Bindings(NamedTuple):
+    """Where a file's names come from."""
+
+    defined: frozenset[str]
+    imports: dict[str, tuple[Imported, ...]]
+    star_imports: tuple[Imported, ...]
+
+
 @dataclass
 class FileIndex:
     imports: dict[str, tuple[Imported, ...]] = field(default_factory=dict)  # by the name bound, in any scope
@@ -35,6 +45,10 @@ class FileIndex:
     added_folders: tuple[AddedFolder, ...] = ()  # to `sys.path`
     unused_imports: tuple[str, ...] = ()  # top-level modules that are imported for what that does
     is_script: bool = False  # its top level does more than define things
+
+    @cached_property
+    def bindings(self) -> Bindings:
+        return Bindings(frozenset(self.names), self.imports, self.star_imports)
 
     def all_facts(self) -> Iterator[Facts]:
         yield self.top_level

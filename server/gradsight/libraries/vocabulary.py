@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from functools import cache
+from functools import cache, lru_cache
 
 from gradsight.index.effects import Effect
 from gradsight.libraries.torch import losses, tensors
@@ -48,6 +48,7 @@ def effect_of_attribute(name: str) -> Effect:
     return Effect.TENSORS if name not in _COMMON and tensors.method_named(name) else Effect.NONE
 
 
+@lru_cache(maxsize=4096)
 def effect_of_external(dotted: str) -> Effect:
     package = dotted.partition(".")[0]
     if package == "argparse":

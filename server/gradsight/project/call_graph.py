@@ -9,16 +9,23 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable
+from functools import partial, reduce
+from operator import or_
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from gradsight.index.effects import Effect, Vocabulary
 from gradsight.index.facts import ANY_ATTRIBUTE, Facts, facts_of, free_names
-from gradsight.project.indexes import index_of
+from gradsight.project import indexes
 from gradsight.project.resolver import Resolver, Target
 from gradsight.syntax.files import FunctionNode, Site
 
 Code = tuple[Path, Facts]
+
+# For as long as the syntax tree lives.
+_FACTS: WeakKeyDictionary[ast.AST, Facts] = WeakKeyDictionary()
+_FREE_NAMES: WeakKeyDictionary[ast.AST, list[list[str]]] = WeakKeyDictionary()
 
 
 class _Links(NamedTuple):
@@ -28,22 +35,19 @@ class _Links(NamedTuple):
 
 class CallGraph:
     def __init__(self, resolver: Resolver, vocabulary: Vocabulary) -> None:
-        self._resolver, self._vocabulary = resolver, vocabulary
-        self._facts: dict[ast.AST, Facts] = {}
-        self._free_names: dict[ast.AST, list[list[str]]] = {}
+        self._project, self._resolver, self._vocabulary = resolver.project, resolver, vocabulary
         self._without: dict[Effect, _Search] = {}  # finished searches that found no such effect
         self._links: dict[Code, _Links] = {}
-        self._targets: dict[tuple[Path, str], list[Target]] = {}
 
     def facts(self, node: ast.AST) -> Facts:
-        if node not in self._facts:
-            self._facts[node] = facts_of([node])
-        return self._facts[node]
+        if (facts := _FACTS.get(node)) is None:
+            facts = _FACTS[node] = facts_of([node])
+        return facts
 
     def free_names(self, function: FunctionNode) -> list[list[str]]:
-        if function not in self._free_names:
-            self._free_names[function] = [dotted.split(".") for dotted in sorted(free_names(function))]
-        return self._free_names[function]
+        if (names := _FREE_NAMES.get(function)) is None:
+            names = _FREE_NAMES[function] = [dotted.split(".") for dotted in sorted(free_names(function))]
+        return names
 
     def may(self, wanted: Effect, code: Iterable[Site], live: Iterable[Site] = ()) -> bool:
         """Whether running `code` may have one of the effects. `live` are the classes that have instances."""
@@ -67,7 +71,7 @@ class CallGraph:
     def effects_in_file(self, path: Path) -> Effect:
         """Of a file's own code, without what that calls."""
         found = Effect.NONE
-        for facts in index_of(self._resolver.project, path).all_facts():
+        for facts in indexes.index_of(self._project, path).all_facts():
             found |= self._links_of(path, facts).effect
         return found
 
@@ -99,38 +103,44 @@ class CallGraph:
 
     def _enter(self, search: _Search, target: Target) -> None:
         assert target.path is not None
-        index = index_of(self._resolver.project, target.path)
         if not target.name:  # the module is handed around, or searched by `getattr`
-            search.add((target.path, Facts(frozenset((*index.names, *index.imports)))))
+            defined, imports, _ = self._project.observe(indexes.bindings, target.path)
+            search.add((target.path, Facts(defined.union(imports))))
             return
-        name = index.names[target.name]
+        name = self._project.observe(indexes.definition, target.path, target.name)
+        assert name is not None
         search.add((target.path, name.facts))
         for method, facts in name.methods.items():
             search.offer(method, (target.path, facts), is_built_here=True)
 
     def _links_of(self, path: Path, facts: Facts) -> _Links:
         if (links := self._links.get((path, facts))) is None:
-            vocabulary, effect, targets = self._vocabulary, Effect.NONE, dict[Target, None]()
-            for name in facts.attributes:
-                effect |= vocabulary.effect_of_attribute(name)
-            for name in facts.functions:
-                effect |= vocabulary.effect_of_method(name)
-            if facts.modules:
-                effect |= Effect.TENSORS  # what is imported by a string may be anything
-            if not facts.references.isdisjoint(("eval", "globals")):
-                targets[Target(path)] = None
-            for dotted in sorted(facts.references):
-                if (path, dotted) not in self._targets:
-                    self._targets[path, dotted] = self._resolver.targets(path, dotted)
-                if not self._targets[path, dotted]:
-                    effect |= vocabulary.effect_of_undefined(dotted)
-                for target in self._targets[path, dotted]:
-                    if target.path is None:
-                        effect |= vocabulary.effect_of_external(target.name)
-                    else:
-                        targets[target] = None
-            links = self._links[path, facts] = _Links(effect, tuple(targets))
+            key = (self._resolver.start, type(self._vocabulary), path, facts)
+            links = self._project.derived(key, partial(self._find_links, path, facts))
+            self._links[path, facts] = links
         return links
+
+    def _find_links(self, path: Path, facts: Facts) -> _Links:
+        vocabulary, targets = self._vocabulary, dict[Target, None]()
+        effects = {
+            *map(vocabulary.effect_of_attribute, facts.attributes),
+            *map(vocabulary.effect_of_method, facts.functions),
+        }
+        if facts.modules:
+            effects.add(Effect.TENSORS)  # what is imported by a string may be anything
+        if not facts.references.isdisjoint(("eval", "globals")):
+            targets[Target(path)] = None
+        for dotted in sorted(facts.references):
+            key = (self._resolver.start, path, dotted)
+            found = self._project.derived(key, partial(self._resolver.targets, path, dotted))
+            if not found:
+                effects.add(vocabulary.effect_of_undefined(dotted))
+            for target in found:
+                if target.path is None:
+                    effects.add(vocabulary.effect_of_external(target.name))
+                else:
+                    targets[target] = None
+        return _Links(reduce(or_, effects, Effect.NONE), tuple(targets))
 
 
 class _Search:

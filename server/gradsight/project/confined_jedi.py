@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from gradsight.project.files import Project
 from gradsight.project.observations import question
+from gradsight.project.search_path import named_folders
 from gradsight.syntax.text import Position, UnreadableSource
 
 # Inferring through these takes seconds, and the models know them by name.
@@ -115,6 +116,7 @@ def _jedi() -> tuple[Any, Any]:
     jedi.settings.auto_import_modules = []
     jedi.settings.dynamic_params = False  # the interpreter knows the callers
     _confine_imports()
+    _share_search_path()
     _read_through_project()
     _ignore_comments()
     _stop_at_gaps()
@@ -137,6 +139,21 @@ def _confine_imports() -> None:
         return import_module(state, names, parent, sys_path, **options)
 
     imports.import_module = confined
+
+
+def _share_search_path() -> None:
+    """The index has what a file adds to `sys.path`. jedi takes longer to infer that than to answer."""
+    from jedi.inference import sys_path
+
+    infer = sys_path.check_sys_path_modifications
+
+    def added_by(module: Any) -> Any:
+        path, asked = module.py__file__(), _open[-1]
+        if path is None or not asked.is_own(path):
+            return infer(module)
+        return [folder for folder, _ in named_folders(asked.project, path, path.parent)]
+
+    sys_path.check_sys_path_modifications = added_by
 
 
 def _read_through_project() -> None:

@@ -15,7 +15,14 @@ from gradsight.index.files import FileIndex
 from gradsight.project.cache import Cache
 from gradsight.project.discovery import MAX_FOLDER_ENTRIES, nearby_files
 from gradsight.project.environment import site_packages
-from gradsight.project.observations import Observations, Observer, question, question_about_traces
+from gradsight.project.observations import (
+    ABOUT_ONE_TEXT,
+    Observations,
+    Observer,
+    question,
+    question_about_one_text,
+    question_about_traces,
+)
 from gradsight.project.parsed import ParsedFiles
 from gradsight.syntax.configs import FORMATS
 from gradsight.syntax.files import SourceFile
@@ -81,7 +88,7 @@ class Project(Observer):
         interpreter: Path | None = None,
         cache: Cache | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(earlier)
         self.root = root
         self.src = tuple(src)  # more import roots
         self.interpreter = interpreter  # whose packages come first; it is never run
@@ -117,7 +124,7 @@ class Project(Observer):
             raise UnreadableSource(text.cause)
         return text
 
-    @question
+    @question_about_one_text
     def _text(self, path: Path) -> str | _Unreadable:
         try:
             if path in self.unsaved:
@@ -145,8 +152,8 @@ class Project(Observer):
         return None
 
     def texts_in(self, observations: Observations) -> set[Path]:
-        """The files whose text is among some observations."""
-        return {asked[1] for asked in observations if asked[0] is Project._text}
+        """The files whose text, or something in it, is among some observations."""
+        return {asked[1] for asked in observations if asked[0] in ABOUT_ONE_TEXT}
 
     @cached_property
     def site_packages(self) -> list[Path]:
@@ -161,28 +168,32 @@ class Project(Observer):
 
     def import_roots(self, path: Path) -> list[Path]:
         """Where a file's absolute imports may start: scripts are run from any folder above them."""
-        if path.parent not in self._import_roots:
-            top = self.root if _is_within(path, self.root) else root_of(path)
-            folders = [folder for folder in path.parents if _is_within(folder, top)]
+        return self._import_roots_in(path.parent)
+
+    def _import_roots_in(self, home: Path) -> list[Path]:
+        if home not in self._import_roots:
+            top = self.root if _is_within(home, self.root) else root_of(home / "__init__.py")
+            folders = [folder for folder in (home, *home.parents) if _is_within(folder, top)]
             if self._exists(top / "__init__.py"):
                 folders.append(top.parent)
             # Inside a package, a sibling is reached by its bare name only if nothing else has that name.
             folders.sort(key=lambda folder: self._exists(folder / "__init__.py"))
-            self._import_roots[path.parent] = [*folders, *self.src, top / "src"]
-        return self._import_roots[path.parent]
+            self._import_roots[home] = [*folders, *self.src, top / "src"]
+        return self._import_roots[home]
 
     def find_import(self, name: str, importer: Path, script: Path) -> Path | None:
         """The project's own top-level module or package called `name`."""
         if name in sys.stdlib_module_names:
             return None
-        return self.observe(Project._find_import, name, importer, script)
+        return self.observe(Project._find_import, name, importer.parent, script.parent)
 
     @question
     def _find_import(self, name: str, importer: Path, script: Path) -> Path | None:
+        """By the folders of the two."""
         home = self.observe(Project._installed_in, importer)
         if home is not None and not self.is_installed(script):
             return self.find_in(home, name) if _is_within(importer, home / name) else None
-        roots = dict.fromkeys([*self.import_roots(script), *self.import_roots(importer)])
+        roots = dict.fromkeys([*self._import_roots_in(script), *self._import_roots_in(importer)])
         found = [path for root in roots if (path := self._find_in(root, name))]
         # As in Python, a folder without __init__.py is the last resort.
         return min(found, key=lambda path: path.suffix != ".py", default=None)

@@ -6,19 +6,25 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from gradsight.index.facts import ANY_MODULE
 from gradsight.index.files import FileIndex
 from gradsight.project import configs
-from gradsight.project.discovery import MAX_PROJECT_ENTRIES, python_files
 from gradsight.project.files import Project
 from gradsight.project.indexes import index_of
+from gradsight.project.listings import possible_roots
 from gradsight.project.resolver import Resolver
-from gradsight.project.search_path import added_folders
 from gradsight.syntax.outline import Imported
 
 # These import the dotted name that they are given, by package.
 _LOADERS = {"hydra": ("instantiate", "get_class", "get_method", "call"), "pydoc": ("locate",)}
+
+
+class _Edges(NamedTuple):
+    used: list[Path]  # the files whose names it uses
+    imported: list[Path]
+    trains: bool
 
 
 class Importers:
@@ -31,8 +37,8 @@ class Importers:
 
     def __init__(self, project: Project, owned: frozenset[str], trains: Callable[[FileIndex], bool]) -> None:
         self._project, self._owned, self._trains = project, owned, trains
-        self._edges: dict[Hashable, tuple[list[Path], list[Path], bool]] = {}
-        self._by_folder: dict[Hashable, tuple[list[Path], list[Path], bool]] = {}
+        self._edges: dict[Hashable, _Edges] = {}
+        self._by_start: dict[Hashable, _Edges] = {}
         self._reach: dict[Path, dict[Path, int]] = {}
 
     def of(self, path: Path) -> list[Path]:
@@ -72,16 +78,16 @@ class Importers:
         found = dict.fromkeys(path for modules in named for path in modules if path and path.suffix == ".py")
         todo = list(found)
         while todo:
-            todo += (new := [path for path in self._edges_of(todo.pop(), script)[1] if path not in found])
+            todo += (
+                new := [path for path in self._edges_of(todo.pop(), resolver).imported if path not in found]
+            )
             found.update(dict.fromkeys(new))
         # Code may list a package that it names, and import whatever it finds there.
         return [*found, *(_as_folder(modules[-1]) for modules in named if modules[-1])]
 
     @cached_property
     def _files(self) -> set[Path]:
-        project = self._project
-        unsaved = (path for path in project.unsaved if path.is_relative_to(project.root))
-        return {*python_files(project.root, most_entries=MAX_PROJECT_ENTRIES), *unsaved}
+        return possible_roots(self._project)
 
     @cached_property
     def _stems(self) -> set[str]:
@@ -138,8 +144,9 @@ class Importers:
 
     def _walk(self, script: Path, everything: bool) -> tuple[dict[Path, int], bool]:
         hops, order, trains = {script: 0}, [script], False
+        resolver = Resolver(self._project, script, self._owned)
         for path in order:
-            used, imported, has_backward = self._edges_of(path, script)
+            used, imported, has_backward = self._edges_of(path, resolver)
             trains |= has_backward
             for other in imported if everything else used:
                 if other not in hops:
@@ -147,18 +154,16 @@ class Importers:
                     order.append(other)
         return hops, trains
 
-    def _edges_of(self, path: Path, script: Path) -> tuple[list[Path], list[Path], bool]:
-        start = (script.parent, added_folders(self._project, script, script))
-        if (path, start) not in self._by_folder:
+    def _edges_of(self, path: Path, resolver: Resolver) -> _Edges:
+        if (edges := self._by_start.get((path, resolver.start))) is None:
             self._project.checkpoint()
-            resolver, index = Resolver(self._project, script, self._owned), index_of(self._project, path)
             imported = resolver.imported_files(path)
             # For scripts in most folders the imports lead to the same files, and then so do the names.
-            key = (path, *imported)
-            if key not in self._edges:
-                self._edges[key] = _used_files(resolver, path, index), imported, self._trains(index)
-            self._by_folder[path, start] = self._edges[key]
-        return self._by_folder[path, start]
+            if (key := (path, *imported)) not in self._edges:
+                index = index_of(self._project, path)
+                self._edges[key] = _Edges(_used_files(resolver, path, index), imported, self._trains(index))
+            edges = self._by_start[path, resolver.start] = self._edges[key]
+        return edges
 
 
 def _used_files(resolver: Resolver, path: Path, index: FileIndex) -> list[Path]:

@@ -1,26 +1,54 @@
-"""Each file's index, kept in memory and in the disk cache by the hash of its text."""
+"""Each file's index, kept in memory and in the disk cache by the hash of its text.
+
+An index holds no positions and no constants but names. What asks for one part of it outlives most edits.
+"""
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from gradsight.index.files import FileIndex, index_file
+from gradsight.index.files import Bindings, FileIndex, TopLevelName, index_file
 from gradsight.project.cache import digest
 from gradsight.project.files import Project
+from gradsight.project.observations import question_about_one_text
+from gradsight.syntax.outline import Imported
 from gradsight.syntax.text import UnreadableSource
 
 _EMPTY = FileIndex()
+_CODE = (".py", ".ipynb")
 
 
 def index_of(project: Project, path: Path) -> FileIndex:
-    """Empty for a folder and for a file that cannot be read. What asks for it rests on the file's text."""
+    return project.observe(_index, path)
+
+
+@question_about_one_text
+def _index(project: Project, path: Path) -> FileIndex:
+    """Empty for a folder and for a file that cannot be read."""
     try:
         return _index_of_text(project, path, project.text(path)) if path.suffix in _CODE else _EMPTY
     except UnreadableSource:
         return _EMPTY
 
 
-_CODE = (".py", ".ipynb")
+@question_about_one_text
+def bindings(project: Project, path: Path) -> Bindings:
+    return index_of(project, path).bindings
+
+
+@question_about_one_text
+def definition(project: Project, path: Path, name: str) -> TopLevelName | None:
+    return index_of(project, path).names.get(name)
+
+
+@question_about_one_text
+def everything_imported(project: Project, path: Path) -> tuple[Imported, ...]:
+    return index_of(project, path).everything_imported
+
+
+@question_about_one_text
+def registered_keys(project: Project, path: Path) -> frozenset[str]:
+    return index_of(project, path).registered_keys
 
 
 def _index_of_text(project: Project, path: Path, text: str) -> FileIndex:

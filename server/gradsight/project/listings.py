@@ -1,15 +1,26 @@
-"""What a folder of the project holds, for code that scans folders to import from them."""
+"""What the project holds, and one of its folders, for code that scans folders to import from them."""
 
 from __future__ import annotations
 
 from itertools import islice
 from pathlib import Path
 
-from gradsight.project.discovery import MAX_FOLDER_ENTRIES, nearby_files
+from gradsight.project.discovery import MAX_FOLDER_ENTRIES, MAX_PROJECT_ENTRIES, nearby_files, python_files
 from gradsight.project.files import Project
 from gradsight.project.observations import question
 
 MAX_MODULES = 300
+
+
+@question
+def project_files(project: Project) -> tuple[Path, ...]:
+    """The saved files of code, among which each file's roots are sought."""
+    return tuple(python_files(project.root, most_entries=MAX_PROJECT_ENTRIES))
+
+
+def possible_roots(project: Project) -> set[Path]:
+    unsaved = (path for path in project.unsaved if path.is_relative_to(project.root))
+    return {*project.observe(project_files), *unsaved}
 
 
 def modules_under(project: Project, folder: Path) -> tuple[Path, ...]:

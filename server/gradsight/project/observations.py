@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
@@ -14,8 +15,11 @@ Ask = TypeVar("Ask", bound=Callable[..., object])
 Question = tuple[Any, ...]  # the function that answers, and its arguments
 Observations = dict[Question, object]
 _UNASKED = object()
+MAX_DERIVED = 100_000  # results, in one state
+MAX_INHERITED = 10_000  # from earlier states
 
 QUESTIONS: dict[str, Callable[..., object]] = {}  # all that an entry of the disk cache may ask
+ABOUT_ONE_TEXT: set[Callable[..., object]] = set()
 ABOUT_TRACES: set[Callable[..., object]] = set()
 
 
@@ -32,6 +36,12 @@ def question(ask: Ask) -> Ask:
     return ask
 
 
+def question_about_one_text(ask: Ask) -> Ask:
+    """Marks one that the text of its first argument answers. While that is the same, it need not be asked."""
+    ABOUT_ONE_TEXT.add(ask)
+    return question(ask)
+
+
 def question_about_traces(ask: Ask) -> Ask:
     """Marks one whose answer decides whether a trace can be used again, and never decides a finding."""
     ABOUT_TRACES.add(ask)
@@ -45,10 +55,16 @@ class Recorded(Generic[T]):
 
 
 class Observer:
-    def __init__(self) -> None:
+    def __init__(self, earlier: Observer | None = None) -> None:
         self._answers: Observations = {}
         self._recording: Observations | None = None
-        self.digests: dict[Question, str] = {}  # of the answers, for the disk cache
+        self._derived: dict[Hashable, Recorded[Any]] = {}
+        self._inherited = {**earlier._inherited, **earlier._derived} if earlier else {}
+        for oldest in list(islice(self._inherited, max(0, len(self._inherited) - MAX_INHERITED))):
+            del self._inherited[oldest]
+        # For the disk cache: each answer's hash, and by a question's spelling that and its observation.
+        self.digests: dict[Question, str] = {}
+        self.spelled: dict[str, tuple[str, Observations]] = {}
 
     def observe(self, ask: Callable[..., T], *arguments: Hashable) -> T:
         """`ask(self, *arguments)`, asked once per state. Its answer is recorded, not how it got there."""
@@ -69,6 +85,19 @@ class Observer:
             finally:
                 self._recording = recording
         return answer
+
+    def derived(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """A result that analyses share, in later states too. Each of them rests on all that it observed."""
+        if (known := self._derived.get(key)) is None:
+            known = self._inherited.pop(key, None)
+            if known is None or not self.agrees_with(known.observations):
+                known = self.record(compute)
+            if len(self._derived) >= MAX_DERIVED:
+                self._derived.clear()
+            self._derived[key] = known
+        if self._recording is not None:
+            self._recording.update(known.observations)
+        return cast(T, known.value)
 
     def record(self, compute: Callable[[], T]) -> Recorded[T]:
         outer, observations = self._recording, Observations()

@@ -1,6 +1,7 @@
 """Results in the disk cache, each with the observations that it rests on.
 
 An entry holds each question and a hash of its answer. It counts only if the project still answers alike.
+Questions about one file's text are asked only if that text has changed.
 """
 
 from __future__ import annotations
@@ -10,13 +11,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
 from functools import cache, lru_cache
+from itertools import starmap
 from pathlib import PurePath
 from types import GenericAlias
 from typing import Any, TypeVar, get_type_hints
 
 from gradsight.project.cache import converter, digest
 from gradsight.project.files import Project, read_bytes, text_of
-from gradsight.project.observations import ABOUT_TRACES, QUESTIONS, Observations, Question, Recorded, name_of
+from gradsight.project.observations import (
+    ABOUT_ONE_TEXT,
+    ABOUT_TRACES,
+    QUESTIONS,
+    Observations,
+    Question,
+    Recorded,
+    name_of,
+)
 from gradsight.syntax.text import UnreadableSource
 
 T = TypeVar("T")
@@ -25,6 +35,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class _Entry:
     answers: dict[str, str]  # in the order in which they were asked
+    parts: dict[str, dict[str, str]]  # for a text among those, what was asked about it, unless all was read
     value: Any
 
 
@@ -37,27 +48,42 @@ def recall(project: Project, kind: type[T], key: str) -> Recorded[T] | None:
     if entry is None:
         return None
     observations = Observations()
-    for spelling, expected in entry.answers.items():
-        if (question := _question(spelling)) is None:
-            return None
-        observations[question] = answer = project.observe_unrecorded(question)
-        if _digest_of(project, question, answer) != expected:
-            return None
+
+    def holds(spelling: str, expected: str) -> bool:
+        if spelling not in project.spelled:
+            if (question := _question(spelling)) is None:
+                return False
+            answer = project.observe_unrecorded(question)
+            project.spelled[spelling] = _digest_of(project, question, answer), {question: answer}
+        found, observation = project.spelled[spelling]
+        if found == expected:
+            observations.update(observation)
+            return True
+        return spelling in entry.parts and all(starmap(holds, entry.parts[spelling].items()))
+
+    if not all(starmap(holds, entry.answers.items())):
+        return None
     return Recorded(converter().structure(entry.value, kind), observations)
 
 
 def keep(project: Project, key: str, recorded: Recorded[Any]) -> None:
     if project.cache.folder is None:
         return
+    entry = _Entry({}, {}, recorded.value)
     try:
-        answers = {
-            _spelling(question): _digest_of(project, question, answer)
-            for question, answer in recorded.observations.items()
-            if question[0] not in ABOUT_TRACES
-        }
+        for question, answer in recorded.observations.items():
+            if question[0] in ABOUT_TRACES:
+                continue
+            answers = entry.answers
+            if question[0] in ABOUT_ONE_TEXT and question != (whole := (Project._text, question[1])):
+                answers[_spelling(whole)] = _digest_of(project, whole, project.observe_unrecorded(whole))
+                if whole in recorded.observations:
+                    continue
+                answers = entry.parts.setdefault(_spelling(whole), {})
+            answers[_spelling(question)] = _digest_of(project, question, answer)
     except NotPlainData:
         return
-    project.cache.put(_full_key(project, type(recorded.value), key), _Entry(answers, recorded.value))
+    project.cache.put(_full_key(project, type(recorded.value), key), entry)
 
 
 def is_saved(project: Project, observations: Observations) -> bool:

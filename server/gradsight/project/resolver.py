@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from gradsight.project import indexes
 from gradsight.project.files import Project
-from gradsight.project.indexes import index_of
 from gradsight.project.search_path import Folders, added_folders
 from gradsight.syntax.outline import Imported
 
@@ -29,7 +30,16 @@ class Resolver:
     def __init__(self, project: Project, script: Path, owned: frozenset[str] = frozenset()) -> None:
         self.project, self.script = project, script
         self._owned = owned  # packages that are never read
-        self._added: dict[Path, Folders] = {}
+
+    @cached_property
+    def start(self) -> Hashable:
+        """All that the answers depend on of the script. Resolvers with an equal start answer alike."""
+        project, script = self.project, self.script
+        return str(script.parent), project.is_installed(script), self._added_by_script, self._owned
+
+    @cached_property
+    def _added_by_script(self) -> Folders:
+        return added_folders(self.project, self.script, self.script)
 
     def modules(self, importer: Path, origin: Imported) -> list[Path | None]:
         """The packages on the way to an imported module, and then the module. None is outside the project."""
@@ -47,15 +57,12 @@ class Resolver:
 
     def _find(self, name: str, importer: Path) -> Path | None:
         usual = self.project.find_import(name, importer, self.script)
-        if importer not in self._added:
-            files = dict.fromkeys([importer, self.script])
-            self._added[importer] = sum(
-                (added_folders(self.project, path, self.script) for path in files), ()
-            )
-        if not self._added[importer] or name in sys.stdlib_module_names:
+        added = added_folders(self.project, importer, self.script)
+        added += self._added_by_script if importer != self.script else ()
+        if not added or name in sys.stdlib_module_names:
             return usual
         found = [usual]
-        for folder, comes_first in self._added[importer]:
+        for folder, comes_first in added:
             found.insert(0 if comes_first else len(found), self.project.find_in(folder, name))
         # As in Python, a folder without __init__.py is the last resort.
         return min(filter(None, found), key=lambda path: path.suffix != ".py", default=None)
@@ -64,8 +71,7 @@ class Resolver:
         """A script that is run inside the package `agent` finds `agent/agent.py` under that name."""
         if package != self.script.with_name("__init__.py") or (member and self.submodule(package, member)):
             return None
-        index = index_of(self.project, package)
-        is_empty = not (index.names or index.imports or index.star_imports)
+        is_empty = not any(self.project.observe(indexes.bindings, package))
         return self.submodule(package, package.parent.name) if is_empty else None
 
     def submodule(self, module: Path, name: str) -> Path | None:
@@ -77,7 +83,7 @@ class Resolver:
     def imported_files(self, importer: Path) -> list[Path]:
         """The project's files that the import statements of a file run."""
         found: list[Path | None] = []
-        for origin in index_of(self.project, importer).everything_imported:
+        for origin in self.project.observe(indexes.everything_imported, importer):
             found += self.modules(importer, origin)
             if (module := found[-1]) and origin.member:
                 found.append(self.submodule(module, origin.member))
@@ -99,12 +105,12 @@ class Resolver:
         is_outermost = not seen
         seen.add((module, name))
         visited.append(module)
-        index = index_of(self.project, module)
-        if name in index.names:
+        defined, imports, star_imports = self.project.observe(indexes.bindings, module)
+        if name in defined:
             yield Target(module, name)
-        origins = [(origin, rest) for origin in index.imports.get(name, ())]
-        if name not in index.names and not origins and len(index.star_imports) <= MAX_STAR_IMPORTS:
-            origins = [(origin, parts) for origin in index.star_imports]
+        origins = [(origin, rest) for origin in imports.get(name, ())]
+        if name not in defined and not origins and len(star_imports) <= MAX_STAR_IMPORTS:
+            origins = [(origin, parts) for origin in star_imports]
         for origin, tail in origins:
             path = [origin.member, *tail] if origin.member else tail
             if source := self.modules(module, origin)[-1]:

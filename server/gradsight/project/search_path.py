@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from gradsight.index.search_path import THIS_FILE
@@ -22,20 +23,22 @@ def added_folders(project: Project, path: Path, script: Path) -> Folders:
 def _added_folders(project: Project, path: Path, working_folder: Path) -> Folders:
     if project.is_installed(path):
         return ()
-    index, editors = index_of(project, path), [path]
-    for name in index.unused_imports:
+    editors = [path]
+    for name in index_of(project, path).unused_imports:
         if module := project.find_import(name, path, path):
             editors.append(module)
     top = project.root if path.is_relative_to(project.root) else root_of(path)
-    found: list[tuple[Path, bool]] = []
-    for editor in editors:
-        for text, comes_first in index_of(project, editor).added_folders:
-            # A script is run from its own folder or from the project's.
-            starts = [editor] if text.startswith(THIS_FILE) else dict.fromkeys([working_folder, top])
-            relative = "." + text.removeprefix(THIS_FILE) if text.startswith(THIS_FILE) else text
-            folders = (Path(os.path.normpath(start / relative)) for start in starts)
-            found += [(folder, comes_first) for folder in folders if _is_own(folder, top)]
-    return tuple(dict.fromkeys(found))
+    # A script is run from its own folder or from the project's.
+    found = (each for editor in editors for each in named_folders(project, editor, working_folder, top))
+    return tuple(dict.fromkeys(each for each in found if _is_own(each[0], top)))
+
+
+def named_folders(project: Project, editor: Path, *working_folders: Path) -> Iterator[tuple[Path, bool]]:
+    """All that the file itself adds, in the project or not."""
+    for text, comes_first in index_of(project, editor).added_folders:
+        starts = [editor] if text.startswith(THIS_FILE) else working_folders
+        relative = "." + text.removeprefix(THIS_FILE) if text.startswith(THIS_FILE) else text
+        yield from ((Path(os.path.normpath(start / relative)), comes_first) for start in starts)
 
 
 def _is_own(folder: Path, top: Path) -> bool:

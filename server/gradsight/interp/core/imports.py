@@ -17,8 +17,7 @@ from gradsight.domain.values import MISSING, Call, Const, External, Scope, Value
 from gradsight.index.effects import Effect
 from gradsight.interp.core import calls, postponed, statements
 from gradsight.interp.state import Frame, Interpreter, Table
-from gradsight.project import inference
-from gradsight.project.indexes import index_of
+from gradsight.project import indexes, inference
 from gradsight.project.listings import modules_under
 from gradsight.project.resolver import MAX_STAR_IMPORTS
 from gradsight.syntax.files import SourceFile
@@ -256,7 +255,7 @@ def run_registrations(run: Interpreter, key: str) -> None:
         )
 
     def has_key(module: Module) -> bool:
-        return is_waiting(module) and key.lower() in index_of(run.project, module.path).registered_keys
+        return is_waiting(module) and key.lower() in run.project.observe(indexes.registered_keys, module.path)
 
     # A package's own imports bring more modules into sight.
     while run.registrations < MAX_PACKAGES:
