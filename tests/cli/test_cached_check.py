@@ -221,3 +221,59 @@ def test_an_entry_can_call_registered_questions_only(tmp_path, cache_folder, mon
     records._parsed.cache_clear()
     assert records.recall(project(), inference._Answer, "key") is None
     assert asked == [tmp_path]
+
+
+LAYERS = (
+    IMPORTS
+    + "def note(loss):\n    {}\n"
+    + "def score(a, b):\n    return F.cross_entropy(a, b, reduction={!r})\n"
+)
+WAITING = (
+    PRELUDE
+    + "from layers import note\n"
+    + "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n"
+    + "for step in range(1000):\n"
+    + "    loss = model(x).sum()\n"
+    + "    if step == 500:\n        note(loss)\n"
+    + "    optimizer.step()\n"
+    + "    optimizer.zero_grad()\n"
+)
+
+
+def test_a_file_that_only_looked_at_a_definition_outlives_edits_elsewhere(check, interpreted):
+    check({"train.py": WAITING, "layers.py": LAYERS.format("loss.backward()", "sum")})
+    for text in (
+        "\n\n" + LAYERS.format("loss.backward()", "mean"),
+        LAYERS.format("loss.backward()", "a") + "x = 1",
+    ):
+        interpreted.clear()
+        assert check({"layers.py": text})[0] == 0
+        assert ("train.py" in interpreted) == text.endswith("x = 1")
+    status, out, _ = check({"layers.py": LAYERS.format("print(loss)", "sum")})
+    assert status == 1 and "step-order" in out
+    assert out == check({}, "--no-cache")[1]
+
+
+def test_a_history_of_callers_agrees_with_no_cache(check, tmp_path):
+    """The file that is named stays as it is, so only its roots and what they look up change."""
+    caller = PRELUDE + "from {} import fit\nfit(model, nn.CrossEntropyLoss(reduction={!r}), x, y)\n"
+    versions = {
+        "main.py": [caller.format(*words) for words in (("api", "none"), ("api", "sum"), ("lib", "none"))],
+        "api.py": ["from engine import fit\n", "from engine import *\n", "def fit(*args): pass\n", None],
+        "lib/__init__.py": ["from engine import fit\n", "import sys\nsys.path.append('inner')\n", None],
+        "other.py": [caller.format("engine", "none"), "import engine\n", None, None],
+    }
+    write(
+        tmp_path, {"engine.py": "def fit(model, criterion, x, y):\n    criterion(model(x), y).backward()\n"}
+    )
+    chance, statuses = random.Random(1), set()
+    for step in range(30):
+        name = chance.choice(list(versions))
+        if (text := chance.choice(versions[name])) is None:
+            (tmp_path / name).unlink(missing_ok=True)
+        else:
+            write(tmp_path, {name: text})
+        found = check({}, "engine.py", *JSON)
+        assert found == check({}, "engine.py", *JSON, "--no-cache"), step
+        statuses.add(found[0])
+    assert statuses == {0, 1}

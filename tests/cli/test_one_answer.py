@@ -134,9 +134,8 @@ def test_statistics_tell_what_the_cache_saved_and_what_jedi_answered(check, tmp_
 
 def test_a_fault_in_the_search_for_roots_leaves_a_file_its_own_findings(check, monkeypatch, swallowed_faults):
     monkeypatch.setattr("gradsight.engine.batch.roots_of_each", lambda project, paths: 1 / 0)
-    status, out, err = check(
-        {"a.py": PRELUDE + "model(x).tolist().backward()\n"}, "--output-format", "concise"
-    )
+    files = {"a.py": PRELUDE + "model(x).tolist().backward()\n", "b.py": "import a\n"}
+    status, out, err = check(files, "a.py", "--output-format", "concise")
     assert status == 1 and out.endswith("1 error in 1 file, 1 not checked in full.\n")
     assert "internal error in gradsight (ZeroDivisionError" in err
 

@@ -11,6 +11,7 @@ from gradsight.engine.analysis import Analysis
 from gradsight.engine.verification import verified_fixes
 from gradsight.project import parsed
 from gradsight.project.files import Project
+from gradsight.project.resolver import Resolver
 from harness import IMPORTS, PRELUDE
 
 CASES = Path(__file__).parents[2] / "fixtures" / "cases"
@@ -132,3 +133,26 @@ def test_a_worker_that_dies_costs_one_file(workspace, monkeypatch):
     checked = batch.check_files(Project(workspace.root), paths, workers=2)
     assert [finding.span.path.name for finding in checked.findings] == ["a.py", "z.py"]
     assert [path.name for path, result in checked.results.items() if result.shortfalls] == ["fatal.py"]
+
+
+def test_the_call_graph_resolves_again_only_what_an_edit_may_have_changed(workspace, monkeypatch):
+    resolved = []
+
+    def targets(self, path, dotted, *rest, targets=Resolver.targets):
+        resolved.append((path.name, dotted))
+        return targets(self, path, dotted, *rest)
+
+    monkeypatch.setattr(Resolver, "targets", targets)
+    losses = workspace.write("losses.py", LOSSES.format("none"), "")
+    train = workspace.write("train.py", "from losses import score\ndef fit(a, b):\n    score(a, b)\n", "")
+    first = Project(workspace.root)
+    Analysis(first).outcome(train)
+    assert ("losses.py", "F.cross_entropy") in resolved
+    resolved.clear()
+    second = Project(workspace.root, {train: train.read_text() + "    print(a)\n"}, first)
+    analysis = Analysis(second)
+    assert analysis.read(train) == {train, losses}
+    assert resolved == [("train.py", "print")]
+    edited = losses.read_text().replace("import torch\n", "import torch, other as F\n")
+    Analysis(Project(workspace.root, {losses: edited}, second)).outcome(train)
+    assert ("losses.py", "F.cross_entropy") in resolved

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ast
+from weakref import WeakKeyDictionary
 
 from gradsight.domain.trace import Moment
 from gradsight.syntax import variables
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import assigned_value, statement_of
+from gradsight.syntax.outline import statements
 
 _CONVERSIONS = ("to", "cuda", "float", "long", "view", "reshape", "squeeze", "unsqueeze", "flatten")
+_BARE_ATTRIBUTES: WeakKeyDictionary[ast.AST, list[ast.Attribute]] = WeakKeyDictionary()  # by scope
 
 
 def beside(at: Moment, other: Moment) -> Site:
@@ -44,12 +47,13 @@ def is_passed_in(code: Site) -> bool:
 
 
 def uncalled(near: Site, method: str) -> Site | None:
-    """A statement such as `optimizer.step`, which has no effect, in the same function as `near`."""
-    for node in ast.walk(near.scope):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Attribute) and node.value.attr == method:
-            if (found := near.at(node.value)).scope is near.scope:
-                return found
-    return None
+    """A statement such as `optimizer.step`, which has no effect, in the function of `near`."""
+    if (scope := near.scope) not in _BARE_ATTRIBUTES:
+        values = (node.value for node in statements(scope, nested=True) if isinstance(node, ast.Expr))
+        _BARE_ATTRIBUTES[scope] = [value for value in values if isinstance(value, ast.Attribute)]
+    found = (near.at(node) for node in _BARE_ATTRIBUTES[scope] if node.attr == method)
+    own = (site for site in found if site.scope is scope)
+    return min(own, key=lambda site: len(list(site.file.ancestors(site.node))), default=None)
 
 
 def comes_from_loop(code: Site, loop: Site) -> bool:

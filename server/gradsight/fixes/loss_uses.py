@@ -74,6 +74,11 @@ class Uses:
         return found
 
     @cached_property
+    def _fields_wanted_as_one(self) -> set[str]:
+        holders = (bind.at.site.node for bind in self.binds if bind.value.tensor in self._wanted_as_one)
+        return {target.attr for target in holders if isinstance(target, ast.Attribute)}
+
+    @cached_property
     def _products(self) -> dict[Tensor, list[Tensor]]:
         """For each tensor, those that come of it and are named, read or differentiated."""
         found: dict[Tensor, list[Tensor]] = {}
@@ -100,12 +105,25 @@ class Uses:
 
     def may_change(self, chosen_at: Site) -> bool:
         """Whether the torch losses whose reduction is chosen there may all return their mean."""
-        family = {
-            t for t in self._products if losses.is_fresh(t) and t.loss and t.loss.chosen_at == chosen_at
-        }
-        events = (e for e in self._trace.all(LossCall) if (e.setting or e.chosen_at) == chosen_at)
-        results = [_Use(event.at.site, event.at.callers) for event in events]
-        return not self.need_elements(family, results)
+        return not self.need_elements(self._losses.get(chosen_at, set()), self._calls.get(chosen_at, []))
+
+    @cached_property
+    def _losses(self) -> dict[Site | None, set[Tensor]]:
+        """By where their reduction is chosen."""
+        found: dict[Site | None, set[Tensor]] = {}
+        for tensor in self._products:
+            if losses.is_fresh(tensor) and tensor.loss:
+                found.setdefault(tensor.loss.chosen_at, set()).add(tensor)
+        return found
+
+    @cached_property
+    def _calls(self) -> dict[Site | None, list[_Use]]:
+        found: dict[Site | None, list[_Use]] = {}
+        for event in self._trace.all(LossCall):
+            found.setdefault(event.setting or event.chosen_at, []).append(
+                _Use(event.at.site, event.at.callers)
+            )
+        return found
 
     def is_logged(self, family: Collection[Tensor]) -> bool:
         """As one number, by code that the trace may not cover."""
@@ -146,8 +164,7 @@ class Uses:
         followed = {caller.node for use in named for caller in use.callers}
         copies = {tensor.site.node for tensor in between if tensor.terms and not tensor.derivation}
         fields = {use.code.node.attr for use in named if isinstance(use.code.node, ast.Attribute)}
-        holders = (bind.at.site.node for bind in self.binds if bind.value.tensor in self._wanted_as_one)
-        fields |= {target.attr for target in holders if isinstance(target, ast.Attribute)}
+        fields |= self._fields_wanted_as_one
         return any(
             _needs_elements(use, _Known(ends, followed, copies, fields))
             for use in (*named, *unnamed)

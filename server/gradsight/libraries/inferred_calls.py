@@ -19,8 +19,8 @@ from gradsight.libraries import unknown_calls, vocabulary
 from gradsight.libraries.torch import modules
 from gradsight.project import inference
 from gradsight.project.inference import Candidate
-from gradsight.syntax import slices
-from gradsight.syntax.files import Site, own_nodes
+from gradsight.syntax.files import Site
+from gradsight.syntax.slices import slicer_of
 
 MAX_QUESTIONS = 24  # for each entry
 MAX_STEPS = 40_000  # for building an object, and again for each call to it
@@ -82,13 +82,12 @@ def _leads_to_loss(run: Interpreter) -> bool:
 
 def _slices(run: Interpreter, site: Site) -> _Slices:
     if (key := ("slices", scope := site.scope)) not in run.memo:
-        nodes = list(own_nodes(scope))
-        returned = [node.value for node in nodes if isinstance(node, ast.Return) and node.value]
-        returned += [scope.body] if isinstance(scope, ast.Lambda) else []
-        starts = [start for node in nodes for start in _differentiated(run, site, node)]
+        slicer = slicer_of(scope)
+        starts = (start for node in slicer.calls for start in _differentiated(run, site, node))
+        differentiated = slicer.calls_behind(starts)
         if Effect.BACKWARD in vocabulary.effect_of_method(getattr(scope, "name", "")):
-            starts += returned
-        run.memo[key] = _Slices(slices.calls_behind(scope, starts), slices.calls_behind(scope, returned))
+            differentiated |= slicer.behind_result
+        run.memo[key] = _Slices(differentiated, slicer.behind_result)
     found: _Slices = run.memo[key]
     return found
 

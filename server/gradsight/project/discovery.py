@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -89,13 +90,18 @@ def _patterns_in(folder: Path, name: str) -> list[Patterns]:
     with suppress(OSError):
         if (folder / name).is_file():
             lines = (folder / name).read_text("utf-8-sig", "surrogateescape").splitlines()
-            lines = [line for line in lines if line.strip() and not line.startswith("#")]
-            return [Patterns(folder, lines)] if lines else []
+            stated = tuple(line for line in lines if line.strip() and not line.startswith("#"))
+            return [_compiled(folder, stated)] if stated else []
     return []
 
 
+# Each state of a project is listed anew, and matching the patterns is most of that work.
+_compiled = lru_cache(maxsize=256)(Patterns)
+_verdict = lru_cache(maxsize=MAX_PROJECT_ENTRIES)(Patterns.verdict)
+
+
 def _is_ignored(ignored: list[Patterns], path: Path, is_folder: bool) -> bool:
-    verdicts = (patterns.verdict(path, is_folder) for patterns in reversed(ignored))
+    verdicts = (_verdict(patterns, path, is_folder) for patterns in reversed(ignored))
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 

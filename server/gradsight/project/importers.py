@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,8 +37,6 @@ class Importers:
 
     def __init__(self, project: Project, owned: frozenset[str], trains: Callable[[FileIndex], bool]) -> None:
         self._project, self._owned, self._trains = project, owned, trains
-        self._edges: dict[Hashable, _Edges] = {}
-        self._by_start: dict[Hashable, _Edges] = {}
         self._reach: dict[Path, dict[Path, int]] = {}
 
     def of(self, path: Path) -> list[Path]:
@@ -155,15 +153,20 @@ class Importers:
         return hops, trains
 
     def _edges_of(self, path: Path, resolver: Resolver) -> _Edges:
-        if (edges := self._by_start.get((path, resolver.start))) is None:
-            self._project.checkpoint()
-            imported = resolver.imported_files(path)
-            # For scripts in most folders the imports lead to the same files, and then so do the names.
-            if (key := (path, *imported)) not in self._edges:
-                index = index_of(self._project, path)
-                self._edges[key] = _Edges(_used_files(resolver, path, index), imported, self._trains(index))
-            edges = self._by_start[path, resolver.start] = self._edges[key]
-        return edges
+        return self._project.derived(
+            (_Edges, resolver.start, path), partial(self._find_edges, path, resolver)
+        )
+
+    def _find_edges(self, path: Path, resolver: Resolver) -> _Edges:
+        self._project.checkpoint()
+        imported = resolver.imported_files(path)
+
+        def find() -> _Edges:
+            index = index_of(self._project, path)
+            return _Edges(_used_files(resolver, path, index), imported, self._trains(index))
+
+        # For scripts in most folders the imports lead to the same files, and then so do the names.
+        return self._project.derived((_Edges, path, *imported), find)
 
 
 def _used_files(resolver: Resolver, path: Path, index: FileIndex) -> list[Path]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from gradsight.index.files import Bindings, FileIndex, TopLevelName, index_file
+from gradsight.index.search_path import AddedFolder
 from gradsight.project.cache import digest
 from gradsight.project.files import Project
 from gradsight.project.observations import question_about_one_text
@@ -49,6 +50,16 @@ def everything_imported(project: Project, path: Path) -> tuple[Imported, ...]:
 @question_about_one_text
 def registered_keys(project: Project, path: Path) -> frozenset[str]:
     return index_of(project, path).registered_keys
+
+
+@question_about_one_text
+def path_edits(project: Project, path: Path) -> tuple[AddedFolder, ...]:
+    return index_of(project, path).added_folders
+
+
+@question_about_one_text
+def unused_imports(project: Project, path: Path) -> tuple[str, ...]:
+    return index_of(project, path).unused_imports
 
 
 def _index_of_text(project: Project, path: Path, text: str) -> FileIndex:

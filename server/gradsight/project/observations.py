@@ -5,9 +5,9 @@ A result holds in a later state of the project if that state gives the same answ
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ Question = tuple[Any, ...]  # the function that answers, and its arguments
 Observations = dict[Question, object]
 _UNASKED = object()
 MAX_DERIVED = 100_000  # results, in one state
-MAX_INHERITED = 10_000  # from earlier states
+MAX_SHARED = 10_000  # between states
 
 QUESTIONS: dict[str, Callable[..., object]] = {}  # all that an entry of the disk cache may ask
 ABOUT_ONE_TEXT: set[Callable[..., object]] = set()
@@ -58,10 +58,9 @@ class Observer:
     def __init__(self, earlier: Observer | None = None) -> None:
         self._answers: Observations = {}
         self._recording: Observations | None = None
-        self._derived: dict[Hashable, Recorded[Any]] = {}
-        self._inherited = {**earlier._inherited, **earlier._derived} if earlier else {}
-        for oldest in list(islice(self._inherited, max(0, len(self._inherited) - MAX_INHERITED))):
-            del self._inherited[oldest]
+        self._derived: dict[Hashable, Recorded[Any]] = {}  # which hold in this state
+        # Those that any state used last, which may hold in this one.
+        self._shared: OrderedDict[Hashable, Recorded[Any]] = earlier._shared if earlier else OrderedDict()
         # For the disk cache: each answer's hash, and by a question's spelling that and its observation.
         self.digests: dict[Question, str] = {}
         self.spelled: dict[str, tuple[str, Observations]] = {}
@@ -89,14 +88,15 @@ class Observer:
     def derived(self, key: Hashable, compute: Callable[[], T]) -> T:
         """A result that analyses share, in later states too. Each of them rests on all that it observed."""
         if (known := self._derived.get(key)) is None:
-            known = self._inherited.pop(key, None)
+            known = self._shared.pop(key, None)
             if known is None or not self.agrees_with(known.observations):
                 known = self.record(compute)
             if len(self._derived) >= MAX_DERIVED:
                 self._derived.clear()
-            self._derived[key] = known
-        if self._recording is not None:
-            self._recording.update(known.observations)
+            if len(self._shared) >= MAX_SHARED:
+                self._shared.popitem(last=False)
+            self._derived[key] = self._shared[key] = known
+        self.rest_on(known.observations)
         return cast(T, known.value)
 
     def record(self, compute: Callable[[], T]) -> Recorded[T]:
@@ -106,6 +106,11 @@ class Observer:
             return Recorded(compute(), observations)
         finally:
             self._recording = outer
+
+    def rest_on(self, observations: Observations) -> None:
+        """What is being recorded uses a result that has these."""
+        if self._recording is not None:
+            self._recording.update(observations)
 
     def agrees_with(self, observations: Observations) -> bool:
         """They are asked in their first order, so none is asked that a changed answer has made pointless."""

@@ -28,18 +28,17 @@ class Resolver:
     """Where an absolute import leads depends on the script that runs, since its folder is searched first."""
 
     def __init__(self, project: Project, script: Path, owned: frozenset[str] = frozenset()) -> None:
-        self.project, self.script = project, script
+        self.project, self.script, self._folder = project, script, script.parent
         self._owned = owned  # packages that are never read
 
     @cached_property
     def start(self) -> Hashable:
         """All that the answers depend on of the script. Resolvers with an equal start answer alike."""
-        project, script = self.project, self.script
-        return str(script.parent), project.is_installed(script), self._added_by_script, self._owned
+        return str(self._folder), self.project.is_installed(self.script), self._added_by_script, self._owned
 
     @cached_property
     def _added_by_script(self) -> Folders:
-        return added_folders(self.project, self.script, self.script)
+        return added_folders(self.project, self.script, self._folder)
 
     def modules(self, importer: Path, origin: Imported) -> list[Path | None]:
         """The packages on the way to an imported module, and then the module. None is outside the project."""
@@ -57,7 +56,7 @@ class Resolver:
 
     def _find(self, name: str, importer: Path) -> Path | None:
         usual = self.project.find_import(name, importer, self.script)
-        added = added_folders(self.project, importer, self.script)
+        added = added_folders(self.project, importer, self._folder)
         added += self._added_by_script if importer != self.script else ()
         if not added or name in sys.stdlib_module_names:
             return usual

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from gradsight.index.search_path import THIS_FILE
+from gradsight.project import indexes
 from gradsight.project.files import Project, root_of
-from gradsight.project.indexes import index_of
-from gradsight.project.observations import question
 
 Folders = tuple[tuple[Path, bool], ...]  # each with whether it is searched before the script's own
 
 
-def added_folders(project: Project, path: Path, script: Path) -> Folders:
+def added_folders(project: Project, path: Path, working_folder: Path) -> Folders:
     """Those that a file adds, by itself or through a module that it imports and never uses."""
-    return project.observe(_added_folders, path, script.parent)
+    find = partial(_added_folders, project, path, working_folder)
+    return project.derived((_added_folders, path, working_folder), find)
 
 
-@question
 def _added_folders(project: Project, path: Path, working_folder: Path) -> Folders:
     if project.is_installed(path):
         return ()
     editors = [path]
-    for name in index_of(project, path).unused_imports:
+    for name in project.observe(indexes.unused_imports, path):
         if module := project.find_import(name, path, path):
             editors.append(module)
     top = project.root if path.is_relative_to(project.root) else root_of(path)
@@ -35,7 +35,7 @@ def _added_folders(project: Project, path: Path, working_folder: Path) -> Folder
 
 def named_folders(project: Project, editor: Path, *working_folders: Path) -> Iterator[tuple[Path, bool]]:
     """All that the file itself adds, in the project or not."""
-    for text, comes_first in index_of(project, editor).added_folders:
+    for text, comes_first in project.observe(indexes.path_edits, editor):
         starts = [editor] if text.startswith(THIS_FILE) else working_folders
         relative = "." + text.removeprefix(THIS_FILE) if text.startswith(THIS_FILE) else text
         yield from ((Path(os.path.normpath(start / relative)), comes_first) for start in starts)

@@ -134,28 +134,29 @@ def _dead_paths(trace: Trace) -> Iterator[DetachedPath]:
 
 def _faults(trace: Trace) -> Iterator[Detached]:
     tally = Tally[tuple[Backward, int]](trace)
+    optimized = {leaf for made in trace.all(OptimizerMade) for leaf in made.parameters}
     for entry in trace.entries:
         for event in real_backwards(entry):
             for index, root in enumerate(event.roots):
                 tally.add(event.at, event.at.guard & ~root.value.grad, (event, index))
-        yield from _made_a_leaf_again(trace, entry)
+        yield from _made_a_leaf_again(trace, entry, optimized)
         yield from _dead_terms(trace, entry)
         yield from _dead_losses(trace, entry)
     for (event, index), verdict in tally.verdicts():
         yield DetachedLoss(event.at.site, verdict, loss_expression(event, index), event.roots[index].cut)
 
 
-def _made_a_leaf_again(trace: Trace, entry: Entry) -> Iterator[NewLeaf]:
+def _made_a_leaf_again(trace: Trace, entry: Entry, optimized: set[Tensor]) -> Iterator[NewLeaf]:
     """A cut value was given `requires_grad`, and nobody looks at the gradient that it collects."""
     accessed = {event.leaf for event in entry.all(GradientAccess)}
     if not entry.all(Step) or not (entry.complete and entry.finished) or None in accessed:
         return
-    accessed.update(leaf for made in trace.all(OptimizerMade) for leaf in made.parameters)
     accessed.update(
         value for escape in entry.all(Escape) for value in escape.objects if isinstance(value, Tensor)
     )
     for event in real_backwards(entry):
-        dead = [leaf for leaf in event.leaves if leaf.cut and leaf not in accessed and not leaf.is_parameter]
+        cut = (leaf for leaf in event.leaves if leaf.cut and not leaf.is_parameter)
+        dead = [leaf for leaf in cut if leaf not in accessed and leaf not in optimized]
         all_known = not any(guard.ranks() & {ASSUMED.rank, UNSURE.rank} for guard in event.reached.values())
         is_whole = len(dead) == len(event.leaves) and all_known
         for leaf in dead:

@@ -88,17 +88,30 @@ class EmptyStep(Fault):
 Misordered = EarlyClear | EmptyStep | MissingBackward | MissingStep | MissingBrackets
 
 
+class _Optimizers:
+    """Those of all entries."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.made = trace.all(OptimizerMade)
+        self.stepped = _stepped(trace.all(Step))
+
+
+def _stepped(steps: list[Step]) -> set[Tensor]:
+    return {tensor for step in steps for tensor in step.parameters or ()}
+
+
 def detect(trace: Trace) -> Iterator[Misordered]:
+    optimizers = _Optimizers(trace)
     for entry in trace.entries:
         if slips := list(_without_brackets(entry)):
             yield from slips
             continue
         is_hooked, is_whole = trace.has_gradient_hooks, entry.complete and entry.finished
         if entry.complete and not is_hooked:
-            yield from _cleared_too_early(trace, entry)
+            yield from _cleared_too_early(trace, optimizers, entry)
         if is_whole:
             yield from _without_backward(entry)
-            yield from _never_stepped(trace, entry)
+            yield from _never_stepped(optimizers, entry)
         if is_whole and not is_hooked:
             yield from _unknown_never_stepped(trace, entry)
 
@@ -115,7 +128,9 @@ def _without_brackets(entry: Entry) -> Iterator[MissingBrackets]:
                 yield MissingBrackets(slip, CERTAIN, method == "step")
 
 
-def _cleared_too_early(trace: Trace, entry: Entry) -> Iterator[EarlyClear | MissingStep]:
+def _cleared_too_early(
+    trace: Trace, optimizers: _Optimizers, entry: Entry
+) -> Iterator[EarlyClear | MissingStep]:
     """A backward all of whose gradients are cleared unused. A GAN rightly clears some of them."""
     used: dict[Backward, list[Guard]] = {}
     lost: dict[Backward, list[tuple[Guard, Clear, Step]]] = {}
@@ -133,7 +148,7 @@ def _cleared_too_early(trace: Trace, entry: Entry) -> Iterator[EarlyClear | Miss
             verdict = judge(trace, without(guard, used.get(backward, ())), backward.at.guard)
             if verdict is None or not _is_misplaced(entry, backward, clear, step):
                 continue
-            idle = (fault for fault in _never_stepped(trace, entry, backward) if entry.finished)
+            idle = (fault for fault in _never_stepped(optimizers, entry, backward) if entry.finished)
             yield next(idle, None) or _early_clear(backward, clear, step, verdict)
             break
 
@@ -247,7 +262,9 @@ def _is_meant_for(loss: Bind, step: Step) -> bool:
     return any(node.leaf in (step.parameters or ()) and runs & ~UNSURE for node, runs in history.items())
 
 
-def _never_stepped(trace: Trace, entry: Entry, wasted: Backward | None = None) -> Iterator[MissingStep]:
+def _never_stepped(
+    optimizers: _Optimizers, entry: Entry, wasted: Backward | None = None
+) -> Iterator[MissingStep]:
     """`wasted` is a backward that also feeds optimizers which step, but never with its gradients."""
     steps = entry.all(Step)
     if any(step.parameters is None for step in steps) or not any(b.at.loop for b in entry.all(Backward)):
@@ -255,18 +272,21 @@ def _never_stepped(trace: Trace, entry: Entry, wasted: Backward | None = None) -
     if may_yet_step(entry):
         return
     # A method that nothing calls may leave the step to another.
-    steps_anywhere = steps if entry.function is None else trace.all(Step)
-    stepped = {tensor for step in steps_anywhere for tensor in step.parameters or ()}
-    for made in trace.all(OptimizerMade):
-        clears = [clear for clear in entry.all(Clear) if clear.owner is made.optimizer and clear.at.loop]
+    stepped = _stepped(steps) if entry.function is None else optimizers.stepped
+    in_loops: dict[int, list[Clear]] = {}
+    for clear in entry.all(Clear):
+        if clear.at.loop:
+            in_loops.setdefault(id(clear.owner), []).append(clear)
+    for made in optimizers.made:
+        clears = in_loops.get(id(made.optimizer))
         is_in_use = clears or (not steps and made.at.entry is entry and entry.function is None)
-        if not is_in_use or stepped & made.parameters.keys():
+        if not is_in_use or not stepped.isdisjoint(made.parameters):
             continue
         if _is_handled_elsewhere(entry, made.parameters, made.optimizer):
             continue
         for event in [wasted] if wasted else real_backwards(entry):
             feeds_it = any(leaf in made.parameters for leaf in event.leaves)
-            if event.at.loop is None or not feeds_it or (not wasted and stepped & event.leaves.keys()):
+            if event.at.loop is None or not feeds_it or (not wasted and not stepped.isdisjoint(event.leaves)):
                 continue
             owner = receiver(clears[0].at.site) if clears else None
             yield MissingStep(event.at.site, CERTAIN, made.at.site, owner)

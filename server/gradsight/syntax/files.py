@@ -16,6 +16,7 @@ from gradsight.syntax.text import Position, Span, split_lines
 
 Located = ast.expr | ast.stmt | ast.keyword | ast.arg
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_SCOPES = FunctionNode | ast.ClassDef
 _BYTE_ORDER_MARK = "\ufeff"
 
 
@@ -25,7 +26,7 @@ def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
     while todo:
         node = todo.pop()
         yield node
-        if not isinstance(node, FunctionNode | ast.ClassDef):
+        if not isinstance(node, _SCOPES):
             todo += ast.iter_child_nodes(node)
 
 
@@ -83,7 +84,10 @@ class SourceFile:
 
     def yields(self, function: FunctionNode) -> bool:
         if function not in self._generators:
-            parts = own_nodes(function)
+            lines = self.lines[function.lineno - 1 : function.end_lineno]
+            # A lambda may come from the string of an `eval`.
+            is_possible = isinstance(function, ast.Lambda) or any("yield" in line for line in lines)
+            parts = own_nodes(function) if is_possible else ()
             self._generators[function] = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in parts)
         return self._generators[function]
 

@@ -4,27 +4,53 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
+from weakref import WeakKeyDictionary
 
 from gradsight.syntax.files import own_nodes, targets_of
 
 _ADDING = frozenset({"append", "extend", "update"})
+_WITHOUT_FLOW = ast.Name | ast.Attribute | ast.Constant | ast.expr_context  # most nodes
 
 
-def calls_behind(scope: ast.AST, starts: Iterable[ast.expr]) -> set[ast.AST]:
-    """It ignores the order of statements, and so errs towards too much."""
-    sources: dict[str, list[ast.expr]] = {}
-    for node in own_nodes(scope):
-        for target, value in _flows(node):
-            for variable in _written(target):
-                sources.setdefault(variable, []).append(value)
-    found: set[ast.AST] = set()
-    todo = list(starts)
-    while todo:
-        for node in ast.walk(todo.pop()):
-            if isinstance(node, ast.Call):
-                found.add(node)
-            todo += sources.pop(_variable(node), ())
-    return found
+class Slicer:
+    """Of one scope. It ignores the order of statements, and so errs towards too much."""
+
+    def __init__(self, scope: ast.AST) -> None:
+        self.calls: list[ast.Call | ast.Expr] = []  # and the statements that are nothing but a call
+        self._sources: dict[str, list[ast.expr]] = {}
+        returned = [scope.body] if isinstance(scope, ast.Lambda) else []
+        for node in own_nodes(scope):
+            if isinstance(node, _WITHOUT_FLOW):
+                continue
+            if isinstance(node, ast.Call) or (
+                isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+            ):
+                self.calls.append(node)
+            elif isinstance(node, ast.Return) and node.value:
+                returned.append(node.value)
+            for target, value in _flows(node):
+                for variable in _written(target):
+                    self._sources.setdefault(variable, []).append(value)
+        self.behind_result = self.calls_behind(returned)
+
+    def calls_behind(self, starts: Iterable[ast.expr]) -> set[ast.AST]:
+        found: set[ast.AST] = set()
+        todo, sources = list(starts), dict(self._sources)
+        while todo:
+            for node in ast.walk(todo.pop()):
+                if isinstance(node, ast.Call):
+                    found.add(node)
+                todo += sources.pop(_variable(node), ())
+        return found
+
+
+_SLICERS: WeakKeyDictionary[ast.AST, Slicer] = WeakKeyDictionary()
+
+
+def slicer_of(scope: ast.AST) -> Slicer:
+    if scope not in _SLICERS:
+        _SLICERS[scope] = Slicer(scope)
+    return _SLICERS[scope]
 
 
 def _flows(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:

@@ -14,7 +14,8 @@ from gradsight.syntax.files import FunctionNode, Site, own_nodes
 
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _READ_ALL_VARIABLES = ("locals", "globals", "vars", "eval", "exec")
-_NAMES: WeakKeyDictionary[ast.AST, set[str]] = WeakKeyDictionary()
+# By scope and name: each place at which it stands, with the number of the scope's statement.
+_PLACES: WeakKeyDictionary[ast.AST, dict[str, list[tuple[int, ast.AST]]]] = WeakKeyDictionary()
 
 
 class Access(NamedTuple):
@@ -32,8 +33,8 @@ def accesses(variable: Site) -> list[Access]:
     """Those in the scope of `variable`, a name, in the order of evaluation. A loop counts as one pass."""
     name, parents = variable_name(variable), variable.file.parents
     found = []
-    telling = {name, *_READ_ALL_VARIABLES}
-    todo = [(part, False) for part in reversed(_body(variable.scope)) if not telling.isdisjoint(_names(part))]
+    statements, around = _naming(variable, name, *_READ_ALL_VARIABLES)
+    todo = [(part, False) for part in reversed(statements)]
     while todo:
         node, is_deferred = todo.pop()
         if isinstance(node, ast.Name) and node.id == name:
@@ -43,7 +44,9 @@ def accesses(variable: Site) -> list[Access]:
             found.append(Access(node, not is_target, is_deferred))
         elif isinstance(node, ast.Call) and _reads_all_variables(node) and not is_deferred:
             found.append(Access(node, True, False))
-        todo += reversed([(part, is_deferred or later) for part, later in _parts(node, name)])
+        todo += reversed(
+            [(part, is_deferred or later) for part, later in _parts(node, name) if part in around]
+        )
     return found
 
 
@@ -52,10 +55,24 @@ def is_local(variable: Site) -> bool:
     return not _is_declared_outer(variable.scope, variable_name(variable))
 
 
-def _names(code: ast.AST) -> set[str]:
-    if code not in _NAMES:
-        _NAMES[code] = {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
-    return _NAMES[code]
+def _naming(code: Site, *names: str) -> tuple[list[ast.AST], set[ast.AST]]:
+    """The statements of its scope in which one of the names stands, and all the nodes that lead there."""
+    scope = code.scope
+    body = _body(scope)
+    if scope not in _PLACES:
+        by_name: dict[str, list[tuple[int, ast.AST]]] = {}
+        for number, statement in enumerate(body):
+            for node in ast.walk(statement):
+                if isinstance(node, ast.Name):
+                    by_name.setdefault(node.id, []).append((number, node))
+        _PLACES[scope] = by_name
+    places = [place for name in names for place in _PLACES[scope].get(name, ())]
+    around = {scope}
+    for _, node in places:
+        while node not in around:
+            around.add(node)
+            node = code.file.parents[node]
+    return [body[number] for number in sorted({number for number, _ in places})], around
 
 
 def _item(name: ast.Name, parents: dict[ast.AST, ast.AST]) -> ast.AST | None:
@@ -69,7 +86,7 @@ def _reads_all_variables(call: ast.Call) -> bool:
 
 
 def _body(scope: ast.AST) -> list[ast.AST]:
-    return [scope.body] if isinstance(scope, ast.Lambda) else list(getattr(scope, "body", ()))
+    return [scope.body] if isinstance(scope, ast.Lambda) else getattr(scope, "body", [])
 
 
 def _parts(node: ast.AST, name: str) -> Iterator[tuple[ast.AST, bool]]:

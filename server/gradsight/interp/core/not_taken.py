@@ -65,7 +65,7 @@ def look_up_effects(run: Interpreter, entry: Entry) -> None:
     trains = any(isinstance(event, Step | Backward) for event in entry.events)
     events = entry.all(NotTaken) if trains else []
     wanted = Effect.BACKWARD | Effect.STEP | Effect.MODE_SWITCH
-    if run.may(wanted, *(site for event in events for site in event.branch)):
+    if events and run.may(wanted, *(site for event in events for site in event.branch)):
         for event in events:
             event.effects = run.effects(*event.branch)
 

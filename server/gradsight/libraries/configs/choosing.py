@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from gradsight.domain.choices import options
 from gradsight.domain.guards import TRUE, Origin
@@ -317,11 +318,19 @@ def _imported(run: Interpreter) -> list[SourceFile]:
 
 def _words(files: Iterable[SourceFile]) -> set[str]:
     """All that the code may use as a key: attributes, parameters and strings."""
-    found: set[str] = set()
-    for file in set(files):
+    return set().union(*map(_words_in, files))
+
+
+_WORDS: WeakKeyDictionary[SourceFile, set[str]] = WeakKeyDictionary()
+
+
+def _words_in(file: SourceFile) -> set[str]:
+    if file not in _WORDS:
+        found = set()
         for node in file.parents:
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 found.add(node.value.lstrip("-"))
             elif isinstance(node, ast.Attribute | ast.arg | ast.keyword):
                 found.add(node.attr if isinstance(node, ast.Attribute) else node.arg or "")
-    return found
+        _WORDS[file] = found
+    return _WORDS[file]
