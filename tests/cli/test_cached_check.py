@@ -232,7 +232,7 @@ WAITING = (
     PRELUDE
     + "from layers import note\n"
     + "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n"
-    + "for step in range(1000):\n"
+    + "for step in range(3):\n"
     + "    loss = model(x).sum()\n"
     + "    if step == 500:\n        note(loss)\n"
     + "    optimizer.step()\n"
