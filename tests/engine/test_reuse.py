@@ -121,6 +121,15 @@ def test_workers_and_order_change_nothing():
         assert [checked.fixes[f] for f in checked.findings] == [verified_fixes(analysis, f) for f in expected]
 
 
+def test_workers_get_the_indexes_that_others_made(workspace, monkeypatch):
+    monkeypatch.setattr("gradsight.engine.workers.MIN_SHARED_INDEXES", 2)
+    paths = [workspace.write("train.py", TRAIN, ""), workspace.write("losses.py", LOSSES.format("none"), "")]
+    project = Project(workspace.root)
+    checked = batch.check_files(project, paths, workers=2)
+    assert project.indexes.keys() == set(paths)
+    assert plain(checked.findings) == plain(Analysis(Project(workspace.root)).findings(paths)) != []
+
+
 def _dies_on_fatal(analysis, path, analyse=batch._analyse):
     if path.name == "fatal.py":
         os._exit(9)

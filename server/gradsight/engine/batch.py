@@ -105,14 +105,15 @@ def _each_result(
     project: Project, pool: Workers, paths: list[Path], workers: int | None
 ) -> Iterator[tuple[Path, FileResult]]:
     """Most entries of the cache ask the same questions, so one process recalls them all."""
-    left = []
+    left: list[Path] = []
     for path in paths:
         if known := reuse.recalled(project, path):
             yield path, _result_of(known.value, is_recalled=True)
         else:
             left.append(path)
     pool.grow_to(workers or _workers_for(len(left)))
-    yield from pool.each(_analyse, _largest_first(left), _CRASHED)
+    pool.share_indexes(left := _largest_first(left))
+    yield from pool.each(_analyse, left, _CRASHED)
 
 
 def _roots(project: Project, pool: Workers, results: dict[Path, FileResult]) -> dict[Path, list[Path]]:

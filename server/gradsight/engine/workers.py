@@ -8,18 +8,22 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gradsight.engine.analysis import Analysis
+from gradsight.index.files import FileIndex
 from gradsight.project import tally
 from gradsight.project.cache import Cache
 from gradsight.project.files import Project
+from gradsight.project.indexes import index_of
 
 if TYPE_CHECKING:
     from concurrent.futures import ProcessPoolExecutor
 
 KEPT_CHARACTERS = 6_000_000  # more than a server keeps: each file of a large package imports much of it
+MIN_SHARED_INDEXES = 100  # files; for fewer, starting the workers twice does not pay
 
 T = TypeVar("T")
 Task = TypeVar("Task")
@@ -33,7 +37,12 @@ _analysis: Analysis  # of a worker
 
 
 def _start_worker(
-    root: Path, unsaved: dict[Path, str], src: tuple[Path, ...], python: Path | None, cache: Cache
+    root: Path,
+    unsaved: dict[Path, str],
+    src: tuple[Path, ...],
+    python: Path | None,
+    cache: Cache,
+    indexes: dict[Path, tuple[str, FileIndex]],
 ) -> None:
     import multiprocessing
 
@@ -47,6 +56,7 @@ def _start_worker(
     threading.Thread(target=end_with_parent, daemon=True).start()
     _analysis = Analysis(Project(root, unsaved, src=src, interpreter=python, cache=cache))
     _analysis.project.keep_parsed(KEPT_CHARACTERS)
+    _analysis.project.indexes = indexes
     gc.disable()
 
 
@@ -62,6 +72,12 @@ def _then_collect(work: Callable[[Analysis, Task], T], analysis: Analysis, task:
     gc.freeze()
     gc.disable()  # parso switches it on
     return result
+
+
+def _indexed(analysis: Analysis, path: Path) -> tuple[str, FileIndex] | None:
+    with suppress(Exception):  # the file's analysis meets it again, and reports it
+        index_of(analysis.project, path)
+    return analysis.project.indexes.get(path)
 
 
 class Workers:
@@ -80,6 +96,14 @@ class Workers:
         if count > self._count:
             self._stop()
             self._count = count
+
+    def share_indexes(self, paths: Sequence[Path]) -> None:
+        """Index each file once, and start the workers anew with all. Each of them would need most."""
+        if self._count > 1 and len(paths) >= MIN_SHARED_INDEXES:
+            for path, known in self.each(_indexed, paths, None):
+                if known:
+                    self._project.indexes[path] = known
+            self._stop()
 
     def each(
         self, work: Callable[[Analysis, Task], T], tasks: Sequence[Task], on_crash: T
@@ -125,7 +149,7 @@ class Workers:
             self._count,
             context,
             _start_worker,
-            (project.root, project.unsaved, project.src, project.interpreter, project.cache),
+            (project.root, project.unsaved, project.src, project.interpreter, project.cache, project.indexes),
         )
 
     def _stop(self) -> None:

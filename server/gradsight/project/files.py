@@ -98,7 +98,7 @@ class Project(Observer):
         self.checkpoint: Callable[[], None] = lambda: None  # called often; it may raise to end the work
         self._parsed: ParsedFiles = earlier._parsed if earlier else ParsedFiles()
         # For each file, with the hash of its text or the stamp that it was made from.
-        self.indexes: dict[Path, tuple[int, FileIndex]] = earlier.indexes if earlier else {}
+        self.indexes: dict[Path, tuple[str, FileIndex]] = earlier.indexes if earlier else {}
         self.imported_names: dict[Path, tuple[object, frozenset[str]]] = (
             earlier.imported_names if earlier else {}
         )

@@ -63,14 +63,13 @@ def unused_imports(project: Project, path: Path) -> tuple[str, ...]:
 
 
 def _index_of_text(project: Project, path: Path, text: str) -> FileIndex:
-    known = project.indexes.get(path)
-    if known is not None and known[0] == hash(text):
+    known, key = project.indexes.get(path), f"{path.suffix} {digest(text)}"
+    if known is not None and known[0] == key:
         return known[1]
-    key = f"{path.suffix} {digest(text)}"
     index = project.cache.get(FileIndex, key)
     if index is None:
         index = index_file(project.parsed(path, text))
         if path not in project.unsaved:  # most states of a buffer never come back
             project.cache.put(key, index)
-    project.indexes[path] = hash(text), index
+    project.indexes[path] = key, index
     return index
