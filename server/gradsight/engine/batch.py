@@ -128,7 +128,8 @@ def _roots(project: Project, pool: Workers, results: dict[Path, FileResult]) -> 
             if finding.span.path != script or finding.span in result.presumptions.presumed
         }
         sought = tuple(path for path in sought if path in disputed)
-    for _, found in pool.each(_roots_of_each, [sought] if sought else [], [_ENDED] * len(sought)):
+    ended: Sequence[list[Path] | Shortfall] = [_ENDED] * len(sought)
+    for _, found in pool.each(_roots_of_each, [sought] if sought else [], ended):
         for path, own in zip(sought, found, strict=True):
             if isinstance(own, Shortfall):
                 results[path] = results[path]._replace(shortfalls=[*results[path].shortfalls, own])

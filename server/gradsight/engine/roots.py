@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from gradsight.index.effects import Effect
 from gradsight.index.files import FileIndex
 from gradsight.libraries import vocabulary
 from gradsight.project import configs, records
 from gradsight.project.files import Project
-from gradsight.project.importers import Importers
+from gradsight.project.importers import Importers, usage
 from gradsight.project.indexes import index_of
 from gradsight.project.listings import project_files
+from gradsight.project.observations import question_about_one_text
 
 MAX_USERS = 12  # of a file's importers, those that are looked up in the configs
 MAX_TRAINERS = 8
@@ -32,12 +34,13 @@ class _Roots:
 
 
 def roots_of_each(project: Project, paths: Sequence[Path]) -> list[list[Path]]:
-    """From the disk cache, for as long as no file's index changes."""
+    """From the disk cache, for as long as no file changes what it uses, its classes, or whether it trains."""
 
     def search() -> _Roots:
-        # A search of its own, which has asked nothing yet.
+        # The search skips the files that it knows to be unchanged, but its result rests on them too.
         for path in project.observe(project_files):
-            index_of(project, path)
+            project.observe(usage, path)
+            project.observe(_definitions, path)
         return _Roots(list(map(_Search(project).roots, paths)))
 
     key = repr((paths, sorted(project.unsaved)))
@@ -51,7 +54,9 @@ def roots_of_each(project: Project, paths: Sequence[Path]) -> list[list[Path]]:
 class _Search:
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._importers = Importers(project, vocabulary.OWNED_PACKAGES, _has_backward)
+        self._importers = Importers(
+            project, vocabulary.OWNED_PACKAGES, lambda path: project.observe(_definitions, path).trains
+        )
         self._configured: dict[Path, list[Path]] = {}
 
     def roots(self, path: Path) -> list[Path]:
@@ -67,11 +72,16 @@ class _Search:
     def _configured_with(self, path: Path) -> list[Path]:
         """The files of the training classes that a config names together with a class of this file."""
         if path not in self._configured:
-            project, index = self._project, index_of(self._project, path)
-            files = {config for name in _classes(index) for config in project.observe(configs.naming, name)}
+            project = self._project
+            classes, trains = project.observe(_definitions, path)
+            files = {
+                config
+                for name in (() if trains else classes)
+                for config in project.observe(configs.naming, name)
+            }
             named = {
                 name.rpartition(".")[2]
-                for config in (files if files and not _has_backward(index) else ())
+                for config in files
                 for name in project.observe(configs.contents_of, config).names
             }
             found = {file for name in named for file in self._trainers.get(name, ())}
@@ -89,6 +99,17 @@ class _Search:
                 if project.observe(configs.naming, name) and _has_backward(index):
                     found.setdefault(name, []).append(path)
         return found
+
+
+class _Definitions(NamedTuple):
+    classes: list[str]
+    trains: bool
+
+
+@question_about_one_text
+def _definitions(project: Project, path: Path) -> _Definitions:
+    index = index_of(project, path)
+    return _Definitions(_classes(index), _has_backward(index))
 
 
 def _classes(index: FileIndex) -> list[str]:

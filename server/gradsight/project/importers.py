@@ -14,11 +14,41 @@ from gradsight.project import configs
 from gradsight.project.files import Project
 from gradsight.project.indexes import index_of
 from gradsight.project.listings import possible_roots
+from gradsight.project.observations import question_about_one_text
 from gradsight.project.resolver import Resolver
 from gradsight.syntax.outline import Imported
 
 # These import the dotted name that they are given, by package.
 _LOADERS = {"hydra": ("instantiate", "get_class", "get_method", "call"), "pydoc": ("locate",)}
+
+
+class Usage(NamedTuple):
+    """What of a file's index tells whose code it can run. Most edits leave it as it is."""
+
+    imported: tuple[Imported, ...]
+    references: tuple[str, ...]  # that may start at an import
+    patterns: frozenset[str]  # of the modules that it imports by a string
+    evaluates: bool  # it may get at any of its names
+    is_script: bool
+
+
+@question_about_one_text
+def usage(project: Project, path: Path) -> Usage:
+    index = index_of(project, path)
+    references = {dotted for facts in index.all_facts() for dotted in facts.references}
+    foreign = (name for name in references if index.star_imports or name.partition(".")[0] in index.imports)
+    return Usage(
+        index.everything_imported,
+        tuple(sorted(foreign)),
+        frozenset(_module_patterns(index)),
+        not references.isdisjoint(("eval", "globals")),
+        index.is_script,
+    )
+
+
+@question_about_one_text
+def _texts(project: Project, path: Path) -> frozenset[str]:
+    return frozenset().union(*(facts.texts for facts in index_of(project, path).all_facts()))
 
 
 class _Edges(NamedTuple):
@@ -35,7 +65,7 @@ class Importers:
     Where nothing of the name is written there, it runs the modules that its strings and the configs name.
     """
 
-    def __init__(self, project: Project, owned: frozenset[str], trains: Callable[[FileIndex], bool]) -> None:
+    def __init__(self, project: Project, owned: frozenset[str], trains: Callable[[Path], bool]) -> None:
         self._project, self._owned, self._trains = project, owned, trains
         self._reach: dict[Path, dict[Path, int]] = {}
 
@@ -50,17 +80,20 @@ class Importers:
         nearest = sorted((hops, other) for hops, other in found if hops is not None and other != path)
         return list(dict.fromkeys(other for _, other in nearest))
 
+    def _usage(self, path: Path) -> Usage:
+        return self._project.observe(usage, path)
+
     @cached_property
     def _searched(self) -> list[tuple[Path, frozenset[Path], int]]:
         """Each script with the folders and files that it may import by name, and the hops to there."""
         found, searchers = [], self._by_module_name.get(ANY_MODULE, set())
         for script in self._candidates(searchers):
-            if _is_test(script) or script.stem == "__init__" or not index_of(self._project, script).is_script:
+            if _is_test(script) or script.stem == "__init__" or not self._usage(script).is_script:
                 continue
             resolver, reach = Resolver(self._project, script, self._owned), self._reach_of(script)
             for path in searchers & reach.keys():
                 places = _searched_folders(resolver, path)
-                if ANY_MODULE in _module_patterns(index_of(self._project, path)):
+                if ANY_MODULE in self._usage(path).patterns:
                     places += self._named_places(resolver, path)
                 found.append((script, frozenset(places), reach[path] + 1))
         return found
@@ -70,7 +103,7 @@ class Importers:
         project, script = self._project, resolver.script
         texts = {word for config in project.observe(configs.catalogue).values() for word in config.words}
         for path in self._reach_of(script):
-            texts.update(*(facts.texts for facts in index_of(project, path).all_facts()))
+            texts.update(project.observe(_texts, path))
         origins = (_origin(text.replace(":", ".")) for text in texts)
         named = [resolver.modules(importer, origin) for origin in origins if origin.module[0] in self._stems]
         found = dict.fromkeys(path for modules in named for path in modules if path and path.suffix == ".py")
@@ -122,9 +155,9 @@ class Importers:
                 stamp = (status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino)
         known = project.imported_names.get(path)
         if stamp is None or known is None or known[0] != stamp:
-            index = index_of(project, path)
-            names = {name for pattern in _module_patterns(index) for name in pattern.split(".")}
-            for origin in index.everything_imported:
+            used = self._usage(path)
+            names = {name for pattern in used.patterns for name in pattern.split(".")}
+            for origin in used.imported:
                 names.update((*origin.module, origin.member))
                 if 0 < origin.level < len(path.parents):
                     names.add(path.parents[origin.level - 1].name)
@@ -162,25 +195,23 @@ class Importers:
         imported = resolver.imported_files(path)
 
         def find() -> _Edges:
-            index = index_of(self._project, path)
-            return _Edges(_used_files(resolver, path, index), imported, self._trains(index))
+            return _Edges(_used_files(resolver, path, self._usage(path)), imported, self._trains(path))
 
         # For scripts in most folders the imports lead to the same files, and then so do the names.
         return self._project.derived((_Edges, path, *imported), find)
 
 
-def _used_files(resolver: Resolver, path: Path, index: FileIndex) -> list[Path]:
+def _used_files(resolver: Resolver, path: Path, own: Usage) -> list[Path]:
     used: list[Path] = []
-    for pattern in sorted(_module_patterns(index)):
+    for pattern in sorted(own.patterns):
         if not pattern.endswith(ANY_MODULE):
             used += filter(None, resolver.modules(path, _origin(pattern)))
-    if any(not facts.references.isdisjoint(("eval", "globals")) for facts in index.all_facts()):
+    if own.evaluates:
         used += resolver.imported_files(path)
-    for dotted in sorted({dotted for facts in index.all_facts() for dotted in facts.references}):
-        if index.star_imports or dotted.partition(".")[0] in index.imports:
-            for target in resolver.targets(path, dotted, used):
-                if target.path is not None and not target.name:  # `getattr` may pick anything from a module
-                    used += [target.path, *resolver.imported_files(target.path)]
+    for dotted in own.references:
+        for target in resolver.targets(path, dotted, used):
+            if target.path is not None and not target.name:  # `getattr` may pick anything from a module
+                used += [target.path, *resolver.imported_files(target.path)]
     return list(dict.fromkeys(used))
 
 
@@ -206,7 +237,7 @@ def _origin(dotted: str) -> Imported:
 
 def _searched_folders(resolver: Resolver, path: Path) -> list[Path]:
     folders = []
-    for pattern in _module_patterns(index_of(resolver.project, path)):
+    for pattern in resolver.project.observe(usage, path).patterns:
         is_in_package = pattern.endswith("." + ANY_MODULE)
         if is_in_package and (package := resolver.modules(path, _origin(pattern[:-1]))[-1]):
             folders.append(_as_folder(package))
