@@ -11,6 +11,7 @@ from gradsight.engine.analysis import Analysis, Underway
 from gradsight.engine.verification import verified_fixes
 from gradsight.project import parsed
 from gradsight.project.files import Project
+from gradsight.project.resolver import Resolver
 from harness import IMPORTS, PRELUDE
 
 CASES = Path(__file__).parents[2] / "fixtures" / "cases"
@@ -141,6 +142,15 @@ def test_workers_and_order_change_nothing():
         assert [checked.fixes[f] for f in checked.findings] == [verified_fixes(analysis, f) for f in expected]
 
 
+def test_workers_get_the_indexes_that_others_made(workspace, monkeypatch):
+    monkeypatch.setattr("gradsight.engine.workers.MIN_SHARED_INDEXES", 2)
+    paths = [workspace.write("train.py", TRAIN, ""), workspace.write("losses.py", LOSSES.format("none"), "")]
+    project = Project(workspace.root)
+    checked = batch.check_files(project, paths, workers=2)
+    assert project.indexes.keys() == set(paths)
+    assert plain(checked.findings) == plain(Analysis(Project(workspace.root)).findings(paths)) != []
+
+
 def _dies_on_fatal(analysis, path, analyse=batch._analyse):
     if path.name == "fatal.py":
         os._exit(9)
@@ -153,3 +163,26 @@ def test_a_worker_that_dies_costs_one_file(workspace, monkeypatch):
     checked = batch.check_files(Project(workspace.root), paths, workers=2)
     assert [finding.span.path.name for finding in checked.findings] == ["a.py", "z.py"]
     assert [path.name for path, result in checked.results.items() if result.shortfalls] == ["fatal.py"]
+
+
+def test_the_call_graph_resolves_again_only_what_an_edit_may_have_changed(workspace, monkeypatch):
+    resolved = []
+
+    def targets(self, path, dotted, *rest, targets=Resolver.targets):
+        resolved.append((path.name, dotted))
+        return targets(self, path, dotted, *rest)
+
+    monkeypatch.setattr(Resolver, "targets", targets)
+    losses = workspace.write("losses.py", LOSSES.format("none"), "")
+    train = workspace.write("train.py", "from losses import score\ndef fit(a, b):\n    score(a, b)\n", "")
+    first = Project(workspace.root)
+    Analysis(first).outcome(train)
+    assert ("losses.py", "F.cross_entropy") in resolved
+    resolved.clear()
+    second = Project(workspace.root, {train: train.read_text() + "    print(a)\n"}, first)
+    analysis = Analysis(second)
+    assert analysis.read(train) == {train, losses}
+    assert resolved == [("train.py", "print")]
+    edited = losses.read_text().replace("import torch\n", "import torch, other as F\n")
+    Analysis(Project(workspace.root, {losses: edited}, second)).outcome(train)
+    assert ("losses.py", "F.cross_entropy") in resolved

@@ -5,6 +5,7 @@ A result holds in a later state of the project if that state gives the same answ
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
@@ -14,8 +15,11 @@ Ask = TypeVar("Ask", bound=Callable[..., object])
 Question = tuple[Any, ...]  # the function that answers, and its arguments
 Observations = dict[Question, object]
 _UNASKED = object()
+MAX_DERIVED = 100_000  # results, in one state
+MAX_SHARED = 10_000  # between states
 
 QUESTIONS: dict[str, Callable[..., object]] = {}  # all that an entry of the disk cache may ask
+ABOUT_ONE_TEXT: set[Callable[..., object]] = set()
 ABOUT_TRACES: set[Callable[..., object]] = set()
 
 
@@ -32,6 +36,12 @@ def question(ask: Ask) -> Ask:
     return ask
 
 
+def question_about_one_text(ask: Ask) -> Ask:
+    """Marks one that the text of its first argument answers. While that is the same, it need not be asked."""
+    ABOUT_ONE_TEXT.add(ask)
+    return question(ask)
+
+
 def question_about_traces(ask: Ask) -> Ask:
     """Marks one whose answer decides whether a trace can be used again, and never decides a finding."""
     ABOUT_TRACES.add(ask)
@@ -45,10 +55,15 @@ class Recorded(Generic[T]):
 
 
 class Observer:
-    def __init__(self) -> None:
+    def __init__(self, earlier: Observer | None = None) -> None:
         self._answers: Observations = {}
         self._recording: Observations | None = None
-        self.digests: dict[Question, str] = {}  # of the answers, for the disk cache
+        self._derived: dict[Hashable, Recorded[Any]] = {}  # which hold in this state
+        # Those that any state used last, which may hold in this one.
+        self._shared: OrderedDict[Hashable, Recorded[Any]] = earlier._shared if earlier else OrderedDict()
+        # For the disk cache: each answer's hash, and by a question's spelling that and its observation.
+        self.digests: dict[Question, str] = {}
+        self.spelled: dict[str, tuple[str, Observations]] = {}
 
     def observe(self, ask: Callable[..., T], *arguments: Hashable) -> T:
         """`ask(self, *arguments)`, asked once per state. Its answer is recorded, not how it got there."""
@@ -69,6 +84,20 @@ class Observer:
             finally:
                 self._recording = recording
         return answer
+
+    def derived(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """A result that analyses share, in later states too. Each of them rests on all that it observed."""
+        if (known := self._derived.get(key)) is None:
+            known = self._shared.pop(key, None)
+            if known is None or not self.agrees_with(known.observations):
+                known = self.record(compute)
+            if len(self._derived) >= MAX_DERIVED:
+                self._derived.clear()
+            if len(self._shared) >= MAX_SHARED:
+                self._shared.popitem(last=False)
+            self._derived[key] = self._shared[key] = known
+        self.rest_on(known.observations)
+        return cast(T, known.value)
 
     def record(self, compute: Callable[[], T]) -> Recorded[T]:
         outer, observations = self._recording, Observations()

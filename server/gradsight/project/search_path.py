@@ -3,39 +3,42 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from gradsight.index.search_path import THIS_FILE
+from gradsight.project import indexes
 from gradsight.project.files import Project, root_of
-from gradsight.project.indexes import index_of
-from gradsight.project.observations import question
 
 Folders = tuple[tuple[Path, bool], ...]  # each with whether it is searched before the script's own
 
 
-def added_folders(project: Project, path: Path, script: Path) -> Folders:
+def added_folders(project: Project, path: Path, working_folder: Path) -> Folders:
     """Those that a file adds, by itself or through a module that it imports and never uses."""
-    return project.observe(_added_folders, path, script.parent)
+    find = partial(_added_folders, project, path, working_folder)
+    return project.derived((_added_folders, path, working_folder), find)
 
 
-@question
 def _added_folders(project: Project, path: Path, working_folder: Path) -> Folders:
     if project.is_installed(path):
         return ()
-    index, editors = index_of(project, path), [path]
-    for name in index.unused_imports:
+    editors = [path]
+    for name in project.observe(indexes.unused_imports, path):
         if module := project.find_import(name, path, path):
             editors.append(module)
     top = project.root if path.is_relative_to(project.root) else root_of(path)
-    found: list[tuple[Path, bool]] = []
-    for editor in editors:
-        for text, comes_first in index_of(project, editor).added_folders:
-            # A script is run from its own folder or from the project's.
-            starts = [editor] if text.startswith(THIS_FILE) else dict.fromkeys([working_folder, top])
-            relative = "." + text.removeprefix(THIS_FILE) if text.startswith(THIS_FILE) else text
-            folders = (Path(os.path.normpath(start / relative)) for start in starts)
-            found += [(folder, comes_first) for folder in folders if _is_own(folder, top)]
-    return tuple(dict.fromkeys(found))
+    # A script is run from its own folder or from the project's.
+    found = (each for editor in editors for each in named_folders(project, editor, working_folder, top))
+    return tuple(dict.fromkeys(each for each in found if _is_own(each[0], top)))
+
+
+def named_folders(project: Project, editor: Path, *working_folders: Path) -> Iterator[tuple[Path, bool]]:
+    """All that the file itself adds, in the project or not."""
+    for text, comes_first in project.observe(indexes.path_edits, editor):
+        starts = [editor] if text.startswith(THIS_FILE) else working_folders
+        relative = "." + text.removeprefix(THIS_FILE) if text.startswith(THIS_FILE) else text
+        yield from ((Path(os.path.normpath(start / relative)), comes_first) for start in starts)
 
 
 def _is_own(folder: Path, top: Path) -> bool:
