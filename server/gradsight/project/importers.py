@@ -192,13 +192,11 @@ class Importers:
 
     def _find_edges(self, path: Path, resolver: Resolver) -> _Edges:
         self._project.checkpoint()
-        imported = resolver.imported_files(path)
-
-        def find() -> _Edges:
-            return _Edges(_used_files(resolver, path, self._usage(path)), imported, self._trains(path))
-
-        # For scripts in most folders the imports lead to the same files, and then so do the names.
-        return self._project.derived((_Edges, path, *imported), find)
+        imported, own = resolver.imported_files(path), Resolver(self._project, path, self._owned)
+        # From most folders its imports lead where they do from its own, and then one answer serves all.
+        if resolver.start != own.start and own.imported_files(path) == imported:
+            return self._edges_of(path, own)
+        return _Edges(_used_files(resolver, path, self._usage(path)), imported, self._trains(path))
 
 
 def _used_files(resolver: Resolver, path: Path, own: Usage) -> list[Path]:
