@@ -104,7 +104,7 @@ class StandIn:
 
     def follow(self, name: str, args: Any, outputs: Any) -> None:
         """What is computed from a tensor on the GPU is there too."""
-        if self.moved and outputs and name != "cpu" and any(map(self.is_moved, tensors_in(args))):
+        if outputs and name != "cpu" and any(map(self.is_moved, tensors_in(args))):
             for output in outputs:
                 if output is not args[0]:
                     self.mark(output)
@@ -114,7 +114,7 @@ class StandIn:
             keywords = {**keywords, "device": self.device}
             if name != "_parse_to":
                 return functools.partial(self.move if name == "to" else self._make, function), args, keywords
-        if name not in _REWRITTEN or not args:
+        if name not in REWRITTEN or not args:
             return function, args, keywords
         if name == "cuda":
             return functools.partial(self.move, torch.Tensor.to), (args[0], self.device), {}
@@ -158,7 +158,7 @@ def _is_asked_by_the_user() -> bool:
     return places.is_users(next(outside))
 
 
-_REWRITTEN = {"cuda", "to", "type", "cpu", "pin_memory", "record_stream", "is_cuda", "_parse_to", "device"}
+REWRITTEN = {"cuda", "to", "type", "cpu", "pin_memory", "record_stream", "is_cuda", "_parse_to", "device"}
 
 
 def _one_process_group(device: str) -> None:

@@ -30,7 +30,7 @@ def install() -> None:
 
 def of_operation(run: Training, operation: Operation, args: Any, keywords: Any, error: str) -> None:
     stack: list[Any] = places.stack(sys._getframe())
-    tensors = list(tensors_in([*args, *keywords.values()]))
+    tensors = tensors_in([*args, *keywords.values()])
     how = _READS.get(operation.name)
     if not tensors:
         return

@@ -9,7 +9,7 @@ import torch
 
 from . import batches, channel, places
 from .places import Place
-from .tape import ByIdentity, Operation, has_values, operation_of, parents, tensors_in, walk
+from .tape import ByIdentity, Operation, has_values, operation_of, parents, walk
 
 _UNSUFFIXED = {"cross_entropy", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
 _ELEMENTWISE = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "kl_div"}
@@ -106,11 +106,11 @@ class Losses:
     def were_only_evaluated(self) -> bool:
         return self._grad_modes == {False}
 
-    def follow_sum(self, operation: Operation, args: Any, output: torch.Tensor) -> None:
+    def follow_sum(self, operation: Operation, inputs: list[torch.Tensor], output: torch.Tensor) -> None:
         """A result without a graph may be what a masked mean divides by: `mask.sum().clamp(min=1)`."""
         if output.is_nested or output.numel() != 1:
             return
-        for tensor in tensors_in(args):
+        for tensor in inputs:
             counts = self._sums.get(tensor)
             if counts is None and operation.name in ("sum", "count_nonzero") and has_values(tensor):
                 is_whole = operation.name != "sum" or not tensor.is_floating_point()

@@ -19,7 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .patching import Function, wrap
 from .tape import has_values, storage_key, tensors_in
 
-_state = threading.local()
 _PASS_THROUGH = {"torch.nn.modules._functions.BackwardHookFunction", "torch.nn.parallel.distributed._DDPSink"}
 _COPIES = "torch.nn.parallel._functions"  # DataParallel's, between devices
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Tensor, torch.nn.Parameter)
@@ -33,8 +32,11 @@ class Refused(Exception):
     """With what is in the way, as the rest of a sentence."""
 
 
-def is_running() -> bool:
-    return getattr(_state, "is_running", False)
+class _State(threading.local):
+    is_running = False
+
+
+state = _State()
 
 
 def check_saved(tensor: torch.Tensor, version: int) -> None:
@@ -56,7 +58,7 @@ def install(own_unpack: Function) -> None:
 
         @functools.wraps(unpack)
         def checked(packed: Any) -> Any:
-            if is_running():
+            if state.is_running:
                 raise Refused("a checkpoint" if is_checkpoint else "a hook on saved tensors")
             return unpack(packed)
 
@@ -72,7 +74,7 @@ def install(own_unpack: Function) -> None:
 def rehearse(node: Any, gradients: list[Any]) -> list[Any]:
     """The gradient for each edge that leads to a node, shaped and cast as the engine would do it."""
     edges = node.next_functions
-    _state.is_running = True
+    state.is_running = True
     try:
         if hasattr(node, "_forward_cls"):
             results = _of_function(node, gradients)
@@ -83,7 +85,7 @@ def rehearse(node: Any, gradients: list[Any]) -> list[Any]:
                 result for result, edge in zip(_listed(node(*gradients)), edges) if edge[0] is not None
             ]
     finally:
-        _state.is_running = False
+        state.is_running = False
     edges = [edge for edge in edges if edge[0] is not None]
     if len(results) != len(edges):
         raise Refused(node.name())

@@ -9,9 +9,11 @@ import json
 import re
 import sys
 import weakref
+from collections import defaultdict
 from typing import Any
 
 import torch
+from torch._C import DisableTorchFunction
 
 from . import places, rehearsal
 from .places import Place
@@ -54,48 +56,50 @@ class HarmfulWrite:
 
 
 class SavedTensor:
-    __slots__ = (
-        "__weakref__",
-        "is_direct",
-        "is_result",
-        "key",
-        "names",
-        "operation",
-        "tensor",
-        "version",
-        "write",
-    )
+    """`Saves.add` fills it in, which spares each one the call of a constructor."""
 
-    def __init__(self, tensor: torch.Tensor, operation: Operation) -> None:
-        # A result would hold its own node. A leaf stays itself, so that a new `.data` shows as in torch.
-        self.tensor = tensor if tensor.is_leaf else tensor.detach()
-        self.version, self.key, self.operation = tensor._version, storage_key(tensor), operation
-        self.is_result, self.is_direct = False, True
-        self.write: HarmfulWrite | None = None
-        self.names: list[str] = []
+    __slots__ = ("__weakref__", "key", "names", "operation", "tensor", "version", "write")
+    tensor: torch.Tensor
+    version: int
+    key: int
+    operation: Operation
+    write: HarmfulWrite | None
+    names: list[str]  # of the variables that held it at the write, if there was one
+
+    @property
+    def is_result(self) -> bool:
+        return self.key in self.operation.results
+
+    @property
+    def is_direct(self) -> bool:
+        """An argument of the operation, or its only result."""
+        return self.operation.is_traced and (self.operation.has_one_result or not self.is_result)
 
 
 class Saves:
     def __init__(self, modules: ByIdentity) -> None:
         self.modules = modules
-        self.intact: dict[int, list[Any]] = {}  # weak references, by storage
+        self.intact: dict[int, list[Any]] = defaultdict(list)  # weak references, by storage
         self.last_write: dict[Any, Operation] = {}  # by storage, and by shape and version
         self.damaged: list[SavedTensor] | None = None  # a list while a backward runs
         self._count = 0
         self.reported = ""
 
     def add(self, tensor: torch.Tensor, operation: Operation) -> SavedTensor:
-        saved = SavedTensor(tensor, operation)
-        operation.has_saved = True
-        self.intact.setdefault(saved.key, []).append(weakref.ref(saved))
+        saved = SavedTensor()
+        # A result would hold its own node. A leaf stays itself, so that a new `.data` shows as in torch.
+        saved.tensor = tensor if tensor.is_leaf else tensor.detach()
+        saved.version, saved.key = tensor._version, storage_key(tensor)
+        saved.operation, saved.write, operation.has_saved = operation, None, True
+        self.intact[saved.key].append(weakref.ref(saved))
         self._count += 1
         if self._count % _TIDY_EVERY == 0:
-            self.tidy()
+            self._tidy()
         return saved
 
     def unpack(self, saved: SavedTensor) -> torch.Tensor:
-        with torch._C.DisableTorchFunction():
-            if rehearsal.is_running():
+        with DisableTorchFunction():
+            if rehearsal.state.is_running:
                 rehearsal.check_saved(saved.tensor, saved.version)
             if saved.tensor._version != saved.version:
                 if self.damaged is None:
@@ -103,9 +107,9 @@ class Saves:
                 self.damaged.append(saved)  # and on, to find the others too
         return saved.tensor
 
-    def tidy(self) -> None:
+    def _tidy(self) -> None:
         alive = ((key, [ref for ref in refs if ref() is not None]) for key, refs in list(self.intact.items()))
-        self.intact = {key: refs for key, refs in alive if refs}
+        self.intact = defaultdict(list, {key: refs for key, refs in alive if refs})
         self.last_write = dict(list(self.last_write.items())[-_TIDY_EVERY:])
 
     def alive(self) -> list[SavedTensor]:
@@ -167,7 +171,7 @@ class Saves:
                 "is_direct": saved.is_direct
                 and write is not None
                 and saved.operation.place not in write.stack,
-                "names": saved.names,
+                "names": saved.names if saved.write else [],
             }
             for saved in savers[:MAX_SAVERS]
         ]

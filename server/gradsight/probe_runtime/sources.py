@@ -8,7 +8,7 @@ from typing import Any, Dict, Iterable, Optional, Tuple
 import torch
 
 from .places import Place
-from .tape import ByIdentity, Operation, operation_of, parents, tensors_in
+from .tape import ByIdentity, Operation, is_parameter, operation_of, parents
 
 Cause = Tuple[str, Optional[Place]]  # the operation that cuts, or one of these two
 Behind = Dict[Cause, int]  # sets of parameters, as bits. Shared, so never changed
@@ -35,7 +35,7 @@ class Sources:
 
     def of(self, tensor: torch.Tensor) -> Behind | None:
         """For one without a graph."""
-        if isinstance(tensor, torch.nn.Parameter):
+        if is_parameter(tensor):
             return {FROZEN: self._bit(tensor)}
         return self._behind.get(tensor)  # type: ignore[no-any-return]
 
@@ -43,19 +43,19 @@ class Sources:
         found = (self._parameters[at]() for at, bit in enumerate(reversed(bin(bits))) if bit == "1")
         return [parameter for parameter in found if parameter is not None]
 
-    def note_inputs(self, operation: Operation, args: Any, keywords: Any) -> None:
+    def note_inputs(self, operation: Operation, inputs: list[torch.Tensor]) -> None:
         """Of an operation in the graph."""
-        for tensor in _inputs(operation, args, keywords):
-            if not tensor.requires_grad:
-                operation.behind = merged((operation.behind, self.of(tensor)))
+        for tensor in inputs:
+            if not tensor.requires_grad and (behind := self.of(tensor)):
+                operation.behind = merged((operation.behind, behind))
 
-    def pass_on(self, operation: Operation, args: Any, keywords: Any, output: torch.Tensor) -> None:
+    def pass_on(self, operation: Operation, inputs: list[torch.Tensor], output: torch.Tensor) -> None:
         """To a result without a graph."""
-        found = merged(
-            self._cut_off(tensor, operation) if tensor.requires_grad else self.of(tensor)
-            for tensor in _inputs(operation, args, keywords)
-        )
-        if found and not isinstance(output, torch.nn.Parameter):
+        found = None
+        for tensor in inputs:
+            if behind := self._cut_off(tensor, operation) if tensor.requires_grad else self.of(tensor):
+                found = merged((found, behind))
+        if found and not is_parameter(output):
             self._behind.set(output, found)
 
     def _cut_off(self, tensor: torch.Tensor, operation: Operation) -> Behind:
@@ -69,7 +69,7 @@ class Sources:
         return merged((found, {cause: reached} if reached else None))
 
     def _of_leaf(self, leaf: torch.Tensor) -> Behind:
-        return {_REACHED: self._bit(leaf)} if isinstance(leaf, torch.nn.Parameter) else {}
+        return {_REACHED: self._bit(leaf)} if is_parameter(leaf) else {}
 
     def _of_graph(self, root: Any) -> Behind:
         """Each node remembers its answer, so a graph is walked once however often it is cut."""
@@ -98,13 +98,3 @@ class Sources:
             self._bits.set(parameter, len(self._parameters))
             self._parameters.append(weakref.ref(parameter))
         return 1 << int(self._bits.get(parameter))
-
-
-def _inputs(operation: Operation, args: Any, keywords: Any) -> Iterable[torch.Tensor]:
-    """Those whose values it uses."""
-    name = operation.name
-    if name.startswith("new_") or name.endswith("_like"):
-        return ()
-    if name == "to" or name.endswith("_as"):
-        return tensors_in(args[:1])
-    return tensors_in((*args, *keywords.values()) if keywords else args)

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable
 
 import torch
+from torch import Tensor
 
 from .places import Place
 
 KEY = "gradsight"
 CHANGED = "gradsight hook"  # in the metadata of a node whose gradient a hook has changed: its place
 HOOKED = "gradsight hooked"  # likewise, of one that has a hook at all
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+_SEQUENCES = {list, tuple}
+_CONSTANTS = {bool, int, float, str, type(None)}
 _numbers = itertools.count()
 
 
@@ -29,7 +33,9 @@ class Operation:
     operands: list[Any] | None = None  # of a linear operation on such tensors
     behind: Any = None  # the parameters behind its inputs that have no graph
     divisor = ""  # of a scalar, what kind of sum of data it was divided by
-    is_gather = is_write = has_saved = is_scaling = is_reached = False
+    results: tuple[int, ...] = ()  # their storages, if it has saved anything
+    is_traced = True
+    is_gather = is_write = has_saved = has_one_result = is_scaling = is_reached = False
 
     def __init__(self, name: str, place: Place | None) -> None:
         self.name, self.place, self.number = name, place, next(_numbers)
@@ -56,18 +62,35 @@ def walk(roots: Iterable[Any], goes_past: Any = None) -> list[Any]:
     return nodes
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Every operation asks, and `isinstance` is slow for a class with a metaclass, so the type goes first."""
+    found = []
     for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif type(value) in (list, tuple) and value and isinstance(value[0], torch.Tensor):
-            yield from tensors_in(value)
+        kind = type(value)
+        if kind in _PLAIN_TYPES:
+            found.append(value)
+        elif kind in _SEQUENCES:
+            if value and type(value[0]) not in _CONSTANTS and isinstance(value[0], Tensor):
+                found += tensors_in(value)
+        elif kind not in _CONSTANTS and isinstance(value, Tensor):
+            found.append(value)
+    return found
 
 
-def storage_key(tensor: torch.Tensor) -> int:
+def is_parameter(tensor: Any) -> bool:
+    """`Parameter` answers `isinstance` in Python, which is slow, so a plain tensor does not ask it."""
+    return type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)
+
+
+def is_nonzero(tensor: Tensor) -> bool:
+    """Of one that has values. The first nearly always settles it."""
+    return tensor.numel() > 0 and bool(tensor.as_strided((), ()).item() or tensor.any())
+
+
+def storage_key(tensor: Tensor) -> int:
     """The same for all views of a tensor. 0 for one without a storage, such as a sparse one."""
     try:
-        return int(tensor.untyped_storage()._cdata)
+        return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
     except (RuntimeError, NotImplementedError):
         return 0
 
@@ -75,7 +98,7 @@ def storage_key(tensor: torch.Tensor) -> int:
 def has_values(tensor: Any) -> bool:
     """Whether reading it is possible, and leaves the program alone."""
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        type(tensor) in _PLAIN_TYPES
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_complex())
         and torch._C._functorch.peek_interpreter_stack() is None

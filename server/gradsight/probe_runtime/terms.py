@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any, Iterator, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from .losses import reduction_of
 from .places import Place
 from .sources import FROZEN, Behind, Sources, merged
-from .tape import HOOKED, Operation, has_values, operation_of
+from .tape import HOOKED, Operation, has_values, operation_of, tensors_in
 
 MAX_VISITS = 5_000  # what lies beyond is left in one piece
 # By the operation's name without underscores, the nodes that show it to be that operation.
@@ -21,6 +22,7 @@ _UNARY = {"neg": "Neg", "sum": "Sum", "mean": "Mean", "clone": "Clone", "squeeze
 _UNARY.update(unsqueeze="Unsqueeze", view="View", reshape="View", to="ToCopy", float="ToCopy")
 _LINEAR = {**_SUMS, **_JOINS, **_FACTORS, **_UNARY}
 LINEAR_NAMES = {form.format(name) for name in _LINEAR for form in ("{}", "{}_", "__{}__")}
+_requires_grad = attrgetter("requires_grad")
 
 
 class Operand(NamedTuple):
@@ -33,14 +35,14 @@ class Operand(NamedTuple):
 
 def is_per_sample(tensor: Any) -> bool:
     """One number, or one for each sample. A sum of anything larger is the network's, and not the loss's."""
-    return not tensor.is_nested and tensor.numel() == max(tensor.shape, default=1)
+    return not tensor.is_nested and tensor.numel() == max(tensor.shape or (1,))
 
 
 def operands_of(args: Any, sources: Sources) -> list[Operand] | None:
     """Before a linear operation, which may overwrite one."""
     given = args[0] if args and isinstance(args[0], (list, tuple)) else args[:2]
-    tensors = [value for value in given if isinstance(value, torch.Tensor)]
-    if not all(map(is_per_sample, tensors)) or not any(tensor.requires_grad for tensor in tensors):
+    tensors = tensors_in(given)
+    if not any(map(_requires_grad, tensors)) or not all(map(is_per_sample, tensors)):
         return None
     if not all(has_values(tensor) and tensor.numel() for tensor in tensors):
         return None

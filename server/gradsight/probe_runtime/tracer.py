@@ -6,67 +6,27 @@ import functools
 import sys
 import threading
 from contextlib import nullcontext
-from types import FunctionType
+from types import FrameType
 from typing import Any
 
 import torch
+from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 
 from . import channel, compiling, errors, losses, places, rehearsal, terms
 from .devices import StandIn
-from .flows import Flows
 from .patching import Function, wrap
+from .plans import BACKWARD, LOSS, MAY_WRITE, PLAIN, QUIET, WRITES, Plan
 from .saves import SavedTensor
 from .tape import KEY, Operation, has_values, storage_key, tensors_in
 from .training import MAX_DERIVATIVES, Training
 
-_QUIET, _PLAIN, _WRITES, _MAY_WRITE, _LOSS, _BACKWARD = range(6)
-_ASKS_ONLY = set(
-    "size dim ndimension numel nelement stride is_contiguous is_floating_point is_complex element_size "
-    "data_ptr untyped_storage storage_offset get_device __len__ __hash__ __set__ __repr__ _set_grad_enabled "
-    "device _parse_to _has_compatible_shallow_copy_type register_hook retain_grad".split()
-)
-_TESTS = {"item", "__float__", "isnan", "isinf", "isfinite"}
-_FOR_FLOWS = {"grad", "_set_grad_enabled", "register_hook"}
 _LINEAR_KEYWORDS = {"dim", "axis", "keepdim", "dtype", "device", "non_blocking"}
-_OPERATORS = "add sub mul div truediv floordiv pow mod and or xor lshift rshift matmul".split()
-_WRITERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
-# These, or their derivatives, turn finite numbers into others.
-_SINGULAR = set(
-    "log log2 log10 log1p sqrt rsqrt pow div true_divide truediv rdiv rtruediv rpow ipow idiv itruediv "
-    "reciprocal exp expm1 acos asin arccos arcsin acosh atanh atan2 logit norm std var logsumexp softmax "
-    "log_softmax cdist lgamma digamma logdet xlogy linalg_norm "
-    "linalg_vector_norm linalg_eigh linalg_svd".split()
-)
 MAX_WATCHED = 8  # at one place, between two backward calls
 _thread = threading.local()
 _lenders: list[Tracer] = []  # of the threads that are in a backward
 _jit_tracing_state = torch._C._get_tracing_state
-_kinds: dict[Any, tuple[int, str, bool]] = {}
-
-
-def _classify(function: Any) -> tuple[int, str, bool]:
-    """Its kind, its name, and whether it is singular."""
-    name = getattr(function, "__name__", "")
-    backwards = {torch.Tensor.backward: "backward", torch.autograd.backward: "autograd.backward"}
-    if function in backwards or function is torch.autograd.grad:
-        return _BACKWARD, backwards.get(function, "grad"), False
-    if name == "__get__":
-        name = getattr(function.__self__, "__name__", "")
-        return _PLAIN if name == "data" else _QUIET, name, False
-    if name in _ASKS_ONLY:
-        kind = _QUIET
-    elif losses.is_loss(function, name):
-        kind = _LOSS
-    elif name in _WRITERS or (name.endswith("_") and not name.endswith("__")):
-        kind = _WRITES
-    else:
-        kind = _MAY_WRITE if isinstance(function, FunctionType) else _PLAIN
-    return kind, name, name.strip("_") in _SINGULAR
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+_plans: dict[Any, Plan] = {}
 
 
 def _own_tracer() -> Tracer | None:
@@ -87,7 +47,6 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.run, self.stand_in = run, stand_in
         self.current: Operation | None = None
-        self.packed: list[SavedTensor] = []
         self.hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, run.saves.unpack)
         self.has_hooks = False
 
@@ -102,45 +61,28 @@ class Tracer(TorchFunctionMode):
             self.has_hooks = wanted
 
     def _pack(self, tensor: torch.Tensor) -> SavedTensor:
-        operation = self.current
-        with torch._C.DisableTorchFunction():
-            saved = self.run.saves.add(tensor, operation or Operation("it", places.here(sys._getframe(1))))
-        if operation is None:  # a custom Function, or TorchScript
-            saved.is_direct = False
-        else:
-            self.packed.append(saved)
-        return saved
+        with DisableTorchFunction():
+            return self.run.saves.add(tensor, self.current or _untraced(places.here(sys._getframe(1))))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
-        known = _kinds.get(function)
-        if known is None:
-            known = _kinds[function] = _classify(function)
-        kind, name, is_singular = known
-        keywords = keywords or {}
-        if self.stand_in is not None:
+        plan = _plans.get(function) or _plans.setdefault(function, Plan(function))
+        run, kind, name, keywords = self.run, plan.kind, plan.name, keywords or {}
+        if (plan.is_rewritten or "device" in keywords) and self.stand_in is not None:
             function, args, keywords = self.stand_in.rewrite(function, name, args, keywords)
-        if self.run.on_leaf and name == "__set__" and function.__self__.__name__ == "requires_grad":
-            self.run.on_leaf(args[0])
-        run = self.run
-        if name in _FOR_FLOWS and run.flows is not None:
-            args = self._tell_flows(run.flows, name, args)
-        if kind == _QUIET and name == "grad":
-            return errors.note_gradient_read(run, args[0], function(*args), sys._getframe(1))
-        if kind == _QUIET or _jit_tracing_state() is not None:  # it would record the probe's own work
+        if kind == QUIET and plan.is_noted:
+            return self._noted(name, function, args, keywords, sys._getframe(1))
+        if kind == QUIET or _jit_tracing_state() is not None:  # it would record the probe's own work
             return function(*args, **keywords)
-        if kind == _BACKWARD:
+        if kind == BACKWARD:
             return run.backward(name, function, args, keywords)
         operation = Operation(name, places.here(sys._getframe(1)))
         watched: Any = ()
-        if kind > _PLAIN or keywords:
-            watched = self._before(operation, kind, args, keywords)
-        if name in terms.LINEAR_NAMES and run.flows is not None and keywords.keys() <= _LINEAR_KEYWORDS:
-            self._note_operands(run.flows, operation, args)
+        if kind > PLAIN or keywords or plan.is_linear:
+            watched = self._before(operation, plan, args, keywords)
         outer, self.current = self.current, operation
         try:
             result = function(*args, **keywords)
         except Exception as error:
-            self.packed = []
             try:
                 errors.of_operation(run, operation, args, keywords, str(error))
             except Exception:
@@ -149,72 +91,74 @@ class Tracer(TorchFunctionMode):
         finally:
             self.current = outer
         try:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 for tensor, version in watched:
-                    if _version(tensor) != version:
+                    if tensor._version != version:
                         operation.is_write = True
                         run.saves.blame(
                             tensor, operation, is_step=run.stepping > 0 and not torch.is_grad_enabled()
                         )
-                made = args[0] if name == "__setitem__" else result
-                self._after(operation, is_singular, args, keywords, made)
+                self._after(operation, plan, args, keywords, args[0] if name == "__setitem__" else result)
                 if run.on_leaf is not None and (name == "requires_grad_" or keywords.get("requires_grad")):
                     run.on_leaf(result)
         except Exception:
             channel.own_error()
         return result
 
-    def _tell_flows(self, flows: Flows, name: str, args: Any) -> Any:
-        if name == "grad" and len(args) == 1:
-            flows.note_read(args[0])
-        elif name == "_set_grad_enabled" and args == (False,) and torch.is_grad_enabled():
-            flows.sources.switched_off = places.here(sys._getframe(2))
-        elif name == "register_hook" and len(args) == 2:
-            return args[0], flows.watched_hook(args[0], args[1], places.here(sys._getframe(2)))
-        return args
+    def _noted(self, name: str, function: Any, args: Any, keywords: Any, caller: FrameType) -> Any:
+        """A call that computes nothing, but bears on gradients."""
+        run, flows = self.run, self.run.flows
+        if name == "grad":
+            if flows is not None:
+                flows.note_read(args[0])
+            return errors.note_gradient_read(run, args[0], function(*args), caller)
+        if run.on_leaf and name == "__set__" and function.__self__.__name__ == "requires_grad":
+            run.on_leaf(args[0])
+        elif flows and name == "_set_grad_enabled" and args == (False,) and torch.is_grad_enabled():
+            flows.sources.switched_off = places.here(caller)
+        elif flows and name == "register_hook" and len(args) == 2:
+            args = args[0], flows.watched_hook(args[0], args[1], places.here(caller))
+        return function(*args, **keywords)
 
-    def _note_operands(self, flows: Flows, operation: Operation, args: Any) -> None:
-        try:
-            if torch.is_grad_enabled():
-                with torch._C.DisableTorchFunction():
-                    operation.operands = terms.operands_of(args, flows.sources)
-        except Exception:
-            channel.own_error()
-
-    def _before(self, operation: Operation, kind: int, args: Any, keywords: Any) -> list[tuple[Any, int]]:
+    def _before(self, operation: Operation, plan: Plan, args: Any, keywords: Any) -> list[tuple[Any, int]]:
         """The tensors that the call may write to, with their versions."""
+        kind, flows = plan.kind, self.run.flows
+        if keywords.get("inplace") is False:
+            return []
         try:
-            if kind == _LOSS:
+            if kind == LOSS:
                 operation.reduction = losses.reduction_given(keywords)
                 errors.before_loss(operation, args, keywords)
                 self.run.losses.check_call(operation, args, keywords)
                 return []
-            written = [
-                keywords.get("out"),
-                *(args[:1] if kind == _WRITES else args if kind == _MAY_WRITE else ()),
-            ]
-            if kind > _PLAIN and not args:
-                written += keywords.values()
-            with torch._C.DisableTorchFunction():
-                return [(tensor, _version(tensor)) for tensor in tensors_in(written)]
+            written = args[:1] if kind == WRITES else args if kind == MAY_WRITE else ()
+            if kind > PLAIN and not args:
+                written = keywords.values()
+            elif "out" in keywords:
+                written = keywords["out"], *written
+            with DisableTorchFunction():
+                if (
+                    plan.is_linear
+                    and flows
+                    and keywords.keys() <= _LINEAR_KEYWORDS
+                    and torch.is_grad_enabled()
+                ):
+                    operation.operands = terms.operands_of(args, flows.sources)
+                return [(each, each._version) for each in tensors_in(written) if not each.is_inference()]
         except Exception:
             channel.own_error()
             return []
 
-    def _after(self, operation: Operation, is_singular: bool, args: Any, keywords: Any, result: Any) -> None:
-        flows = self.run.flows
+    def _after(self, operation: Operation, plan: Plan, args: Any, keywords: Any, result: Any) -> None:
+        run, flows = self.run, self.run.flows
         is_one = isinstance(result, torch.Tensor)
-        outputs = (
-            (result,) if is_one else list(tensors_in(result)) if isinstance(result, (tuple, list)) else ()
-        )
-        if self.packed:
-            packed, self.packed = self.packed, []
-            keys = [storage_key(output) for output in outputs]
-            for saved in packed:
-                saved.is_result, saved.is_direct = saved.key in keys, is_one or saved.key not in keys
-        if operation.name in _TESTS and args and args[0].grad_fn is not None and args[0].numel() == 1:
-            self.run.look_at_read(args[0])
-        if self.stand_in is not None:
+        outputs = [result] if is_one else tensors_in(result) if isinstance(result, (tuple, list)) else []
+        if operation.has_saved:
+            operation.results = (storage_key(result),) if is_one else tuple(map(storage_key, outputs))
+            operation.has_one_result = is_one
+        if plan.is_test and args and args[0].grad_fn is not None and args[0].numel() == 1:
+            run.look_at_read(args[0])
+        if self.stand_in is not None and self.stand_in.moved:
             self.stand_in.follow(operation.name, args, outputs)
         for output in outputs:
             try:
@@ -222,21 +166,22 @@ class Tracer(TorchFunctionMode):
             except RuntimeError:  # a view that may no longer be used, which the program need not do
                 continue
             if node is None:
-                self._without_graph(operation, args, keywords, output)
+                self._without_graph(operation, plan, args, keywords, output)
             elif node.metadata.setdefault(KEY, operation) is operation:
                 if flows is not None:
-                    flows.sources.note_inputs(operation, args, keywords)
-                if is_one:
-                    self._with_graph(operation, is_singular, args, output, node)
+                    flows.sources.note_inputs(operation, plan.inputs(args, keywords))
+                if is_one and (plan.is_singular or operation.reduction or terms.is_per_sample(output)):
+                    self._with_graph(operation, plan.is_singular, args, output, node)
         if is_one:
-            self.run.checks.after_operation(operation, args, keywords, result)
+            run.checks.after_operation(operation, args, keywords, result)
         if operation.reduction and is_one:
             operation.shape = tuple(result.shape)
-            self.run.losses.observe(
+            run.losses.observe(
                 operation.place, operation.name, result, operation.reduction, result.requires_grad
             )
 
     def _with_graph(self, operation: Operation, is_singular: bool, args: Any, output: Any, node: Any) -> None:
+        """Of a result that may be a term of a loss, or the first NaN."""
         run = self.run
         if is_singular:  # watching costs more than a small operation does, so a long loop is watched in part
             run.watched[operation.place] += 1
@@ -259,27 +204,38 @@ class Tracer(TorchFunctionMode):
             for cut in filter(None, map(run.origins.get, tensors_in(args))):
                 run.losses.evidence("detached-loss", cut.place, operation.place)
 
-    def _without_graph(self, operation: Operation, args: Any, keywords: Any, output: torch.Tensor) -> None:
-        if output.requires_grad or (self.run.stepping and not torch.is_grad_enabled()):
+    def _without_graph(self, operation: Operation, plan: Plan, args: Any, keywords: Any, output: Any) -> None:
+        run = self.run
+        if output.requires_grad or (run.stepping and not torch.is_grad_enabled()):
             return
-        self.run.losses.follow_sum(operation, args, output)
-        if self.run.flows is not None:
-            self.run.flows.sources.pass_on(operation, args, keywords, output)
-        origins, origin = self.run.origins, None
-        for tensor in tensors_in(args):
-            origin = origin or origins.get(tensor)
-            if tensor.requires_grad and origin is None and not operation.name.endswith("_like"):
+        tensors = tensors_in(args)
+        run.losses.follow_sum(operation, tensors, output)
+        if run.flows is not None:
+            run.flows.sources.pass_on(operation, plan.inputs(args, keywords), output)
+        if operation.is_write:
+            return
+        for tensor in tensors:
+            origin = run.origins.get(tensor)
+            if origin is None and tensor.requires_grad and not operation.name.endswith("_like"):
                 is_off = not torch.is_grad_enabled() and operation.name not in ("detach", "data")
                 origin = Operation("no_grad", operation.place) if is_off else operation
-        if origin is not None and not operation.is_write:
-            origins.set(output, origin)
+            if origin is not None:
+                run.origins.set(output, origin)
+                return
+
+
+def _untraced(place: places.Place | None) -> Operation:
+    """A custom Function, or TorchScript."""
+    operation = Operation("it", place)
+    operation.is_traced = False
+    return operation
 
 
 def _note_derivative(run: Training, operation: Operation, gradients: Any, _: Any) -> None:
     if not run.is_accumulating or len(run.derivatives) > MAX_DERIVATIVES:
         return
     try:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             sums = [
                 gradient.detach().sum(dtype=torch.float32) for gradient in gradients if has_values(gradient)
             ]

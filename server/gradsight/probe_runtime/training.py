@@ -19,10 +19,10 @@ from .losses import Losses
 from .patching import Function
 from .places import Place
 from .saves import Saves
-from .silent.check import Backward, Step, weights_of
+from .silent.check import Backward, Step, has_gradient, weights_of
 from .silent.checks import Checks
 from .stopping import Stopping
-from .tape import ByIdentity, Operation, has_values, operation_of, walk
+from .tape import ByIdentity, Operation, has_values, is_nonzero, operation_of, walk
 
 MAX_DERIVATIVES = 10_000
 _SMALL_LEAF = 10_000  # a larger one that is no parameter is a batch, which must not be kept
@@ -62,7 +62,9 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _non_finite(tensor: Any) -> str:
-    if not has_values(tensor) or torch.isfinite(tensor).all():
+    if not has_values(tensor):
+        return ""
+    if math.isfinite(tensor.item()) if tensor.numel() == 1 else torch.isfinite(tensor).all():
         return ""
     return "NaN" if torch.isnan(tensor).any() else "infinite"
 
@@ -72,7 +74,7 @@ def _sampled_leaves(nodes: list[Any]) -> list[Any]:
 
 
 def _holds_gradient(leaf: Any) -> bool:
-    return has_values(leaf.grad) and bool(leaf.grad.any())
+    return has_values(gradient := leaf.grad) and is_nonzero(gradient)
 
 
 def _step_of(optimizer: Any) -> Step:
@@ -219,20 +221,19 @@ class Training:
     def _after(self, call: BackwardCall, nodes: list[Any]) -> None:
         operations, leaves = [], []
         for node in nodes:
-            operation = operation_of(node)
-            if operation is not None:
+            if hasattr(node, "variable"):
+                leaves.append(node.variable)
+            elif (operation := operation_of(node)) is not None:
                 self._reached.add(operation.place)
                 operations.append(operation)
                 operation.is_reached = True
                 if call.frees:
                     operation.freed_by = call.place, self.steps, call.function
-            elif hasattr(node, "variable"):
-                leaves.append(node.variable)
         for leaf in leaves:
             if isinstance(leaf, torch.nn.Parameter) or leaf.numel() < _SMALL_LEAF:
                 self._weights[id(leaf)] = leaf, leaf._version
                 self._fresh[id(leaf)] = call.place
-        for leaf in _sampled_leaves(nodes):
+        for leaf in leaves[:_SAMPLED_LEAVES]:
             (self._nonzero.add if _holds_gradient(leaf) else self._nonzero.discard)(id(leaf))
         self._last = call
         self.watched.clear()
@@ -243,9 +244,8 @@ class Training:
         if not self.optimizers.entries and call.function != "grad":
             self._check_gradients([leaf for leaf in leaves if leaf.dtype != torch.float16])
         if call.function != "grad":
-            self.checks.after_backward(Backward(call, nodes, operations, leaves))
+            self.checks.after_backward(Backward(call, nodes, operations, leaves, set(map(id, leaves))))
         call.roots, call.gradients, call.inputs = [], [], []
-        self.saves.tidy()
 
     def _note_kept_losses(self, call: BackwardCall) -> None:
         for loss, place, step in self._old_losses:
@@ -307,7 +307,7 @@ class Training:
 
     def _look_at_step(self, weights: list[Any], place: Place | None) -> None:
         with_gradient = [weight for weight in weights if weight.grad is not None]
-        if not any(not has_values(weight.grad) or weight.grad.any() for weight in with_gradient):
+        if not any(map(has_gradient, with_gradient)):
             backward = self._last.place if self._last else None
             if self._nonzero or self._last is None:
                 self.losses.evidence("step-order", place, backward)

@@ -15,7 +15,9 @@ from . import channel, device_errors
 def unseen() -> Iterator[None]:
     """By its modes, such as one that counts operations. A fault here must not reach the program either."""
     try:
-        with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+        has_modes = torch._C._len_torch_dispatch_stack() > 0
+        without_modes = _disable_current_modes() if has_modes else contextlib.nullcontext()
+        with torch._C.DisableTorchFunction(), without_modes, torch.no_grad():
             yield
     except Exception as error:
         if device_errors.is_out_of_memory(error):  # measuring takes memory that the program does not need

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 import torch
 
 from . import channel
-from .tape import has_values
+from .tape import has_values, is_nonzero
 
 _AT_ONCE = 1 << 18
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -48,7 +48,7 @@ class _Open:
         leaf = self.leaf()
         if leaf is None or leaf.grad is None:
             return True
-        return not self.is_zero and has_values(leaf.grad) and not leaf.grad.any()
+        return not self.is_zero and has_values(leaf.grad) and not is_nonzero(leaf.grad)
 
     def was_cleared_lately(self) -> bool:
         """To zero a gradient the program must read it, so a long accumulation is not searched each time."""
@@ -67,7 +67,7 @@ class Updates:
         self._idle: dict[int, _Open] = {}  # by number: without a gradient, so the next step of any kind tells
         self._numbers: dict[int, int] = {}  # by which the flow knows them
         self._outcomes: list[tuple[int, bool, bool | None, int | None]] = []
-        self._has_seen_step = False
+        self._has_seen_step = self._has_seen_read = False
 
     def follow(self, leaf: Any, number: int, is_zero: bool) -> None:
         self._numbers[id(leaf)] = number
@@ -81,10 +81,12 @@ class Updates:
         """Of its `.grad`. A weight that moves without that follows something else, as an average does."""
         if id(leaf) in self._open:
             self._open[id(leaf)].was_read, self._open[id(leaf)].is_untouched = True, False
+            self._has_seen_read = True
 
-    def before_backward(self, held: set[int]) -> None:
+    def before_backward(self, find_held: Callable[[], set[int]]) -> None:
+        held = find_held() if self._has_seen_read else set()
         for key, entry in list(self._open.items()):
-            if entry.was_cleared_lately() or (key not in held and entry.was_read and entry.moved()):
+            if entry.was_cleared_lately() or (entry.was_read and key not in held and entry.moved()):
                 self._close_without_step(key)
 
     def before_step(self, weights: Iterable[int]) -> None:
@@ -101,7 +103,7 @@ class Updates:
 
     def conclude(self, held: set[int], has_finished: bool) -> None:
         """A run that the probe stops may have been about to use the rest."""
-        self.before_backward(held)
+        self.before_backward(lambda: held)
         self._close_idle()
         for key in list(self._open):
             if has_finished or (self._has_seen_step and key not in held):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from ..places import Place
-from ..tape import Operation, has_values, walk
+from ..tape import Operation, has_values, is_nonzero, walk
 
 if TYPE_CHECKING:
     from ..training import BackwardCall, Training
@@ -20,6 +21,7 @@ class Backward(NamedTuple):
     nodes: list[Any]
     operations: list[Operation]
     leaves: list[Any]
+    keys: set[int]  # the identities of the leaves
 
 
 class Step(NamedTuple):
@@ -51,21 +53,22 @@ class Check:
 
 
 def weights_of(optimizer: Any) -> list[Any]:
-    return [weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]]
+    return list(chain.from_iterable(group["params"] for group in getattr(optimizer, "param_groups", ())))
 
 
 def held_by_optimizers(run: Training) -> set[int]:
-    return {id(weight) for optimizer, _ in run.optimizers.items() for weight in weights_of(optimizer)}
+    return set(map(id, chain.from_iterable(weights_of(optimizer) for optimizer, _ in run.optimizers.items())))
 
 
 def has_gradient(weight: Any) -> bool:
     """One that is not all zeros, as far as can be told."""
-    return weight.grad is not None and (not has_values(weight.grad) or bool(weight.grad.any()))
+    return weight.grad is not None and (not has_values(weight.grad) or is_nonzero(weight.grad))
 
 
 def gradient_size(weight: Any) -> float | None:
     """To tell whether it has been rescaled. A write through `.data` leaves the version alone."""
-    return float(weight.grad.detach().abs().sum()) if has_values(weight.grad) else None
+    gradient = weight.grad
+    return float(gradient.detach().abs().sum()) if has_values(gradient) else None
 
 
 def parameters_behind(nodes: Any) -> list[Any]:

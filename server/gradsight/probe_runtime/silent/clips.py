@@ -122,11 +122,11 @@ class Clips(Check):
         return not is_same and has_gradient(weight)
 
     def after_backward(self, backward: Backward) -> None:
-        self._reached.update(dict.fromkeys(map(id, backward.leaves), backward.call.place))
+        self._reached.update(dict.fromkeys(backward.keys, backward.call.place))
         for clip in self._clips.values():
             clip.is_last = False
-        for leaf in backward.leaves if self._applied.entries else ():
-            self._applied.entries.pop(id(leaf), None)
+        for key in backward.keys.intersection(self._applied.entries):
+            self._applied.entries.pop(key, None)
 
     def before_step(self, step: Step) -> None:
         keys = set(map(id, step.weights))

@@ -55,7 +55,7 @@ class Derivatives(Check):
         cut = next(filter(None, map(self.marked.get, args[:2])), None)
         if cut is None or operation.name not in _PLAIN or not torch.is_grad_enabled():
             return
-        name, tensors = operation.name, list(tensors_in(args[:2]))
+        name, tensors = operation.name, tensors_in(args[:2])
         if any(tensor.requires_grad and self.marked.get(tensor) for tensor in tensors):
             self._in_residual(cut, operation, result)
         elif not result.requires_grad:

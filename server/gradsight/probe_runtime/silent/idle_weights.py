@@ -81,7 +81,7 @@ class IdleWeights(Check):
         return bool(self._backward and self._expected) and self._served.isdisjoint(self._expected)
 
     def after_backward(self, backward: Backward) -> None:
-        self._latest, self._backward = set(map(id, backward.leaves)), backward.call.place
+        self._latest, self._backward = backward.keys, backward.call.place
         self._served |= self._latest
 
     def before_step(self, step: Step) -> None:

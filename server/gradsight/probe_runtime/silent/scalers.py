@@ -112,7 +112,7 @@ class Scalers(Check):
             self.run.stopping.stop()
 
     def after_backward(self, backward: Backward) -> None:
-        keys, place = [id(leaf) for leaf in backward.leaves], backward.call.place
+        keys, place = backward.keys, backward.call.place
         self._clips = [clip for clip in self._clips if clip[1].isdisjoint(keys)]
         if any(operation.is_scaling for operation in backward.operations):
             self._scaled.update(dict.fromkeys(keys, place))
@@ -120,7 +120,7 @@ class Scalers(Check):
             weight = next((leaf for leaf in backward.leaves if isinstance(leaf, torch.nn.Parameter)), None)
             self._sample = None if weight is None else (weight, gradient_size(weight))
         elif not any(gradient is not None for gradient in backward.call.gradients):
-            self._plain.update({key: place for key in keys if key not in self._scaled})
+            self._plain.update(dict.fromkeys(keys.difference(self._scaled), place))
 
     def _is_as_scaled(self, keys: set[int]) -> bool:
         """False if the program has divided the gradients itself, or cleared them."""

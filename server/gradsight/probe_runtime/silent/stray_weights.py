@@ -16,7 +16,7 @@ import torch
 from .. import batches, places
 from ..patching import Function, wrap
 from ..places import Place
-from ..tape import ByIdentity, operation_of
+from ..tape import ByIdentity, is_parameter, operation_of
 from ..unseen import unseen
 from ..updates import fingerprint
 from ..variables import Variables
@@ -86,21 +86,22 @@ class StrayWeights(Check):
         held, place = held_by_optimizers(self.run), backward.call.place
         if not held:
             return
-        reached = {id(leaf) for leaf in backward.leaves}
-        strays = [leaf for leaf in backward.leaves if id(leaf) not in held and _is_weight(leaf)]
+        reached = backward.keys
+        leaves = () if reached <= held else backward.leaves
+        strays = [leaf for leaf in leaves if id(leaf) not in held and is_parameter(leaf)]
         for weight in strays:
             if self._bits.get(weight) is None and weight.grad is not None:
                 self._bits.set(weight, fingerprint(weight))
         self._for_nobody = (place, set(map(id, strays))) if strays and reached.isdisjoint(held) else None
         for optimizer, history in self._histories.items():
-            if history.has_applied:
+            if history.has_applied or reached.isdisjoint(map(id, weights := weights_of(optimizer))):
                 continue
-            own = [weight for weight in weights_of(optimizer) if id(weight) in reached]
-            if own and history.gradient_at != place:
+            own = [weight for weight in weights if id(weight) in reached]
+            if history.gradient_at != place:
                 if (weight := next(filter(_has_usable_gradient, own), None)) is not None:
                     history.gradient_at = place
                     history.first = history.first or (weight, fingerprint(weight))
-            if own and history.gradient_at == place:
+            if history.gradient_at == place:
                 history.own_backwards[place] += len(own) == len(reached & held)
 
     def before_step(self, step: Step) -> None:
@@ -248,10 +249,6 @@ class StrayWeights(Check):
 def _has_usable_gradient(weight: Any) -> bool:
     """One that is not finite is cleared with good reason."""
     return 0 < (gradient_size(weight) or 0) < math.inf
-
-
-def _is_weight(leaf: Any) -> bool:
-    return isinstance(leaf, torch.nn.Parameter)
 
 
 def _constructor(module: Any) -> Place | None:
