@@ -131,6 +131,13 @@ def test_a_pure_evaluation_passes_and_says_so(tmp_path):
     assert probe(tmp_path, code).verdict == "inconclusive"  # it has an optimizer, so it was meant to train
 
 
+def test_an_evaluation_in_grad_mode_passes_only_if_it_has_no_backward_to_miss(tmp_path):
+    code = "loss = F.mse_loss(nn.Linear(1, 1)(torch.ones(1)), torch.ones(1))\n"
+    probed = probe(tmp_path, code, IMPORTS)
+    assert probed.verdict == "passed" and "no backward" in probed.reason
+    assert probe(tmp_path, code + "if loss < 0:\n    loss.backward()\n", IMPORTS).verdict == "inconclusive"
+
+
 def test_which_script_runs_for_a_library(workspace):
     losses = workspace.write("pkg/losses.py", "def loss(out):\n    return out\n")
     workspace.write("pkg/__init__.py", "")

@@ -66,7 +66,8 @@ class Report:
     backward_calls: list[ReportedBackward] = field(default_factory=list)
     steps: int = 0
     skipped_steps: int = 0  # by a gradient scaler
-    is_evaluation: bool = False  # it computed losses with grad mode off, and made no optimizer
+    is_evaluation: bool = False  # it computed losses, and made no optimizer and no backward
+    had_grad_mode: bool = False  # for one of those losses
     went_on: bool = False  # beyond the first steps, for an error that the analysis expects
     moments: list[Moment] = field(default_factory=list)  # only in the trial of a fix
     losses: dict[tuple[Place, str], ReportedLoss] = field(default_factory=dict)
@@ -146,7 +147,7 @@ class Report:
             case "stand-in" | "unopened" | "made up" | "no data":
                 self.stand_ins.take(event)
             case "evaluation":
-                self.is_evaluation = True
+                self.is_evaluation, self.had_grad_mode = True, event["had_grad_mode"]
             case "internal":
                 self.own_errors.append(event["text"])
             case "loss":

@@ -181,7 +181,7 @@ def _causes(findings: list[Finding]) -> list[Finding]:
 def _verdict(
     report: Report, project: Project, observed: list[Observed], coverage: Coverage, has_crashed: bool
 ) -> tuple[Verdict, str]:
-    verdict, reason = _verdict_so_far(report, project, observed, has_crashed)
+    verdict, reason = _verdict_so_far(report, project, observed, coverage, has_crashed)
     until = report.request.until
     if until is None or coverage.status_at(until) != "not run" or not report.device:
         return verdict, reason
@@ -193,7 +193,7 @@ def _verdict(
 
 
 def _verdict_so_far(
-    report: Report, project: Project, observed: list[Observed], has_crashed: bool
+    report: Report, project: Project, observed: list[Observed], coverage: Coverage, has_crashed: bool
 ) -> tuple[Verdict, str]:
     grave = sorted((o for o in observed if o.severity != "hint"), key=lambda o: o.severity != "error")
     if grave:
@@ -206,7 +206,8 @@ def _verdict_so_far(
         return "failed", "PyTorch raised an error, under a rule that is silenced or set to be a hint."
     if report.is_complete and report.backwards and (report.steps or not report.skipped_steps):
         return "passed", f"{report.work} ran without a fault."
-    if report.ending == "finished" and report.is_evaluation:
+    # Graphs may have been built for a backward that the run missed.
+    if report.ending == "finished" and report.is_evaluation and not (report.had_grad_mode and coverage.calls):
         return "passed", "It only evaluates: its losses ran without a fault, and it has no backward to check."
     return "inconclusive", why_inconclusive(report, project)
 

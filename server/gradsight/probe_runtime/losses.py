@@ -98,13 +98,9 @@ def mismatch(left: torch.Tensor, right: torch.Tensor) -> dict[str, Any]:
 class Losses:
     def __init__(self) -> None:
         self._sent: set[tuple[object, ...]] = set()
-        self._grad_modes: set[bool] = set()  # under which torch's losses ran
+        self.grad_modes: set[bool] = set()  # under which torch's losses ran
         self._checks: dict[Place | None, int] = {}
         self._sums = ByIdentity()  # from a scalar without a graph to whether it counts, as a tensor or a bool
-
-    @property
-    def were_only_evaluated(self) -> bool:
-        return self._grad_modes == {False}
 
     def follow_sum(self, operation: Operation, inputs: list[torch.Tensor], output: torch.Tensor) -> None:
         """A result without a graph may be what a masked mean divides by: `mask.sum().clamp(min=1)`."""
@@ -181,7 +177,7 @@ class Losses:
     def check_call(self, operation: Operation, args: Any, keywords: dict[str, Any], error: str = "") -> None:
         """One of torch's losses, before it runs and again if it raises."""
         name, place = operation.name, operation.place
-        self._grad_modes.add(torch.is_grad_enabled())
+        self.grad_modes.add(torch.is_grad_enabled())
         self._checks[place] = self._checks.get(place, 0) + 1
         if (
             len(args) < 2

@@ -391,8 +391,8 @@ class Training:
                     unused = [place for place in self.unused if place not in self._reached]
                     self.losses.evidence("unused-loss", *unused)
                     self.losses.evidence("graph-retained", *unused)
-                elif self.losses.were_only_evaluated and not self.has_had_optimizer:
-                    channel.send("evaluation")
+                elif self.losses.grad_modes and not self.has_had_optimizer:
+                    channel.send("evaluation", had_grad_mode=True in self.losses.grad_modes)
                 if self._last is not None and not all(count for _, count in self.optimizers.items()):
                     self.losses.evidence("step-order", *self.stopping.since_step, *self._fresh.values())
         except Exception:
