@@ -67,6 +67,24 @@ CASES = {
         "((model(x) - y) ** 2).mean()",
         "[torch.rand(4, 5), torch.rand(4, 2), torch.randint(2, (4,))]",
     ),
+    "the target comes first": (
+        "nn.Linear(5, 2)",
+        "x, y",
+        "F.l1_loss(y, model(x))",
+        "[torch.rand(4, 5), torch.rand(4, 2)]",
+    ),
+    "a later convolution in groups": (
+        "nn.Conv2d(3, 8, 1)",
+        "x",
+        "F.conv2d(model(x), torch.ones(8, 1, 3, 3), groups=8).mean()",
+        "torch.rand(4, 3, 32, 32)",
+    ),
+    "a sum of losses on different shapes": (
+        "nn.Linear(5, 2)",
+        "x, y",
+        "(F.mse_loss(model(x), y) + F.mse_loss(x, x * 2))",
+        "[torch.rand(4, 5), torch.rand(4, 2)]",
+    ),
     "no target": ("nn.Linear(5, 5)", "x", "F.mse_loss(model(x), x)", "torch.rand(4, 5)"),
     "a tensor of the loader's batch size": (
         "nn.Linear(5, 1)",
@@ -109,6 +127,40 @@ def test_a_model_out_of_sight_gets_images_or_no_offer(tmp_path):
     assert offer(tmp_path, code) is None
     with_images = offer(tmp_path, "import torchvision\n" + code)
     assert with_images == "[torch.rand(4, 3, 224, 224), torch.randint(2, (4,))]"
+
+
+def test_no_image_is_guessed_for_a_collation_of_the_programs_own(tmp_path):
+    code = (
+        "import torchvision\n" + LOADER.replace("=12", "=12, collate_fn=open_data") + "model = make_model()\n"
+    )
+    assert offer(tmp_path, code + "for x, y in loader:\n    model(x, y).backward()\n") is None
+    in_sight = "for x, y in loader:\n    F.mse_loss(nn.Linear(5, 2)(x), y).backward()\n"
+    assert offer(tmp_path, code + in_sight) == "[torch.rand(4, 5), torch.rand(4, 2)]"
+
+
+WITHHELD = {
+    "no candidate fits a later layer": """
+        model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Flatten(), nn.Linear(37 * 41, 1))
+        for x, y in loader:
+            F.mse_loss(model(x), y).backward()
+    """,
+    "nothing tells the channels of a part": """
+        model = nn.Conv2d(3, 2, 1)
+        for x, flow in loader:
+            count, channels, height, width = flow.shape
+            (model(x) * flow.abs()).mean().backward()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", WITHHELD)
+def test_an_offer_that_would_crash_is_withheld(tmp_path, name):
+    assert offer(tmp_path, LOADER + textwrap.dedent(WITHHELD[name])) is None
+
+
+def test_an_empty_slice_does_not_withhold_the_offer(tmp_path):
+    code = "model = nn.Linear(5, 2)\nfor x in loader:\n    (model(x).sum() + x[:, 5:].sum()).backward()\n"
+    assert offer(tmp_path, LOADER + code) is not None
 
 
 def test_the_flag_is_quoted_for_a_shell():

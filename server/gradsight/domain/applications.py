@@ -32,6 +32,7 @@ class Loaded(NamedTuple):
 
     value: Value
     size: Dim = None  # the loader's `batch_size`
+    has_own_collation: bool = False
 
 
 @dataclass(eq=False)

@@ -54,8 +54,9 @@ def note_counter(run: Interpreter, value: Value) -> None:
     run.trace.recipes.counted.update(part for part in parts if integer(part) is not None)
 
 
-def note_batch(run: Interpreter, value: Value, size: Dim = None) -> None:
-    run.trace.applications.batches.setdefault((run.here, run.frame.callers), Loaded(value, size))
+def note_batch(run: Interpreter, value: Value, size: Dim = None, has_own_collation: bool = False) -> None:
+    loaded = Loaded(value, size, has_own_collation)
+    run.trace.applications.batches.setdefault((run.here, run.frame.callers), loaded)
 
 
 def note_overwrite(run: Interpreter, value: Value) -> None:

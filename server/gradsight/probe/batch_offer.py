@@ -15,6 +15,7 @@ from gradsight.engine.analysis import Analysis
 from gradsight.probe.batch_parts import (
     Layout,
     Part,
+    are_credible,
     choose_shapes,
     find_use,
     layout_of,
@@ -80,10 +81,14 @@ def _expression(trace: Trace, has_images: bool, needs_layer: bool) -> str | None
     first = parts[0]
     rank = shapes.rank(first.tensor.shape) if first.tensor else None
     if has_images and not (first.layer or first.target or rank):  # its first layer is out of sight
+        if batch.has_own_collation:  # which may give a list of images, or an object around them
+            return None
         first.shape = (samples, *IMAGE)
     choose_shapes(parts, samples, trace.applications.in_order)
     is_known = any(part.shape and (part.layer or len(part.shape) > 1) for part in parts if _is_input(part))
-    return _written(layout, samples) if is_known else None
+    return (
+        _written(layout, samples) if is_known and are_credible(parts, trace.applications.in_order) else None
+    )
 
 
 def _is_input(part: Part) -> bool:

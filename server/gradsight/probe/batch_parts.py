@@ -33,6 +33,7 @@ SIDES = (32, 28, 64, 224, 128, 256, 96, 84, 48, 112, 160, 227, 299, 384, 512, 10
 MAX_DEPTH = 3
 MAX_PARTS = 32
 _CLASS_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss")
+_SYMMETRIC_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 
 
 @dataclass(eq=False)
@@ -105,6 +106,9 @@ def find_use(part: Part, trace: Trace, losses: list[LossCall]) -> None:
         if others and others[-1] in copies and prediction not in copies:
             part.target = others[-1], prediction, loss.function
             break
+        if loss.function in _SYMMETRIC_LOSSES and prediction in copies and others and others[-1].lineage:
+            part.target = prediction, others[-1], loss.function
+            break
 
 
 def samples_for(batch: Loaded, trace: Trace) -> int:
@@ -140,6 +144,22 @@ def choose_shapes(parts: list[Part], samples: int, applications: list[Applicatio
             _choose_target(part, samples, replay, list(given.values()), applications)
         elif part.tensor is not None and part.shape is None:
             _choose_other(part, part.tensor, samples, list(given.values()))
+
+
+def are_credible(parts: list[Part], applications: list[Application]) -> bool:
+    """Whether the chosen shapes fit together, and none that the program uses is only made up."""
+    used = {tensor for application in applications for tensor in application.inputs}
+    if any(part.tensor in used and _has_unknown_channels(part) for part in parts):
+        return False
+    given = {part.tensor: part.shape for part in parts if part.tensor is not None and part.shape is not None}
+    return not Replay(applications, given).is_refused
+
+
+def _has_unknown_channels(part: Part) -> bool:
+    """Like an image, but neither a layer, a loss nor the dataset tells any size of it."""
+    if part.tensor is None or part.layer or part.target or shapes.least_rank(part.tensor.shape) < 4:
+        return False
+    return not any(isinstance(at_default(dim), int) for dim in part.tensor.shape[1:])
 
 
 def _choose_other(part: Part, tensor: Tensor, samples: int, inputs: list[Shape]) -> None:

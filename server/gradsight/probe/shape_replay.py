@@ -11,6 +11,7 @@ from gradsight.domain.applications import Application
 from gradsight.domain.shapes import ANY, Dim, Rest, Shape
 from gradsight.domain.symbols import Symbol
 from gradsight.domain.tensors import Tensor
+from gradsight.domain.values import integer
 from gradsight.libraries.torch.shape_rules import RULES
 from gradsight.libraries.torch.sizes import reshaped, shape_argument
 
@@ -48,13 +49,17 @@ def input_axis(application: Application) -> tuple[int, Dim] | None:
     if len(inputs) < 2 or not (name in ("linear", "recurrent") or name.startswith("conv")):
         return None
     size = shapes.size_at(inputs[1].shape, 0 if "transpose" in name else 1)
+    groups = application.call.get(6, "groups") if application.call else None
+    if groups is not None and integer(groups) != 1 and "transpose" not in name:
+        size = None  # the weight has only one group's channels
     return 1 if name.startswith("conv") else -1, at_default(size)
 
 
 class Replay:
     def __init__(self, applications: Iterable[Application], given: dict[Tensor, Shape]) -> None:
         self._shapes = dict(given)
-        self.conflicts = 0  # operations that would raise, or mix up the samples
+        self.conflicts = 0  # operations that would raise, mix up the samples or give nothing
+        self.is_refused = False  # for more than an empty slice, which may be meant
         for application in applications:
             if any(tensor in self._shapes for tensor in application.inputs):
                 self._apply(application)
@@ -71,7 +76,9 @@ class Replay:
         elif shapes.rank(known) == len(shape):
             shape = tuple(other if dim is None else dim for dim, other in zip(shape, known, strict=True))
         is_empty = any(isinstance(dim, int) and dim < 1 for dim in shape)
-        self.conflicts += is_empty or not _accepts(application, inputs, shape)
+        is_accepted = _accepts(application, inputs, shape)
+        self.conflicts += is_empty or not is_accepted
+        self.is_refused |= not is_accepted
         self._shapes[application.result] = shape
 
 
@@ -87,7 +94,10 @@ def _result(application: Application, inputs: list[Shape]) -> Shape:
         return reshaped(
             inputs[0], (shapes.size_at(inputs[0], 0), *wanted[1:]) if wanted[:1] == (None,) else wanted
         )
-    return RULES[name](inputs, call) if name in RULES else reduce(shapes.broadcast, inputs)
+    if name in RULES:
+        return RULES[name](inputs, call)
+    # A loss has no rule, and may reduce.
+    return reduce(shapes.broadcast, inputs) if application.result.shape else ()
 
 
 def _accepts(application: Application, inputs: list[Shape], result: Shape) -> bool:

@@ -95,7 +95,7 @@ def _iterate(run: Interpreter, loader: Instance, call: Call) -> Value:
         lambda _: _collate(run, sample, size, 0, is_custom), _batches(run, loader, call)
     )
     if run.watched:
-        recording.note_batch(run, found.values[0], to_size(loader.attributes.get("batch_size")))
+        recording.note_batch(run, found.values[0], to_size(loader.attributes.get("batch_size")), is_custom)
     return found
 
 
