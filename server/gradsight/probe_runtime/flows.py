@@ -70,7 +70,7 @@ class Flows:
         """Around the real one. Nothing is reported of one that fails."""
         with unseen():
             if not is_in_step:  # a closure clears the gradient that its step has already used
-                self._each(Updates.before_backward, self._held)
+                self._each(Updates.before_backward, self._held())
             if self._is_wanted(call):
                 self._start(call)
         measurement, has_worked = self._measurement, False

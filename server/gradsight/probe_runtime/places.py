@@ -138,13 +138,7 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 def stack(frame: FrameType | None) -> list[Place]:
     """The innermost first."""
-    own = []
-    while frame is not None:
-        code = frame.f_code
-        path = _paths.get(code.co_filename)
-        if path or (path is None and path_of(code.co_filename)):
-            own.append(of_frame(frame, code))
-        frame = frame.f_back
+    own = [of_frame(outer, outer.f_code) for outer in frames(frame) if is_users(outer)] if frame else []
     return own + _callers()[:MAX_CALLERS]
 
 

@@ -136,13 +136,9 @@ class Tracer(TorchFunctionMode):
                 written = keywords.values()
             elif "out" in keywords:
                 written = keywords["out"], *written
+            may_be_term = plan.is_linear and keywords.keys() <= _LINEAR_KEYWORDS
             with DisableTorchFunction():
-                if (
-                    plan.is_linear
-                    and flows
-                    and keywords.keys() <= _LINEAR_KEYWORDS
-                    and torch.is_grad_enabled()
-                ):
+                if may_be_term and flows and torch.is_grad_enabled():
                     operation.operands = terms.operands_of(args, flows.sources)
                 return [(each, each._version) for each in tensors_in(written) if not each.is_inference()]
         except Exception:

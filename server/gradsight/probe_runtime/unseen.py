@@ -6,7 +6,7 @@ import contextlib
 from typing import Iterator
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils import _python_dispatch
 
 from . import channel, device_errors
 
@@ -15,8 +15,8 @@ from . import channel, device_errors
 def unseen() -> Iterator[None]:
     """By its modes, such as one that counts operations. A fault here must not reach the program either."""
     try:
-        has_modes = torch._C._len_torch_dispatch_stack() > 0
-        without_modes = _disable_current_modes() if has_modes else contextlib.nullcontext()
+        has_modes = torch._C._len_torch_dispatch_stack() > 0  # taking them off is slow even with none
+        without_modes = _python_dispatch._disable_current_modes() if has_modes else contextlib.nullcontext()
         with torch._C.DisableTorchFunction(), without_modes, torch.no_grad():
             yield
     except Exception as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any, Callable, Iterable
+from typing import Any, Iterable
 
 import torch
 
@@ -67,7 +67,7 @@ class Updates:
         self._idle: dict[int, _Open] = {}  # by number: without a gradient, so the next step of any kind tells
         self._numbers: dict[int, int] = {}  # by which the flow knows them
         self._outcomes: list[tuple[int, bool, bool | None, int | None]] = []
-        self._has_seen_step = self._has_seen_read = False
+        self._has_seen_step = False
 
     def follow(self, leaf: Any, number: int, is_zero: bool) -> None:
         self._numbers[id(leaf)] = number
@@ -81,10 +81,8 @@ class Updates:
         """Of its `.grad`. A weight that moves without that follows something else, as an average does."""
         if id(leaf) in self._open:
             self._open[id(leaf)].was_read, self._open[id(leaf)].is_untouched = True, False
-            self._has_seen_read = True
 
-    def before_backward(self, find_held: Callable[[], set[int]]) -> None:
-        held = find_held() if self._has_seen_read else set()
+    def before_backward(self, held: set[int]) -> None:
         for key, entry in list(self._open.items()):
             if entry.was_cleared_lately() or (entry.was_read and key not in held and entry.moved()):
                 self._close_without_step(key)
@@ -103,7 +101,7 @@ class Updates:
 
     def conclude(self, held: set[int], has_finished: bool) -> None:
         """A run that the probe stops may have been about to use the rest."""
-        self.before_backward(lambda: held)
+        self.before_backward(held)
         self._close_idle()
         for key in list(self._open):
             if has_finished or (self._has_seen_step and key not in held):
