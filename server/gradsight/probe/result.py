@@ -193,7 +193,7 @@ def gravest_first(observed: list[Observed]) -> list[Observed]:
 def _verdict(
     report: Report, project: Project, observed: list[Observed], coverage: Coverage, has_crashed: bool
 ) -> tuple[Verdict, Advice]:
-    verdict, reason = _verdict_so_far(report, project, observed, has_crashed)
+    verdict, reason = _verdict_so_far(report, project, observed, coverage, has_crashed)
     until = report.request.until
     if until is None or coverage.status_at(until) != "not run" or not report.device:
         return verdict, reason
@@ -204,7 +204,7 @@ def _verdict(
 
 
 def _verdict_so_far(
-    report: Report, project: Project, observed: list[Observed], has_crashed: bool
+    report: Report, project: Project, observed: list[Observed], coverage: Coverage, has_crashed: bool
 ) -> tuple[Verdict, Advice]:
     if grave := gravest_first(observed):
         first = grave[0].finding
@@ -216,7 +216,8 @@ def _verdict_so_far(
         return "failed", Advice("PyTorch raised an error, under a rule that is silenced or set to be a hint.")
     if report.is_complete and report.backwards and (report.steps or not report.skipped_steps):
         return "passed", Advice(f"{report.work} ran without a fault.")
-    if report.ending == "finished" and report.is_evaluation:
+    # Graphs may have been built for a backward that the run missed.
+    if report.ending == "finished" and report.is_evaluation and not (report.had_grad_mode and coverage.calls):
         return "passed", Advice(
             "It only evaluates: its losses ran without a fault, and it has no backward to check."
         )

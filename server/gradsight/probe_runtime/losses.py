@@ -9,7 +9,7 @@ import torch
 
 from . import batches, channel, places
 from .places import Place
-from .tape import ByIdentity, Operation, has_values, operation_of, parents, tensors_in, walk
+from .tape import ByIdentity, Operation, has_values, operation_of, parents, walk
 
 _UNSUFFIXED = {"cross_entropy", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
 _ELEMENTWISE = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "kl_div"}
@@ -98,19 +98,15 @@ def mismatch(left: torch.Tensor, right: torch.Tensor) -> dict[str, Any]:
 class Losses:
     def __init__(self) -> None:
         self._sent: set[tuple[object, ...]] = set()
-        self._grad_modes: set[bool] = set()  # under which torch's losses ran
+        self.grad_modes: set[bool] = set()  # under which torch's losses ran
         self._checks: dict[Place | None, int] = {}
         self._sums = ByIdentity()  # from a scalar without a graph to whether it counts, as a tensor or a bool
 
-    @property
-    def were_only_evaluated(self) -> bool:
-        return self._grad_modes == {False}
-
-    def follow_sum(self, operation: Operation, args: Any, output: torch.Tensor) -> None:
+    def follow_sum(self, operation: Operation, inputs: list[torch.Tensor], output: torch.Tensor) -> None:
         """A result without a graph may be what a masked mean divides by: `mask.sum().clamp(min=1)`."""
         if output.is_nested or output.numel() != 1:
             return
-        for tensor in tensors_in(args):
+        for tensor in inputs:
             counts = self._sums.get(tensor)
             if counts is None and operation.name in ("sum", "count_nonzero") and has_values(tensor):
                 is_whole = operation.name != "sum" or not tensor.is_floating_point()
@@ -181,7 +177,7 @@ class Losses:
     def check_call(self, operation: Operation, args: Any, keywords: dict[str, Any], error: str = "") -> None:
         """One of torch's losses, before it runs and again if it raises."""
         name, place = operation.name, operation.place
-        self._grad_modes.add(torch.is_grad_enabled())
+        self.grad_modes.add(torch.is_grad_enabled())
         self._checks[place] = self._checks.get(place, 0) + 1
         if (
             len(args) < 2

@@ -9,7 +9,7 @@ from typing import Any, Iterable
 import torch
 
 from . import channel
-from .tape import has_values
+from .tape import has_values, is_nonzero
 
 _AT_ONCE = 1 << 18
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -48,7 +48,7 @@ class _Open:
         leaf = self.leaf()
         if leaf is None or leaf.grad is None:
             return True
-        return not self.is_zero and has_values(leaf.grad) and not leaf.grad.any()
+        return not self.is_zero and has_values(leaf.grad) and not is_nonzero(leaf.grad)
 
     def was_cleared_lately(self) -> bool:
         """To zero a gradient the program must read it, so a long accumulation is not searched each time."""
@@ -84,7 +84,7 @@ class Updates:
 
     def before_backward(self, held: set[int]) -> None:
         for key, entry in list(self._open.items()):
-            if entry.was_cleared_lately() or (key not in held and entry.was_read and entry.moved()):
+            if entry.was_cleared_lately() or (entry.was_read and key not in held and entry.moved()):
                 self._close_without_step(key)
 
     def before_step(self, weights: Iterable[int]) -> None:
