@@ -74,7 +74,7 @@ def _report(
 ) -> int:
     if arguments.diff:
         return _show_diff(arguments, selection, piped, found)
-    # The fixed text of stdin takes stdout, and the findings make way.
+    # When fixing stdin, the fixed text goes to stdout, so the findings go to stderr.
     terminal = Terminal(sys.stderr if piped and arguments.fix else sys.stdout)
     if arguments.fix:
         found = _fix(arguments, selection, piped, found, terminal)

@@ -55,7 +55,7 @@ def as_github(reports: Sequence[ShownFinding], problems: Sequence[Problem]) -> s
             where["endLine"] = end.line
             if start.line == end.line:  # GitHub takes columns only within one line
                 where |= {"col": start.column, "endColumn": end.column}
-        lines = [f"{place}: {finding.message}"]  # the log shows the message alone
+        lines = [f"{place}: {finding.message}"]  # the job's log omits the location, so repeat it
         lines += [f"{report.place(each.span)}: {each.message}" for each in finding.related]
         lines += [f"Fix: {fix.title}" for fix in report.fixes[:1]]
         level = "notice" if report.severity == "hint" else report.severity

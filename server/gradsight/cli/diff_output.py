@@ -37,7 +37,7 @@ def _show(terminal: Terminal, name: str, old: list[str], new: list[str]) -> None
 
 
 def _patch(name: str, old: bytes, new: bytes) -> Iterator[bytes]:
-    """In the file's own bytes, and with lines as `patch` counts them."""
+    """A diff that `patch` can apply: in the file's own bytes, with only LF as a line end."""
     label = os.fsencode(name) + b"\t" * (" " in name)
     before, after = (io.BytesIO(content).readlines() for content in (old, new))
     for line in difflib.diff_bytes(difflib.unified_diff, before, after, label, label):

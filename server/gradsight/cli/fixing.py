@@ -50,7 +50,7 @@ class Fixer:
         return sorted(set[Path]().union(*self.applied))
 
     def fix(self, found: Survey) -> Survey:
-        """Gives what is left. A fix may bring another fault to light, or change what another script sees."""
+        """Fix in rounds, since one fix may reveal another fault. Returns what is left."""
         for _ in range(MAX_ROUNDS):
             count = len(self.applied)
             fixable = (report for report in found.reports if self._preferred(report.fixes))
@@ -158,14 +158,14 @@ class Fixer:
             except Unwritable as error:
                 self.refused[path] = str(error)
                 dropped.add(path)
-                # Half of a fix that spans files is no fix.
+                # A fix that spans several files is dropped in all of them.
                 while tied := [paths for paths in self.applied if paths & dropped]:
                     dropped.update(*tied)
                     self.applied = [paths for paths in self.applied if paths not in tied]
 
 
 def _is_writable(path: Path) -> bool:
-    """Root may write to any file, but one without a write permission is not meant to change."""
+    """The root user may write to any file, but one with no write permission is not meant to change."""
     return os.access(path, os.W_OK) and bool(
         path.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH)
     )
@@ -184,7 +184,7 @@ def _moved(identities: set[_Identity], lines: LineMap) -> set[_Identity]:
 
 
 def _with_local_line_ends(file: SourceFile, edits: list[Edit]) -> list[Edit]:
-    """Where a file mixes line ends, a new line ends like the line that it is put into."""
+    """In a file with mixed line endings, give inserted lines the ending of the line that they go into."""
     if is_notebook(file.path):
         return edits
     lines = split_lines(file.text)
@@ -198,7 +198,7 @@ def _with_local_line_ends(file: SourceFile, edits: list[Edit]) -> list[Edit]:
 
 
 def _compiles(file: SourceFile) -> bool:
-    """Some faults, such as a repeated keyword, get past the parser."""
+    """Whether it compiles. Parsing is not enough: a repeated keyword argument, for one, parses."""
     if file.syntax_error:
         return False
     # A notebook's cells are compiled apart, so each may start with a `__future__` import.

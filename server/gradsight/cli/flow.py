@@ -64,7 +64,7 @@ def locator(project: Project) -> Locate:
 
 
 def print_trees(terminal: Terminal, flows: Iterable[Flow], project: Project) -> None:
-    """With an empty line between two."""
+    """Print the flows with an empty line between them."""
     for index, flow in enumerate(flows):
         if index:
             terminal.print()

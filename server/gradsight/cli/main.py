@@ -69,7 +69,7 @@ def _run(words: list[str]) -> int:
         split = words.index("--") if "--" in words else len(words)
         parser.set_defaults(args=words[split + 1 :])
         words = words[:split]
-    # Flags may stand between paths. That mode of argparse mishandles `--`.
+    # Allow flags between paths, unless there is a `--`, which `parse_intermixed_args` mishandles.
     is_mixed = name == "check" and "--" not in words
     status: int = command.run(parser.parse_intermixed_args(words) if is_mixed else parser.parse_args(words))
     return status
@@ -98,7 +98,7 @@ def _complain(*problems: str) -> None:
 
 
 def _drop_output() -> None:
-    """Or Python would try to write it again as it exits, and complain."""
+    """Discard output that cannot be written, or Python would try again at exit and complain."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

@@ -55,7 +55,7 @@ class _Line(NamedTuple):
 
 
 def _line(text: str) -> _Line:
-    """A notebook's is written as the findings write it, `train.ipynb:cell 3:2`, or without the word."""
+    """Parse FILE:LINE. For a notebook that is `train.ipynb:cell 3:2`, or `train.ipynb:3:2`."""
     number = r"([1-9][0-9]{0,8})"
     if match := re.fullmatch(rf"(.+\.ipynb):(?:cell ?)?{number}:{number}", text, re.I):
         return _Line(match[1], int(match[2]), int(match[3]))
@@ -187,7 +187,7 @@ def _follow(request: Request) -> Report:
             sys.stderr.write(text)
             sys.stderr.flush()
         except (OSError, ValueError, AttributeError):
-            pass  # nobody reads it
+            pass  # stderr is closed
 
     _tell(f"probing with {request.python}")
     report = Prober().run(request, on_output=show)
@@ -197,7 +197,7 @@ def _follow(request: Request) -> Report:
 
 
 def _try_fixes(report: Report, result: Result, analysis: Analysis) -> probe_output.Tried:
-    """The output of these runs is not shown: it would be the probe's over again."""
+    """Run each fix. The program's output is not shown, since it would only repeat the probe's."""
 
     def run_one(request: Request, which: str) -> Report:
         _tell(f"running {which}")

@@ -23,7 +23,7 @@ from gradsight.probe.trial_runs import Edits
 from gradsight.project.files import Project
 from gradsight.syntax.text import Span
 
-MAX_GROUPS = 12  # of one backward
+MAX_GROUPS = 12  # groups shown for one backward
 _STYLES = {"passed": "good", "failed": "error", "inconclusive": "warning"}
 
 
@@ -94,7 +94,7 @@ def _loss_as_json(loss: ObservedLoss, project: Project) -> dict[str, object]:
 
 
 def _shortened(flow: Flow) -> Flow:
-    """Each group names its optimizers, and the share of a loss's only term says nothing."""
+    """A briefer flow for the terminal: fewer groups, no optimizers, and no shares for a single term."""
     first = sorted(flow.groups, key=lambda group: not group.terms)[:MAX_GROUPS]
     groups = (replace(group, links=()) if len(flow.terms) == 1 else group for group in first)
     return replace(flow, groups=tuple(groups), optimizers=())

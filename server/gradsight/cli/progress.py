@@ -19,9 +19,9 @@ REDRAW_SECONDS = 0.1
 
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call after each step, with how many more than `total` have turned up.
+    """Yields a function to call after each step, with the number of steps to add to `total`.
 
-    The bar leaves no trace.
+    The bar is erased at the end.
     """
     terminal, due = Terminal(sys.stderr), time.monotonic() + QUIET_SECONDS
     bar: Progress | None = None
@@ -55,7 +55,7 @@ def _bar(terminal: Terminal) -> Progress:
         MofNCompleteColumn(),
         console=terminal.console,
         transient=True,
-        auto_refresh=False,  # that takes a thread, and workers may be forked later
+        auto_refresh=False,  # it would start a thread, and workers may be forked later
         redirect_stdout=False,
         redirect_stderr=False,
     )

@@ -1,4 +1,4 @@
-"""What a run has to tell, and where each thing is for the reader."""
+"""The findings and problems of a check, with their places as the user sees them."""
 
 from __future__ import annotations
 

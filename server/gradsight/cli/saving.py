@@ -27,7 +27,8 @@ def encoded_like(path: Path, content: bytes, text: str) -> bytes:
         else:
             encoding = encoding_of(content)
             new = text.encode(encoding)
-            # Some encodings spell a character in two ways, and a coding line counts only at the top.
+            # Check the round trip: some encodings spell a character in two ways, and a fix may displace the
+            # coding line.
             is_faithful = text_of(path, content).encode(encoding) == content and text_of(path, new) == text
     except UnreadableSource as error:
         raise Unwritable(str(error)) from error
@@ -73,7 +74,7 @@ def replace_file(path: Path, old: bytes, new: bytes) -> None:
 def _copy_permissions(source: Path, target: str) -> None:
     if hasattr(os, "chown"):
         status = source.stat()
-        for owner in (-1, status.st_uid):  # only root may give a file away, but anyone may keep its group
+        for owner in (-1, status.st_uid):  # set the group first, as only root may change the owner
             with suppress(OSError):
                 os.chown(target, owner, status.st_gid)
-    shutil.copystat(source, target)  # with access control lists; the write after it renews the time
+    shutil.copystat(source, target)  # also copies ACLs; the later write updates the time

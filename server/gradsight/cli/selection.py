@@ -16,7 +16,7 @@ from gradsight.project.files import Project, root_of
 
 
 class CommandConfiguration:
-    """Each file's nearest settings, under the flags. A broken setting ends the run."""
+    """Each file's nearest settings, overridden by the flags. A broken setting ends the run."""
 
     def __init__(self, select: list[str] | None, ignore: list[str] | None) -> None:
         flags = (

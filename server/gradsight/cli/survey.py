@@ -22,10 +22,10 @@ from gradsight.syntax.text import UnreadableSource
 class Survey:
     reports: list[ShownFinding] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-    crashes: list[Problem] = field(default_factory=list)  # whose findings lie in files that were not selected
+    crashes: list[Problem] = field(default_factory=list)  # scripts that fail in a file that was not selected
     unchecked_roots: list[Problem] = field(default_factory=list)  # not selected, but they run selected code
-    misspelt: list[str] = field(default_factory=list)  # about suppression comments
-    scripts: dict[Finding, Path] = field(default_factory=dict)  # whose analysis showed each finding
+    misspelt: list[str] = field(default_factory=list)  # messages on faulty suppression comments
+    scripts: dict[Finding, Path] = field(default_factory=dict)  # the script that showed each finding
     results: dict[Path, FileResult] = field(default_factory=dict)
     stops: set[tuple[ShownPlace, str]] = field(default_factory=set)
 

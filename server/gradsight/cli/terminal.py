@@ -1,4 +1,4 @@
-"""Writing for people. What comes from the user's files is shown, and never steers the terminal."""
+"""Terminal output for people. Control characters from the user's files are shown, never obeyed."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class Terminal:
             self.stream.write("".join(printable(text) for text, _ in styled) + "\n")
 
     def paragraph(self, lead: Part, text: str) -> None:
-        """Prose after a lead. In a pipe it stays on one line, for grep."""
+        """Print wrapped text after a label. In a pipe it stays on one line, for grep."""
         indent = " " * width_of(lead if isinstance(lead, str) else lead[0])
         lines = [text]
         if self.is_interactive:

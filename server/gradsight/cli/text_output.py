@@ -56,7 +56,7 @@ def print_summary(terminal: Terminal, found: Survey, file_count: int) -> None:
     files = counted(file_count, "file")
     if listed or not rest:
         terminal.print((listed or "No findings", next(iter(present), "good")), f" in {files}{rest}.")
-    else:  # it must not read as a clean bill
+    else:  # "No findings" would suggest that all is well
         terminal.print((f"{files}{rest}.", "bold"))
 
 
@@ -90,7 +90,7 @@ def _indent(code: str) -> int:
 
 
 def _clipped(lead: str, marked: str, rest: str) -> tuple[str, str, str]:
-    """A generated file may have lines of any length."""
+    """Shorten a long line around its marked part. A generated file may have lines of any length."""
     if len(lead + marked + rest) <= MAX_CODE_WIDTH:
         return lead, marked, rest
     side = MAX_CODE_WIDTH // 4

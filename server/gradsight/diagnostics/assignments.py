@@ -14,7 +14,7 @@ def name_of(node: ast.AST) -> str:
 
 
 def variable_of(target: Site) -> Site:
-    """The variable that is assigned to, or the dict whose entry is."""
+    """The variable that is assigned to: `x` for both `x = ...` and `x[key] = ...`."""
     return target.at(target.node.value) if isinstance(target.node, ast.Subscript) else target
 
 
@@ -37,7 +37,7 @@ def is_being_typed(target: Site) -> bool:
 
 
 def sole_value(target: Site) -> ast.expr | None:
-    """What a `=` gives to this target and to no other."""
+    """The right-hand side of the assignment, if `target` is its only target."""
     statement = target.statement
     if isinstance(statement, ast.Assign) and statement.targets == [target.node]:
         return statement.value
@@ -47,7 +47,7 @@ def sole_value(target: Site) -> ast.expr | None:
 
 
 def is_optional_term(target: Site, computed_at: Site) -> bool:
-    """`if weight > 0: total = weight * term` switches one term on, and chooses no other loss."""
+    """Whether it reads `if weight > 0: total = weight * term`, which only switches one term on."""
     branch, value = target.file.parents[target.statement], computed_at.node
     if not isinstance(branch, ast.If) or target.statement not in branch.body:
         return False
@@ -73,7 +73,7 @@ def same_targets(target: Site, accesses: list[variables.Access]) -> list[Site]:
 
 
 def adds_to(target: Site) -> bool:
-    """`total += term` or `total = total + term`."""
+    """Whether the statement is `total += term` or `total = total + term`."""
     statement, value = target.statement, sole_value(target)
     if isinstance(statement, ast.AugAssign):
         return isinstance(statement.op, ast.Add | ast.Sub)
@@ -90,7 +90,7 @@ def is_set_to_zero(target: Site) -> bool:
 
 
 def is_ever_read(variable: Site) -> bool:
-    """For a `global` or `nonlocal`, by any code of the file that has no variable of that name of its own."""
+    """Whether the variable is read. For a `global` or `nonlocal`, the whole file is searched."""
     if any(access.reads for access in variables.accesses(variable)):
         return True
     others = () if variables.is_local(variable) else ast.walk(variable.file.tree)

@@ -45,7 +45,7 @@ class Axis(NamedTuple):
 
 
 def least_rank(shape: Shape) -> int:
-    """What a layer makes of a batch has an axis for the samples."""
+    """The fewest axes that the shape can have, counting the batch axis of a layer's output."""
     return shapes.least_rank(shape) + (shape[:1] == (Rest.BATCHED,))
 
 
@@ -60,7 +60,7 @@ def order(shape: Shape, one: int, other: int) -> int | None:
 
 
 def class_axis(shape: Shape) -> int:
-    """The second axis. Where a layer gives one number for a batch of unknown rank, that is taken to be it."""
+    """Axis 1. If the rank is unknown and the shape ends in 1, as after `Linear(n, 1)`, the last axis."""
     is_open = shapes.rank(shape) is None and shapes.least_rank(shape) <= 2
     return -1 if is_open and shape[-1:] == (1,) else 1
 
@@ -94,7 +94,7 @@ def _permuted(formula: Formula, axis: int) -> int | None:
 
 
 def _reshaped(source: Shape, result: Shape, axis: int) -> int | None:
-    """An axis stays what it was if it keeps its size, and so does all on one side of it."""
+    """The same axis before a reshape. It must keep its size, and be last or have unchanged axes before it."""
     size = shapes.size_at(result, axis)
     if not isinstance(size, int | Symbol):
         return None
@@ -106,7 +106,7 @@ def _reshaped(source: Shape, result: Shape, axis: int) -> int | None:
 
 
 def _indexed(formula: Formula, source: Shape, axis: int) -> int | None:
-    """The last axis, if the index leaves it alone."""
+    """The same axis before indexing. Only a last axis that the index leaves alone is followed."""
     parts = formula.arguments[1:]
     is_short = Given.OTHER_AXES not in parts and len(parts) - parts.count(None) < shapes.least_rank(source)
     is_spared = is_short or parts[-1:] in ((Given.WHOLE_AXIS,), (Given.OTHER_AXES,))
@@ -116,7 +116,10 @@ def _indexed(formula: Formula, source: Shape, axis: int) -> int | None:
 
 
 def _source(reader: Reader, axis: Axis, keeps_shares: bool) -> Axis | None:
-    """With `keeps_shares`, only through what leaves probabilities or their logarithms recognisable."""
+    """The same axis one operation earlier.
+
+    With `keeps_shares`, only through operations that leave probabilities or their logarithms recognisable.
+    """
     formula, name = axis.tensor, axis.tensor.operation
     operands = reader.operands(formula)
     if not operands:
@@ -186,7 +189,8 @@ def written_as_one(reader: Reader, tensor: object, index: int, use: Site) -> Sit
             if is_last and any(call.args[1:] and _is_one(call.args[-1]) for call in calls)
             else None
         )
-    # Code for any number of keys may be given a single one, so the axis must be added beside its use.
+    # General code, such as attention, may be called with a single key. So size 1 counts only if the function
+    # that uses the axis also adds it.
     is_near = formula.site.scope is use.scope and order(formula.shape, origin.position, 0) not in (0, None)
     if name in ("view", "reshape"):
         sizes = _written_sizes(formula)

@@ -14,9 +14,9 @@ from gradsight.syntax.navigation import argument, receiver
 @dataclass(frozen=True)
 class BackwardSite:
     call: Site
-    function: str  # as in `Backward.function`
-    loss: Site | None = None  # the code for the root in question
-    index: int = 0  # of that root
+    function: str  # the kind of call, as in `Backward.function`
+    loss: Site | None = None  # the expression of the loss
+    index: int = 0  # of that loss, where the call is given several
     roots: int = 1
 
     @classmethod
@@ -31,7 +31,7 @@ class BackwardSite:
 
 
 def for_root(given: Site | None, index: int, roots: int) -> Site | None:
-    """The part of an argument that belongs to one of several roots, if it is written out."""
+    """The item of a list argument that goes with loss number `index`, if the list is written out."""
     if given is not None and isinstance(given.node, ast.List | ast.Tuple):
         return given.at(given.node.elts[index]) if index < len(given.node.elts) == roots else None
     return given if roots == 1 else None

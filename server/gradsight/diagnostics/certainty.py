@@ -14,7 +14,7 @@ from gradsight.domain.trace import Assumption, Entry, Moment, Trace
 from gradsight.syntax.files import Site
 
 MAX_TRIED = 200
-MAX_WEIGHED = 24  # options, each of which a message may leave out
+MAX_WEIGHED = 24  # options that are tested one by one, to leave the needless ones out of a message
 _NAMEABLE = {Origin.OPTION, Origin.HARDWARE, Origin.PERIODIC}
 
 T = TypeVar("T")
@@ -23,8 +23,8 @@ T = TypeVar("T")
 class Verdict(NamedTuple):
     is_certain: bool
     conditions: tuple[Condition, ...] = ()
-    runs: Guard = FALSE  # on which the fault surely happens
-    observed_error: str | None = None  # if the probe saw the fault: what was raised, which may be nothing
+    runs: Guard = FALSE  # the runs on which the fault surely happens
+    observed_error: str | None = None  # the error that the probe saw; "" if nothing was raised
 
     @property
     def when(self) -> str:
@@ -43,7 +43,7 @@ CERTAIN = Verdict(True)
 
 
 def judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:
-    """A fault on some of the runs of `context`.
+    """The verdict on a fault that happens on some of the runs of `context`. None if it is too doubtful.
 
     It is reported if it follows from several GPUs, from one branch that an option or a loop counter
     takes, from the options' defaults, or from one such branch and the other options' defaults.
@@ -78,7 +78,7 @@ def _judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:
                 return Verdict(False, (*conditions, _branch_taken(trace, assumption)), narrowed)
         if verdict := _by_defaults(trace, fault, runs, in_doubt, conditions):
             return verdict
-    # The user changes one option, and leaves the others.
+    # Try each single branch, with all other options at their defaults.
     if in_doubt & trace.logic.defaults.keys():
         for assumption in islice(_assumptions(trace, in_doubt, needs_gpus=False), MAX_WEIGHED):
             runs, taken = context & assumption.guard, (_branch_taken(trace, assumption),)
@@ -115,7 +115,7 @@ def _branch_taken(trace: Trace, assumption: Assumption) -> Condition:
     if assumption.wording:
         return Condition(Premise.BRANCH, assumption.wording)
     clause = f"{assumption.site.quoted()} is {'true' if assumption.holds else 'false'}"
-    # A helper may test many options with one line, which then does not tell which is meant.
+    # A helper function may test many options on one line, so the message must name the option.
     names = _names(trace, assumption.guard)
     twins = (other.guard for other in trace.assumptions.values() if other.site == assumption.site)
     if names and any(_names(trace, guard) not in ([], names) for guard in twins):
@@ -140,7 +140,7 @@ def at_defaults(trace: Trace, runs: Guard, ranks: set[int]) -> tuple[Guard, list
 
 
 def _needed(trace: Trace, runs: Guard, ranks: set[int], fault: Guard) -> set[int]:
-    """Those of the options among `ranks` that the fault cannot do without."""
+    """The options among `ranks` that must be at their defaults for the fault to happen."""
     needed = ranks & trace.logic.defaults.keys()
     for rank in sorted(needed)[:MAX_WEIGHED]:
         if at_defaults(trace, runs, needed - {rank})[0].implies(fault):

@@ -29,8 +29,8 @@ from gradsight.domain.value_events import ClassesChosen
 from gradsight.libraries.torch.sizes import is_width
 from gradsight.syntax.navigation import callee_name
 
-MAX_FOLLOWERS = 12  # of a picked probability, among which its logarithm is looked for
-MAX_PRODUCTS = 4  # in a row
+MAX_FOLLOWERS = 12  # operations after a picked probability that are searched for its logarithm
+MAX_PRODUCTS = 4  # chained matrix products that are followed back
 _CLASS_AXES = {"nll_loss": 1, "cross_entropy": 1, "ctc_loss": -1, "kl_div": -1}
 _PICKS = frozenset({"gather", "take_along_dim", "index"})
 _SIMILARITIES = MATRIX_PRODUCTS | {"einsum", "cosine_similarity", "cdist", "sum", "norm"}
@@ -42,7 +42,7 @@ class Mismatch(NamedTuple):
 
 
 def mismatches(entry: Entry) -> Iterator[tuple[Moment, Guard, Mismatch]]:
-    """Each use that takes another axis for the classes than its softmax did."""
+    """Each use that treats one axis as the classes, though the softmax normalised another."""
     for call in entry.all(LossCall):
         if call.function in _CLASS_AXES and len(call.inputs) > 1:
             for runs, found in readings(call.at.guard, partial(_in_loss, call=call)):
@@ -65,7 +65,7 @@ def _other_axis(reader: Reader, tensor: object, index: int, labels: Formula | No
     softmax = classes.tensor
     normalised = axes.softmax_axis(softmax)
     if normalised is None and axes.is_implicit(softmax):
-        normalised = 1  # or else 0
+        normalised = 1  # without `dim`, torch picks axis 0 or 1, so only later axes are surely wrong
         if axes.order(softmax.shape, normalised, classes.position) != -1:
             return None
     if normalised is None or axes.order(softmax.shape, normalised, classes.position) in (0, None):
@@ -74,7 +74,7 @@ def _other_axis(reader: Reader, tensor: object, index: int, labels: Formula | No
 
 
 def _may_match_pairs(reader: Reader, classes: Axis, normalised: Axis, labels: Formula | None) -> bool:
-    """The diagonal of a square matrix of similarities is rightly normalised along either axis."""
+    """Whether the scores may be a square similarity matrix, where a softmax over either axis is right."""
     sizes = classes.size, normalised.size
     if all(isinstance(size, int) for size in sizes) and sizes[0] != sizes[1]:
         return False
@@ -90,7 +90,7 @@ def _may_match_pairs(reader: Reader, classes: Axis, normalised: Axis, labels: Fo
 
 
 def _are_features(reader: Reader, axis: Axis | None) -> bool:
-    """Whether a product's last axis is that of a weight, and no axis of samples."""
+    """Whether the last axis of a matrix product comes from a weight, and so holds features, not samples."""
     for _ in range(MAX_PRODUCTS):
         if axis is None or axis.tensor.operation == "parameter":
             return axis is not None
@@ -111,7 +111,7 @@ def _counts(reader: Reader, argument: object) -> bool:
 
 def _in_loss(reader: Reader, call: LossCall) -> Mismatch | None:
     given, target = (formula_of(seen.tensor) for seen in call.inputs[:2])
-    # Probabilities in these losses are another mistake, whose cure may take the softmax away.
+    # Passing probabilities to these losses is a different mistake, whose fix may remove the softmax.
     if shapes.rank(given.shape) == 1 or not _may_run(call) or (call.domains[0] or ("",))[0] == "softmax":
         return None
     if call.function == "kl_div":
@@ -121,7 +121,7 @@ def _in_loss(reader: Reader, call: LossCall) -> Mismatch | None:
 
 
 def _in_divergence(reader: Reader, given: Formula, target: Formula, reduction: str) -> Mismatch | None:
-    """It names no axis for the classes. But its two sides must agree, and `batchmean` counts the first."""
+    """`kl_div` names no class axis, but both sides must share one, and `batchmean` divides by axis 0."""
     over_samples, over_last = [], []
     for side in (given, target):
         first, last = (axes.in_softmax(reader, side, index) for index in (0, -1))
@@ -136,7 +136,7 @@ def _in_divergence(reader: Reader, given: Formula, target: Formula, reduction: s
 
 
 def _may_run(call: LossCall) -> bool:
-    """False where the classes may rightly be last, and it is the loss that is given the wrong layout."""
+    """False if the softmax over the last axis may be right, and the loss was given the wrong layout."""
     given, target = (seen.shape for seen in call.inputs[:2])
     if _CLASS_AXES[call.function] != 1 or axes.least_rank(given) < 3:
         return True
@@ -157,7 +157,7 @@ def _in_choice(reader: Reader, event: ClassesChosen) -> Mismatch | None:
 
 
 def _in_pick(reader: Reader, formula: Formula) -> Mismatch | None:
-    """One entry is picked for each sample. Picking rows or time steps says nothing about the classes."""
+    """For picking one class per sample, as in `p[arange(n), y]`. Picking whole rows proves nothing."""
     source = reader.first(formula)
     if source is None:
         return None
@@ -188,7 +188,7 @@ def _is_over_first(classes: Axis) -> bool:
 
 
 def _in_sum(reader: Reader, formula: Formula) -> Mismatch | None:
-    """`(target * log_probabilities).sum(1)`, or weights from a softmax whose axis was left to torch."""
+    """For `(target * log_probabilities).sum(1)`, or a sum weighted by a softmax that was given no `dim`."""
     factors, index = [reader.first(formula)], -1 if formula.operation != "sum" else None
     if formula.operation == "sum":
         index = whole_number(formula.get(1, "dim", "axis"))
@@ -210,7 +210,7 @@ def _in_sum(reader: Reader, formula: Formula) -> Mismatch | None:
 
 
 def _is_taken_as_likelihood(backward: Backward, pick: Node) -> bool:
-    """Its logarithm or a ratio follows. Else it may be one class's weights of a bag's instances."""
+    """Whether the picked value goes into a logarithm or a ratio. If not, it may be an attention weight."""
     following, found = users(backward), [pick]
     for node in found:
         name = node.formula.operation if node.formula else ""

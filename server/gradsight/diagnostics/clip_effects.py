@@ -1,4 +1,4 @@
-"""Whether a clip can change a step, and what stands around it if it cannot."""
+"""Whether gradient clipping can affect a step, and if not, which backward and step it misses."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from gradsight.index.effects import Effect
 from gradsight.libraries.torch.optimizers import may_hold_more
 from gradsight.syntax.navigation import inputs, siblings, statement_of
 
-NO_LIMIT = 1e6  # from here on, a threshold is meant never to be reached
-UNLIKELY_LIMIT = 100  # ... and from here on, if the norm is kept
+NO_LIMIT = 1e6  # a threshold this high is never meant to be reached
+UNLIKELY_LIMIT = 100  # the same, for a clip whose returned norm the code uses
 
 
 def only_measures(clip: Clip) -> bool:
@@ -29,7 +29,7 @@ def only_measures(clip: Clip) -> bool:
     for _, limit in options(clip.limit, clip.at.guard) if clip.limit else ():
         number = limit.value if isinstance(limit, Const) else None
         number = limit.symbol.default if isinstance(limit, Unknown) else number
-        # Such as `math.inf`.
+        # A constant from a library, such as `math.inf`, counts as no limit.
         if isinstance(limit, External) or (
             isinstance(number, int | float) and number >= (UNLIKELY_LIMIT if is_kept else NO_LIMIT)
         ):
@@ -38,7 +38,7 @@ def only_measures(clip: Clip) -> bool:
 
 
 def is_cleared_at_once(clip: Clip) -> bool:
-    """The very next statement clears all that it clips, so not even code out of sight can use that."""
+    """Whether the very next statement clears every clipped gradient, so that nothing can use them."""
     events, block = clip.at.entry.events, siblings(statement_of(clip.at.site))
     clear = next(iter(events[events.index(clip) + 1 :]), None)
     if not isinstance(clear, Clear) or not clip.parameters or not clip.at.guard.implies(clear.at.guard):
@@ -64,7 +64,8 @@ class Clips:
         self.entry = entry
         steppers = {step.optimizer for step in entry.all(Step)}
         owners = {clear.owner for clear in entry.all(Clear)}
-        # Where only optimizers clear, something unknown that steps and is never cleared is a scheduler.
+        # An unknown object that has `step()` but never `zero_grad()` is taken for a scheduler, as long as
+        # every `zero_grad()` is called on something that also steps.
         schedulers = {each for each in steppers - owners if isinstance(each, Unknown)}
         skipped = set(waiting(entry, Effect.STEP | Effect.BACKWARD))
         self.events: list[Event] = [
@@ -89,11 +90,11 @@ class Clips:
     def may_matter(self, clip: Clip) -> bool:
         """Whether, on any run, there is a gradient to clip which something uses before it is cleared."""
         index = self.events.index(clip)
-        # What ran once may run again: a function that nothing calls, or a loop that was left early.
+        # Wrap around to the start: an uncalled function, or a loop that was left early, may run again.
         after = [*self.events[index + 1 :], *self.events[:index]]
         shares = [(owner, self._share(clip, held)) for owner, held in self.optimizers.items()]
         if all(share is None for _, share in shares):
-            shares = [(NONE, set(clip.parameters))]  # they may be updated by hand
+            shares = [(NONE, set(clip.parameters))]  # they may be updated by hand, with no optimizer
         return any(
             _is_used(owner, share, after, self._filled(clip, owner, share, after[::-1]))
             for owner, share in shares
@@ -112,7 +113,7 @@ class Clips:
         return None if is_in_sight or self._are_apart(clip) else set()
 
     def _are_apart(self, clip: Clip) -> bool:
-        """Whether the clipped parameters are just those of one optimizer, and so of no other."""
+        """Whether the clip covers exactly one optimizer's parameters, and so none of another's."""
         return any(held == clip.parameters.keys() for held in self.optimizers.values())
 
     def _filled(self, clip: Clip, owner: Value, share: set[Tensor], before: list[Event]) -> Guard:
@@ -137,7 +138,7 @@ class Clips:
         return isinstance(event, Escape) and (bool(event.nodes) or _is_exposed(event, owner, share))
 
     def _neighbours(self, clip: Clip, is_after: bool) -> Iterator[Event]:
-        """Those that happen on some of its runs, the nearest first."""
+        """The events before or after the clip that share a run with it, the nearest first."""
         index = self.events.index(clip)
         events = self.events[index + 1 :] if is_after else self.events[:index][::-1]
         return (event for event in events if event.at.guard & clip.at.guard)
@@ -148,7 +149,7 @@ class Clips:
         return isinstance(event, Backward) and self._may_fill(event, NONE, set(clip.parameters))
 
     def missed_later(self, clip: Clip) -> Missed | None:
-        """A backward and a step of the clipped parameters follow, with no other step of theirs first."""
+        """The backward and step that both follow the clip, if that is the next step of its parameters."""
         following = self._neighbours(clip, is_after=True)
         step = next((e for e in following if isinstance(e, Step) and self._concerns(clip, e)), None)
         missed = self._missed(step) if isinstance(step, Step) else None
@@ -159,7 +160,7 @@ class Clips:
         return self._missed(last) if isinstance(last, Step) else None
 
     def missed_beside(self, clip: Clip) -> Missed | None:
-        """The clip stands between a backward and a step that holds none of its parameters."""
+        """The backward and step around the clip, if that step holds none of the clipped parameters."""
         last, following = (
             next((e for e in self._neighbours(clip, side) if isinstance(e, Step | Backward)), None)
             for side in (False, True)
@@ -173,7 +174,7 @@ class Clips:
         return self._missed(following)
 
     def _missed(self, step: Step) -> Missed | None:
-        """None if another clip comes between, or if the step has nothing to apply."""
+        """The backward whose gradients `step` applies unclipped. None if a clip or a clear comes between."""
         held = self.optimizers[step.optimizer]
         for event in reversed(self.events[: self.events.index(step)]):
             if not event.at.guard & step.at.guard:
@@ -190,7 +191,7 @@ class Clips:
         """Whether every `.grad` is surely None."""
         for event in self._neighbours(clip, is_after=False) if not clip.is_partial else ():
             if isinstance(event, Clear) and clip.at.guard.implies(event.at.guard):
-                # An argument may ask for zeros.
+                # With an argument, such as `set_to_none=False`, `zero_grad` may leave zeros.
                 if (
                     len(inputs(event.at.site)) == 1
                     and clip.parameters.keys() <= (event.parameters or {}).keys()

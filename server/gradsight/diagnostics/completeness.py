@@ -1,4 +1,4 @@
-"""Whether what is absent from an entry did not happen. The rules on weights and `flow` both rest on it."""
+"""Whether an entry's trace is complete, so that a missing step or backward really did not happen."""
 
 from __future__ import annotations
 
@@ -24,6 +24,6 @@ def shows_every_backward(entry: Entry) -> bool:
 
 
 def leaves_lent(escape: Escape) -> list[Tensor]:
-    """Those that the code out of sight may update."""
+    """The tensors that were handed to code out of sight, which may update them."""
     given = (*escape.parameters, *(value for value in escape.objects if isinstance(value, Tensor)))
     return [tensor.storage.data_of or tensor for tensor in given]

@@ -16,9 +16,9 @@ def configs_of(trace: Trace, verdict: Verdict) -> list[ConfigUse]:
 
 
 def may_mismatch(trace: Trace, verdict: Verdict) -> bool:
-    """Whether a config that was guessed may not be meant for this script, or for this loop of it.
+    """Whether a guessed config may not be meant for this script, or for this training loop of it.
 
-    A script that pretrains or fine-tunes, as a flag says, fails in one loop with the other's model.
+    For example, a flag chooses between pretraining and fine-tuning, and each loop needs its own config.
     """
     if any(use.is_doubtful and (not verdict.runs or verdict.runs & use.runs) for use in trace.configs):
         return True

@@ -22,12 +22,12 @@ from gradsight.domain import shapes
 from gradsight.domain.formulas import Formula, Given
 from gradsight.domain.shapes import Shape
 
-MAX_DEPTH = 4  # of a sum of terms
+MAX_DEPTH = 4  # levels of nested sums that are taken apart
 _SIGNLESS = COPIES | {"abs"}
 
 
 def within_one_set(reader: Reader, argument: object) -> Formula | None:
-    """The operation that compares each point with itself, if its zeros arrive here as they are."""
+    """The operation that compares each point with itself, if its zeros reach `argument` unchanged."""
 
     def keeps_zero(formula: Formula) -> Formula | None:
         is_floor = formula.operation in CLAMPS and bounds(formula)[0] in (None, 0)
@@ -79,7 +79,7 @@ def _by_differences(reader: Reader, formula: Formula) -> Formula | None:
 
 
 def _sums_last_axis(equation: object) -> bool:
-    """`ijk,ijk->ij`."""
+    """Whether an einsum equation has the form `ijk,ijk->ij`."""
     factors, _, result = (equation if isinstance(equation, str) else "").replace(" ", "").partition("->")
     left, _, right = factors.partition(",")
     return bool(result) and left == right and left[:-1] == result
@@ -94,13 +94,13 @@ def _picks_coordinate(index: Formula) -> bool:
 
 
 def _placed(axis: int, shape: Shape) -> int:
-    """Counted from the front, if the rank is known."""
+    """The axis counted from the front, if the rank is known."""
     rank = shapes.rank(shape)
     return axis % rank if rank else axis
 
 
 def _spread(reader: Reader, argument: object, pairs: Shape) -> tuple[Formula | None, int | None]:
-    """The set, and the new axis along which it is repeated."""
+    """For `x[:, None]` and the like: the points `x`, and the new axis along which they are repeated."""
     formula, swaps = reader.tensor(argument), list[tuple[int, int]]()
     for _ in range(MAX_STEPS):
         if formula is None:
@@ -153,7 +153,7 @@ def _terms(
     elif depth and name in PRODUCTS and numbers:
         yield from _terms(reader, reader.scaled(formula), weight * numbers[0], depth - 1)
     elif depth and name in ("addmm", "baddbmm"):
-        # The old signature has the two factors before the matrices.
+        # The old signature, `addmm(beta, input, alpha, a, b)`, takes the two numbers by position.
         beta, alpha = numbers if len(numbers) == 2 else (formula.get(None, key) for key in ("beta", "alpha"))
         start, *matrices = reader.operands(formula)
         yield from _terms(reader, start, weight * (1 if beta is None else number(beta) or 0), depth - 1)
@@ -180,7 +180,7 @@ def _by_products(reader: Reader, formula: Formula) -> bool:
 
 
 def _gram(reader: Reader, formula: Formula | None) -> tuple[float, Formula | None]:
-    """For `c * x @ x.T`: the factor, which binds first, and the set."""
+    """For `c * x @ x.T`, which Python reads as `(c * x) @ x.T`: the factor `c` and the points `x`."""
     if formula is None or formula.operation not in MATRIX_PRODUCTS:
         return 0, None
     (factor, left), *more = _terms(reader, formula.get(0, "input"), 1, 1)

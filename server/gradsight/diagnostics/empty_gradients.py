@@ -18,16 +18,16 @@ from gradsight.index.effects import Effect
 from gradsight.syntax.files import FunctionNode, Site
 from gradsight.syntax.navigation import argument, callee_name
 
-MAX_COPIES = 4  # between a tensor and the one that it is a slice or a copy of
+MAX_COPIES = 4  # slices or copies that are followed back to the original tensor
 
 
 class Reason(Enum):
     NON_LEAF = auto()
     NOT_REQUIRED = auto()  # it does not require grad
-    LATE = auto()  # it does, but only since after the forward
+    LATE = auto()  # it was made to require grad only after the forward
     EARLY = auto()  # no backward has run yet
     CLEARED = auto()
-    COPY = auto()  # the forward used the tensor that it is made from
+    COPY = auto()  # it is a copy or a slice, and the forward used the original
     UNUSED = auto()  # the outputs of `autograd.grad` do not depend on it
 
 
@@ -35,10 +35,10 @@ class Absence(NamedTuple):
     reason: Reason
     runs: Guard
     cause: Site | None
-    backward: Backward | None = None  # that was meant to fill it
+    backward: Backward | None = None  # the backward that was meant to fill `.grad`
     clear: Clear | None = None
-    is_input: bool = False  # no weight goes into it
-    needs_device: bool = False  # on the CPU, the move that made it gives the leaf itself
+    is_input: bool = False  # it is an input of the model, not an activation
+    needs_device: bool = False  # it is a non-leaf only off the CPU, where `.to(device)` copies
 
 
 class Gradients:
@@ -69,13 +69,14 @@ class Gradients:
         if any(map(_fails, filling)) or _is_kept(tensor, past):
             return None
         is_computed = value.node is not None and value.node.leaf is not tensor and bool(value.grad)
-        # Code that a backward has gone through is a layer, and those do not retain their input's gradient.
+        # Unknown code that a backward went through is a layer, and layers do not call `retain_grad()`.
         layers = {node.site for event in filling for node in event.reached} if is_computed else set()
         if _is_handed_on(value, [event for event in past if event.at.site not in layers]):
             return None
         last = next((event for event in reversed(filling) if event.at.guard & runs), None)
         if is_computed:
-            limited = {event.at.site for event in past if isinstance(event, GradientKept)}  # by `inputs=`
+            # A backward with `inputs=` fills the `.grad` of non-leaves too.
+            limited = {event.at.site for event in past if isinstance(event, GradientKept)}
             passing = [
                 event for event in filling if value.node in event.reached and event.at.site not in limited
             ]
@@ -97,7 +98,7 @@ class Gradients:
         return self._unfilled(read, past, filling) if self._sees_all_backwards(past) else None
 
     def _is_made_in_sight(self, tensor: Tensor) -> bool:
-        """A function that nothing calls may get, or find, tensors that have gradients already."""
+        """Whether the tensor is new. An uncalled function may get tensors that have gradients already."""
         return self.entry.function is None or (
             tensor.born is not TRUE and tensor.born.implies(self.entry.guard)
         )
@@ -167,7 +168,7 @@ class Gradients:
         return Absence(Reason.UNUSED, runs, tensor.site) if self._is_whole(event, past) else None
 
     def _is_whole(self, event: UnreachedInput, past: list[Event]) -> bool:
-        """Whether the tape surely has each way to the input. A long loop leaves out items of a list."""
+        """Whether the tape surely has every path to the input. A sampled loop leaves out items of a list."""
         given = input_of(event)
         if given is None or not isinstance(given.node, ast.Name) or event.value.tensor.is_parameter:
             return False
@@ -178,14 +179,14 @@ class Gradients:
 
 
 def input_of(event: UnreachedInput) -> Site | None:
-    """The code for it, if that is written out."""
+    """The expression for the unreached input, if the call's `inputs` are written out."""
     given = argument(event.at.site, 1, "inputs")
     count = len(getattr(given.node, "elts", [given])) if given else 0
     return for_root(given, event.index, count)
 
 
 class _Sameness(Enum):
-    """Whether a conversion gives the very tensor that it was given."""
+    """Whether a conversion such as `.to()` returns the same tensor rather than a copy."""
 
     NEVER = auto()
     ON_CPU = auto()
@@ -209,7 +210,7 @@ def _sameness(tensor: Tensor) -> _Sameness:
 
 
 def _fails(backward: Backward) -> bool:
-    """Then that is the finding, and the read is never reached."""
+    """Whether the backward itself raises. Then that is the finding, and the read is never reached."""
     has_graph = any(root.value.grad & ASSUMED for root in backward.roots)
     return bool(backward.overwritten or backward.refreed) or not has_graph
 
@@ -220,7 +221,7 @@ def _is_kept(tensor: Tensor, past: list[Event]) -> bool:
 
 
 def _is_handed_on(value: Snapshot, past: list[Event]) -> bool:
-    """To code out of sight, which may retain its gradient, fill it, or make it require one."""
+    """Whether code out of sight got the tensor, and so may have retained, filled or enabled its gradient."""
     for event in past:
         if isinstance(event, Escape) and not value.tensor.is_parameter:
             if any(value.tensor in (held, getattr(held, "tensor", None)) for held in event.objects):
@@ -229,12 +230,12 @@ def _is_handed_on(value: Snapshot, past: list[Event]) -> bool:
 
 
 def _is_update(site: Site) -> bool:
-    """A step of gradient descent that is written out."""
+    """Whether the statement reads a `.grad`, as the hand-written update `w = w - lr * w.grad` does."""
     return any(isinstance(node, ast.Attribute) and node.attr == "grad" for node in ast.walk(site.statement))
 
 
 def _asked_after(tensor: Tensor, backward: Backward, past: list[Event]) -> GradientAsked | None:
-    """The `requires_grad_()` that came when all that the backward goes through had used the weights."""
+    """The call of `requires_grad_()` on the tensor, if it came only after the forward pass."""
     asked = next((e for e in reversed(past) if isinstance(e, GradientAsked) and e.tensor is tensor), None)
     if asked is None or not backward.reached:
         return None
@@ -243,7 +244,7 @@ def _asked_after(tensor: Tensor, backward: Backward, past: list[Event]) -> Gradi
 
 
 def _is_later_copy(node: Node, backward: Backward) -> bool:
-    """Whether the graph had used what `node` is made from before there was a `node`."""
+    """Whether `node` copies or slices a tensor that the graph had already used."""
     source = node
     for _ in range(MAX_COPIES):
         if len(source.edges) != 1:
@@ -251,7 +252,7 @@ def _is_later_copy(node: Node, backward: Backward) -> bool:
         source = source.edges[0][1]
         if source in backward.reached:
             users = [user for user in backward.reached if any(to is source for _, to in user.edges)]
-            # The other passes of a loop make siblings, and may be all that was sampled.
+            # In a loop, other passes may make the same copy, and the analysis may have seen only those.
             return any(user.order < node.order for user in users) and all(u.site != node.site for u in users)
     return False
 
@@ -271,7 +272,7 @@ def _sets_to_none(clear: Clear) -> bool:
 
 
 def _always_precedes(clear: Clear, read: EmptyGradientRead) -> bool:
-    """Whether no pass that was left out can come between them without clearing."""
+    """Whether the clear surely comes before the read, even on loop passes that the analysis skipped."""
     loop: LoopPass | None = read.at.loop
     while loop is not None and loop is not clear.at.loop:
         loop = loop.outer

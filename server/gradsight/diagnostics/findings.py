@@ -18,7 +18,7 @@ class Role(Enum):
     """What a related place has to do with the fault."""
 
     CAUSE = "cause"  # it makes the value, the saved tensor or the cut that the fault is about
-    USE = "use"  # it uses what the fault has damaged, or should have
+    USE = "use"  # it uses the damaged value, or should have used the right one
     CALLER = "caller"  # the faulty code runs from here
     CONFIG = "config"  # the fault happens with this config
     FAILING_BACKWARD = "failing backward"  # the error is raised here
@@ -35,7 +35,7 @@ class Premise(Enum):
 
     SEVERAL_GPUS = "several GPUs"
     BRANCH = "branch"
-    DEFAULTS = "defaults"  # of the script's options
+    DEFAULTS = "defaults"  # the script's options keep their defaults
     CONFIG = "config"
     DATA = "data"  # the size of a batch, or the values in it
     DIFFERENTIATED = "differentiated"  # code out of sight calls backward on the result
@@ -55,9 +55,9 @@ class Fix:
     title: str
     edits: tuple[Edit, ...]
     safe: bool = False
-    replaced: frozenset[Replaced] = frozenset()  # where it gives a new tensor for an old one
+    replaced: frozenset[Replaced] = frozenset()  # where a new tensor replaces an in-place write
     group: str = ""  # of the fixes in one group, only the first with the least risk is offered
-    cuts_graph: bool = False  # then it works only if every parameter still gets a gradient
+    cuts_graph: bool = False  # such a fix is accepted only if every parameter still gets a gradient
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,8 @@ from gradsight.domain.tensors import Node
 from gradsight.domain.trace import Entry
 from gradsight.syntax.navigation import callee_name
 
-MAX_READINGS = 6  # of one formula, each on other runs
-MAX_STEPS = 24  # back from one operation
+MAX_READINGS = 6  # alternatives of one formula that are tried, each for different runs
+MAX_STEPS = 24  # operations that are followed back
 
 COPIES = frozenset("to clone contiguous float double half bfloat16 type_as".split())
 RESHAPES = frozenset("view reshape flatten view_as reshape_as".split())
@@ -43,7 +43,7 @@ def exponent(formula: Formula) -> float | None:
 
 
 def keeps_all(formula: Formula) -> bool:
-    """Whether it has all the numbers of its first argument, and no others."""
+    """Whether the result has exactly the numbers of the first argument, as after a reshape or a copy."""
     if formula.operation == "index":
         return all(part in (None, Given.WHOLE_AXIS, Given.OTHER_AXES) for part in formula.arguments[1:])
     return formula.operation in _KEEP_ALL
@@ -56,7 +56,7 @@ def bounds(clamp: Formula) -> tuple[object, object]:
 
 
 class Reader:
-    """Where a tensor differs between runs it follows one alternative, and narrows `runs` to that one's."""
+    """Reads formulas. Where a tensor differs between runs, it picks one case and narrows `runs` to it."""
 
     def __init__(self, runs: Guard) -> None:
         self.runs = runs
@@ -82,7 +82,7 @@ class Reader:
         return [found for item in items if (found := self.tensor(item))]
 
     def behind(self, argument: object, step: Callable[[Formula], Formula | None]) -> Formula | None:
-        """Take `step` back for as long as it leads somewhere."""
+        """Apply `step` repeatedly to walk back through the formula, and return where it stops."""
         formula = self.tensor(argument)
         for _ in range(MAX_STEPS):
             if formula is None or (source := step(formula)) is None:
@@ -91,13 +91,13 @@ class Reader:
         return formula
 
     def origin(self, argument: object, also: Collection[str] = ()) -> Formula | None:
-        """What it is a rearrangement or a copy of, or the result of some of the operations `also`."""
+        """The formula before any reshapes, copies and operations named in `also`."""
         return self.behind(
             argument, lambda each: self.first(each) if keeps_all(each) or each.operation in also else None
         )
 
     def filling(self, argument: object) -> float | None:
-        """The one number that it is or holds."""
+        """The value of a constant, or of a tensor filled with one, as by `zeros` or `full`."""
         formula = self.origin(argument)
         if formula is None:
             return number(argument)
@@ -106,7 +106,7 @@ class Reader:
         return _FILLINGS.get(callee_name(formula.site.node).removeprefix("new_").removesuffix("_like"))
 
     def scaled(self, formula: Formula) -> Formula | None:
-        """The tensor, if it is only multiplied or divided by a number or a scalar."""
+        """`x`, if the formula is `x * c`, `c * x` or `x / c` for a number or a scalar `c`."""
         if formula.operation not in PRODUCTS | QUOTIENTS:
             return None
         left, right = self.first(formula), self.second(formula)
@@ -115,7 +115,7 @@ class Reader:
         return right if formula.operation in PRODUCTS and (left is None or not left.shape) else None
 
     def squared(self, formula: Formula) -> Formula | None:
-        """The tensor of which it is the square."""
+        """`x`, if the formula is `x**2`, `x * x` or `x.square()`."""
         name = formula.operation
         is_square = name == "square" or (name == "pow" and formula.get(1, "exponent") == 2)
         if is_square or (name in PRODUCTS and self.are_same(self.first(formula), self.second(formula))):
@@ -123,7 +123,7 @@ class Reader:
         return None
 
     def are_same(self, one: object, other: object, depth: int = 4) -> bool:
-        """Whether they are one value, or computed alike from the same."""
+        """Whether both are the same value, or are computed in the same way from the same values."""
         if one is Given.UNKNOWN or not (isinstance(one, Formula) and isinstance(other, Formula)):
             if isinstance(one, tuple) and isinstance(other, tuple) and len(one) == len(other):
                 return all(self.are_same(a, b, depth) for a, b in zip(one, other, strict=True))
@@ -140,7 +140,7 @@ class Reader:
 
 
 def readings(runs: Guard, match: Callable[[Reader], T | None]) -> Iterator[tuple[Guard, T]]:
-    """What `match` finds, with the runs on which it does."""
+    """What `match` finds in each alternative of a formula, with the runs of that alternative."""
     for _ in range(MAX_READINGS):
         if not runs:
             return
@@ -153,7 +153,7 @@ def readings(runs: Guard, match: Callable[[Reader], T | None]) -> Iterator[tuple
 def differentiated(
     entry: Entry, operations: Collection[str]
 ) -> Iterator[tuple[Backward, Node, Formula, Guard]]:
-    """Each of these operations that a backward passes, with the runs on which it does."""
+    """Each use of `operations` that a backward goes through, with the runs on which it does."""
     seen: dict[Node, Guard] = {}
     for backward in entry.all(Backward):
         for node, runs in backward.reached.items():
@@ -164,7 +164,7 @@ def differentiated(
 
 
 def users(backward: Backward) -> dict[Node, list[Node]]:
-    """For each node, those from which gradient arrives at it."""
+    """For each node that the backward reaches, the nodes that use its result."""
     found: dict[Node, list[Node]] = {}
     for node in backward.reached:
         for _, parent in node.edges:

@@ -27,7 +27,7 @@ def way_to(at: Moment) -> Way:
 
 
 def switch_way(switch: ModeSwitch) -> Way:
-    """Up to the program's own call, where that goes on into an override of `train`."""
+    """The calls that lead to the switch, without those inside an override of `train()`."""
     way = way_to(switch.at)
     while len(way) > 1 and _is_override(way[-1]) and callee_name(way[-2].node) in ("train", "eval"):
         way = way[:-1]
@@ -40,7 +40,10 @@ def _is_override(call: Site) -> bool:
 
 
 def call_way(forward: Forward, *anchors: Site | None) -> Way:
-    """Up to the call of the model, where that is a method such as `encode`, but not past any of `anchors`."""
+    """The calls that lead to the forward, without those inside a model's method such as `encode`.
+
+    It never stops further out than a function that holds one of `anchors`.
+    """
     way, scopes = way_to(forward.at), {anchor.scope for anchor in anchors if anchor is not None}
     for _ in range(forward.methods):
         if len(way) == 1 or way[-1].scope in scopes:
@@ -60,7 +63,7 @@ class Forwards:
 
     @cached_property
     def backwards(self) -> dict[Forward, list[Backward]]:
-        """Those that go through each call's graph."""
+        """For each module call, the backward calls that go through its graph."""
         reached = [(event, _orders(event.reached)) for event in self.entry.all(Backward)]
         return {f: [event for event, orders in reached if _meets(orders, f.made)] for f in self.all}
 
@@ -72,7 +75,7 @@ class Forwards:
         )
 
     def knows_weights(self, forward: Forward) -> bool:
-        """Whether the program trains, loads or installs weights. Any other only tries a new model out."""
+        """Whether the weights are trained, loaded or pretrained. If not, the model is only tried out."""
         is_installed = forward.module.cls.opaque and forward.module.cls.site is None
         return self._has_learned or (is_installed and self.entry.function is None)
 
@@ -82,7 +85,7 @@ class Forwards:
 
     @cached_property
     def _escapes(self) -> list[Escape]:
-        """A layer out of sight, or a library's metric, neither switches modes nor differentiates."""
+        """The calls out of sight that may switch modes or differentiate. Layers and metrics do not."""
         starts = ((self.position[forward] + 1, forward.length) for forward in self.all)
         inside = {event for start, length in starts for event in self.entry.events[start : start + length]}
         return [e for e in self.entry.all(Escape) if e not in inside and not is_metric(e.at.site)]
@@ -99,14 +102,14 @@ class Forwards:
         return any(isinstance(held, Instance) and held.cls.find("forward") for held in event.objects)
 
     def last_switch(self, layer: Instance, end: int, runs: Guard) -> ModeSwitch | None:
-        """None if there is none, or if code out of sight may have set the mode since."""
+        """The last switch of `layer` before `end`. None if code out of sight may have set the mode since."""
         last = next((event for event in self.switches(layer, 0, end) if event.at.guard & runs), None)
         is_sure = isinstance(last, ModeSwitch) and last.parts is not None and layer not in last.unsure
         return last if is_sure and isinstance(last, ModeSwitch) else None
 
     @cached_property
     def waiting(self) -> list[NotTaken]:
-        """The code in loops that no run has entered, though a pass that was left out might."""
+        """The branches in loops that no analysed pass entered, though a skipped pass might."""
         ran = {site.node for event in self.entry.all(ModeSwitch) for site in way_to(event.at)}
         return [
             event
@@ -124,7 +127,7 @@ class Forwards:
         return loop is not None and any(each is not None and each.lies_in(loop.loop) for each in passes)
 
     def is_repeated(self, forward: Forward) -> bool:
-        """Whether a loop runs it on the same input again and again, which only randomness makes useful."""
+        """Whether a loop reruns the module on the same input, as Monte Carlo dropout does on purpose."""
         loop, way = forward.at.loop, way_to(forward.at)
         here = self.position[forward]
         if _has_fixed_input(forward.at.site) and not self._trains_in(loop):
@@ -142,7 +145,7 @@ class Forwards:
         return _orders(handed)
 
     def escapes(self, forward: Forward) -> bool:
-        """Whether code out of sight gets its graph."""
+        """Whether code out of sight is given the graph of this call."""
         return _meets(self._escaped, forward.made)
 
 
@@ -160,7 +163,7 @@ def _has_fixed_input(call: Site) -> bool:
 
 
 def _orders(nodes: Iterable[Node]) -> list[int]:
-    """Without the leaves: each gets its node at its first use, and keeps it for all later graphs."""
+    """The nodes' creation order. Leaves are left out, because later graphs reuse a leaf's node."""
     return sorted(node.order for node in nodes if node.edges)
 
 

@@ -13,7 +13,7 @@ _CONVERSIONS = ("to", "cuda", "float", "long", "view", "reshape", "squeeze", "un
 
 
 def beside(at: Moment, other: Moment) -> Site:
-    """The code that leads to `at` in the innermost call that also leads to `other`."""
+    """The statement or call that leads to `at`, in the innermost function that leads to both moments."""
     way = (*at.callers, at.site)
     shared = 0
     while shared < min(len(at.callers), len(other.callers)) and way[shared] == other.callers[shared]:

@@ -22,9 +22,9 @@ from gradsight.syntax.variables import accesses
 
 @dataclass(eq=False)
 class _Slot:
-    """One attribute of all the instances of a class, or one variable.
+    """One attribute, across all instances of a class, or one variable.
 
-    A loop that makes or calls many blocks is sampled, so no single block is known to be unused.
+    Instances are judged together: a long loop over blocks is only sampled, so one block may just look unused.
     """
 
     definition: Site
@@ -37,7 +37,7 @@ class _Slot:
 class IdleLayer(NamedTuple):
     definition: Site  # the variable or attribute that it is assigned to
     tensors: list[Tensor]
-    calls: list[ModuleCall]  # whose results are lost
+    calls: list[ModuleCall]  # the calls of it, none of whose results reaches a loss
     is_mentioned: bool
     replications: list[Replication]
 
@@ -55,22 +55,22 @@ def idle_layers(weights: Weights) -> Iterator[IdleLayer]:
         if not _is_meant_to_train(weights, slot, tensors, bool(replications)):
             continue
         if any(other is not slot and not slot.layers.keys().isdisjoint(other.layers) for other in slots):
-            continue  # it has another name
+            continue  # the layer is also stored under another name
         if (mentions := _mentions(weights, slot)) is None:
             continue
         calls = _calls(weights, slot)
         uses = (mention for mention in mentions if not is_upkeep(mention))
         if all(any(_leads_to(use, call.at.site) for call in calls) for use in uses):
             graphed = [call for call in calls if call.grad_mode & call.at.guard]
-            # A layer that runs only without grad is a teacher, which harms nothing but DDP.
+            # A layer that only runs under `no_grad` may be a teacher. That is a fault only under DDP.
             if (graphed or replications or not calls) and _are_lost(weights, graphed, bool(replications)):
                 yield IdleLayer(slot.definition, tensors, graphed, bool(mentions), replications)
 
 
 def _drop_listed_uses(weights: Weights, slot: _Slot) -> None:
-    """A layer that no code names can be reached only by a listing, which may be of just some instances.
+    """Remove from the slot the instances whose layer is trained without being named, as through `children()`.
 
-    The others stay in the slot, unless they are made in the same place.
+    Instances that are made by the same call are removed together.
     """
     layers = {owner: alternatives(owner.attributes.get(slot.name)) for owner in slot.owners}
     used = {
@@ -88,7 +88,7 @@ def _drop_listed_uses(weights: Weights, slot: _Slot) -> None:
 def _attributes(weights: Weights) -> list[_Slot]:
     slots: dict[tuple[Class, str], _Slot] = {}
     owners = dict.fromkeys(store.owner for store in weights.facts.stores)
-    for module in weights.optimized_modules:  # a deep copy has had no store
+    for module in weights.optimized_modules:  # a deep copy has attributes, but no recorded assignments
         owners[module] = None
     for store in weights.facts.stores:
         if isinstance(store.at.site.node, ast.Attribute) and store.owner.cls.site is not None:
@@ -119,7 +119,7 @@ def _variables(weights: Weights) -> list[_Slot]:
 
 
 def _is_whole_value(made: Site) -> bool:
-    """Of its assignment, apart from a `.to(device)` or the like."""
+    """Whether the call is all that its statement assigns, apart from `.to(device)` or the like."""
     value = getattr(made.statement, "value", None)
     while value is not made.node and isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute):
         value = value.func.value
@@ -127,7 +127,7 @@ def _is_whole_value(made: Site) -> bool:
 
 
 def _is_meant_to_train(weights: Weights, slot: _Slot, tensors: list[Tensor], is_replicated: bool) -> bool:
-    """It is trainable and in an optimizer, beside weights that do get a gradient."""
+    """Whether the layer is trainable and in an optimizer, beside weights that do get a gradient."""
     if not all(map(weights.is_trainable, tensors)) or all(_is_empty(weights, tensor) for tensor in tensors):
         return False
     if not is_replicated and (_is_inherited(slot) or not any(map(weights.may_be_held, tensors))):
@@ -141,13 +141,13 @@ def _is_meant_to_train(weights: Weights, slot: _Slot, tensors: list[Tensor], is_
 
 
 def _is_inherited(slot: _Slot) -> bool:
-    """A base class makes it, so another of its subclasses may use it."""
+    """Whether a base class makes the layer, so that another subclass may be the one to use it."""
     around = set(slot.definition.file.ancestors(slot.definition.node))
     return slot.cls is not None and any(base.node in around for base in slot.cls.sites[1:])
 
 
 def _is_empty(weights: Weights, tensor: Tensor) -> bool:
-    """Such a parameter is there to tell the module's device."""
+    """Whether the parameter has no elements. Such a one only serves to look up the module's device."""
     return 0 in tensor.shape or (tensor in weights.facts.wrapped and not argument(tensor.site, 0, "data"))
 
 
@@ -160,7 +160,7 @@ def _mentions(weights: Weights, slot: _Slot) -> list[Site] | None:
     if slot.cls is None:
         found = accesses(definition)
         return [definition.at(access.node) for access in found if access.reads]
-    # A base from a library has code of its own, which reads attributes.
+    # A base class from a library has code out of sight, which may read the attribute.
     if any(base.opaque or (not base.site and "forward" in base.attributes) for base in slot.cls.order):
         return None
     if takes_parts_by_name(slot.cls) or weights.code.is_spelled(slot.cls, slot.name):
@@ -169,7 +169,7 @@ def _mentions(weights: Weights, slot: _Slot) -> list[Site] | None:
 
 
 def _calls(weights: Weights, slot: _Slot) -> list[ModuleCall]:
-    """Of the layer, or of the members of a container."""
+    """The calls of the layer or, for a container such as `ModuleList`, of its members."""
     layers = dict(slot.layers)
     for layer in slot.layers:
         if isinstance(layer, Instance) and layer.payload is not None and layer not in weights.calls:
@@ -178,7 +178,7 @@ def _calls(weights: Weights, slot: _Slot) -> list[ModuleCall]:
 
 
 def _leads_to(mention: Site, call: Site) -> bool:
-    """Whether it is the callee, or what the loop around the call goes through."""
+    """Whether the mention is the callee, or the container in `for layer in mention: layer(x)`."""
     node, parent = call.node, mention.file.parents[mention.node]
     if not isinstance(node, ast.Call):
         return False
@@ -196,7 +196,7 @@ def _are_lost(weights: Weights, calls: list[ModuleCall], is_replicated: bool) ->
         return False
     if not follower.returns_to:
         return True
-    # Another caller, in code that was left out, may use what these drop.
+    # These callers drop the result, but one in code that was not analysed may use it.
     entries = {call.at.entry for call in calls}
     if not all(map(shows_every_backward, entries)) or any(c.entry in entries for c in weights.trace.cutoffs):
         return False

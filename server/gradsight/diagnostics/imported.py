@@ -26,7 +26,7 @@ def comes_from(call: Site, *homes: tuple[str, ...]) -> bool:
 
 
 def is_metric(call: Site) -> bool:
-    """A library's function, or an object of one of its classes."""
+    """Whether the call is to a metric from a library such as torchmetrics or scikit-learn."""
     return comes_from(call, *_METRICS) or any(
         is_same_expression(callee, holder) for holder in _holders(call.file) for callee in _callees(call)
     )

@@ -9,7 +9,7 @@ from gradsight.domain.tensors import Node
 
 
 def rests_on_input(event: Backward, clash: Overwritten) -> bool:
-    """No weight comes before the damaged operation, and no call out of sight that could hold one."""
+    """Whether no weight comes before the damaged operation, nor any call out of sight that could hold one."""
     unseen = {escape.at.site for escape in event.at.entry.all(Escape)}
     todo, seen = [clash.node], {clash.node}
     while todo:
@@ -30,5 +30,5 @@ def is_learned_number(node: Node) -> bool:
 
 
 def has_layers(event: Backward) -> bool:
-    """Whether it trains a matrix or a kernel. A loss, an activation or a norm is never a whole network."""
+    """Whether it trains a matrix or a kernel. If not, the module is a loss, an activation or a norm."""
     return any(leaf.is_parameter and shapes.rank(leaf.shape) not in (0, 1) for leaf in event.leaves)

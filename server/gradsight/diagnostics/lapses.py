@@ -1,7 +1,7 @@
-"""Training that goes on in the mode that a validation has left.
+"""Training that goes on in eval mode, because nothing calls `train()` after a validation.
 
-A long loop runs only a few of its passes, so the training after a validation may be one that was left out.
-The last pass then stands for the next one too: it starts in the mode in which it ended.
+Only a few passes of a long loop are analysed, so the pass after a validation may have been skipped. The last
+pass then stands in for it, starting in the mode in which it ended.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from gradsight.domain.trace import Moment
 from gradsight.index.effects import Effect
 from gradsight.syntax.files import FunctionNode, Site
 
-MAX_LAYERS = 3  # that are tried of one call: the first, a middle one and the last
+MAX_LAYERS = 3  # layers checked for each call: the first, a middle one and the last
 
 
 class Lapse(NamedTuple):
@@ -28,7 +28,7 @@ class Lapse(NamedTuple):
     training: Forward
     backward: Backward
     layers: list[LayerUse]
-    has_trained: bool  # in training mode, before the switch
+    has_trained: bool  # the layer trained in training mode before the switch
     runs: Guard
     context: Guard  # the runs that get to the switch and to the training
 
@@ -65,7 +65,7 @@ def _some(uses: list[LayerUse]) -> list[LayerUse]:
 
 
 def _training(forwards: Forwards, forward: Forward) -> _Training | None:
-    """With the step that applies its gradients. An attack has none, or goes back to `train()` first."""
+    """The backward and step that train on this forward. None for an adversarial attack: it has no step."""
     for backward in forwards.backwards[forward]:
         weights = {leaf for leaf in backward.leaves if leaf.is_parameter}
         for event in forwards.entry.events[forwards.position[backward] :] if weights else ():
@@ -100,7 +100,8 @@ def _on_the_next_pass(
             or any(forwards.switches(use.layer, start, here))
         ):
             continue
-        is_new = any(weight.serial > end.last for weight in switch.parameters)  # as for each fold
+        # Each pass may make a new model, as in cross-validation.
+        is_new = any(weight.serial > end.last for weight in switch.parameters)
         # A branch that the first pass skips, such as `if epoch > 0`, may undo the switch.
         unsure = (forwards.position[e] for e in forwards.waiting if Effect.MODE_SWITCH in e.effects)
         is_undone = any(
@@ -111,12 +112,12 @@ def _on_the_next_pass(
 
 
 def _recurs(switch: ModeSwitch, end: PassesLeftOut) -> bool:
-    """Whether a pass before the very last has it too, as it does not under `if epoch == epochs - 1`."""
+    """Whether the switch also happens before the last pass, unlike one under `if epoch == epochs - 1`."""
     return end.passes == 1 or _is_periodic(switch, end.at.site)
 
 
 def _is_periodic(switch: ModeSwitch, loop: Site) -> bool:
-    """Whether it waits for a remainder of a counter, and for no particular value of that."""
+    """Whether the switch is under a test like `step % n == 0`, and not one for a particular `step`."""
     tests = [test for site in way_to(switch.at) for test in _tests_around(site, loop)]
     for test in tests:
         tests += test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else ()
@@ -138,7 +139,7 @@ def _remainders(test: ast.expr) -> list[ast.expr]:
 
 
 def _variables(code: ast.expr) -> set[str]:
-    """An attribute counts by its own name, and not by its object's."""
+    """The names in `code`. `self.step` counts as `step`, not as `self`."""
     owners = {node.value for node in ast.walk(code) if isinstance(node, ast.Attribute)}
     names = (
         getattr(node, "id", "") or getattr(node, "attr", "") for node in ast.walk(code) if node not in owners
@@ -163,9 +164,9 @@ def _lapse(
     end: int,
     runs: Guard,
 ) -> Iterator[Lapse]:
-    """`training` meets the mode that `switch` has set, as it is at position `end`."""
+    """The lapse, if `training` runs in the mode that `switch` set and that still holds at event `end`."""
     start, layer = forwards.position[switch], use.layer
-    if not switch.parameters or len(switch.parts or ()) == 1:  # a single layer is set on purpose
+    if not switch.parameters or len(switch.parts or ()) == 1:  # switching a single layer is deliberate
         return
     validations = [
         forward
@@ -182,7 +183,7 @@ def _lapse(
     ]
     if earlier and not earlier[-1][1].training & runs:
         return
-    # What happens every so often is no change of regime, even if the validation itself is out of sight.
+    # With no validation in sight, the switch may start a new phase on purpose, unless it is periodic.
     if not validations and not (earlier and switch.at.loop and _is_periodic(switch, switch.at.loop.loop)):
         return
     if not earlier and not _is_incidental(forwards, switch, training, use):

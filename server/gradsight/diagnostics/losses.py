@@ -24,8 +24,8 @@ _COMPARISONS = frozenset("lt le gt ge eq ne isnan isinf isfinite".split())
 class ManyValues:
     shape: Shape
     made_at: Site | None
-    loss: Loss | None  # how it was reduced, if it is a loss
-    is_gathered: bool  # by DataParallel, so there is one value per GPU
+    loss: Loss | None  # its reduction, if it is a loss
+    is_gathered: bool  # DataParallel gathered it, so there is one value per GPU
 
     @classmethod
     def of(cls, value: Snapshot) -> ManyValues:
@@ -82,18 +82,18 @@ def many_elements(shape: Shape, guard: Guard) -> Guard:
 
 
 def is_fresh(tensor: Tensor) -> bool:
-    """Whether it is what a torch loss returned."""
+    """Whether the tensor is the direct result of a torch loss function."""
     made = tensor.derivation
     return made is not None and tensor.loss is not None and made.operation == tensor.loss.function
 
 
 def updates(tensor: Tensor) -> list[Derivation]:
-    """The operations that have changed it in place."""
+    """The operations that have changed the tensor in place."""
     return [made for term in tensor.terms if (made := term.derivation) and made.arguments[0] is tensor]
 
 
 def parts(tensor: Tensor) -> list[Tensor]:
-    """What it was computed from, before any update and as far back as a torch loss."""
+    """The tensors that it was directly computed from, ignoring in-place updates. A torch loss has none."""
     if tensor.detached_from is not None:
         return [tensor.detached_from]
     if (made := tensor.derivation) is not None:
@@ -102,7 +102,7 @@ def parts(tensor: Tensor) -> list[Tensor]:
 
 
 def sources(tensor: Tensor) -> set[Tensor]:
-    """Itself, and the tensors of several elements that went into it with no scalar in between."""
+    """The tensor and all non-scalar tensors behind it, stopping at scalars."""
     found = [tensor]
     for each in found:
         added = (part for update in updates(each) for part in update.arguments if isinstance(part, Tensor))
@@ -122,9 +122,9 @@ def _passes_mean(made: Derivation) -> bool:
 
 
 def linear_parts(tensor: Tensor) -> list[Tensor]:
-    """Its parts of several elements, if its mean follows from their means. Otherwise none.
+    """The tensor's non-scalar operands, if its mean follows from their means, as for `a + 2 * b`.
 
-    A comparison counts too, since that of the mean is what a test of a loss is after.
+    A comparison counts too: `if loss > 1` is meant to test the mean.
     """
     steps = [*filter(None, [tensor.derivation]), *updates(tensor)]
     added = [part for update in updates(tensor) for part in update.arguments[1:] if isinstance(part, Tensor)]
@@ -134,7 +134,7 @@ def linear_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def keeps_mean(tensor: Tensor, family: Collection[Tensor]) -> bool:
-    """Whether it becomes its own mean once each of `family` does."""
+    """Whether averaging each tensor of `family` would turn this tensor into its own mean."""
     found = [tensor]
     for each in found:
         if each in family:
@@ -164,12 +164,12 @@ def causes(tensor: Tensor) -> set[Site]:
 
 
 def share_cause(one: Tensor, other: Tensor) -> bool:
-    """As in training and in validation, where one `reduction="none"` gives both their many values."""
+    """Whether both have many values for the same reason, such as one `reduction="none"`."""
     return not causes(one).isdisjoint(causes(other))
 
 
 def with_batch(verdict: Verdict, value: Snapshot) -> Verdict:
-    """The verdict, with the condition that the shape adds."""
+    """The verdict, plus the condition for the shape to have many elements, such as a batch above one."""
     shape = value.shape
     if is_gathered(value) or any(map(shapes.is_surely_many, shape)):
         return verdict

@@ -1,4 +1,4 @@
-"""A loss that has a gradient, though a path that it needs is cut: a derivative, or a sample."""
+"""A loss that has a gradient, but is cut off from an `autograd.grad` result or a sample that it needs."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from gradsight.libraries.torch.losses import SPECS
 from gradsight.syntax.files import Site
 
 MAX_DEPTH = 8
-MAX_SOURCES = 64  # of an operand, among which a sample is looked for
+MAX_SOURCES = 64  # tensors behind an operand that are searched for a sample
 _ERRORS = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
 _TORCH_LOSSES = frozenset(spec.function for spec in SPECS)
 _SIZES = frozenset({"pow", "square", "abs", "norm", "vector_norm"})
@@ -42,7 +42,7 @@ def _parameters(starts: list[Edge]) -> set[Tensor]:
 
 
 def _stepped_after(backward: Backward) -> set[Tensor]:
-    """What the optimizers hold that step before the next backward."""
+    """The parameters that are stepped after this backward and before the next one."""
     events, held = backward.at.entry.events, set[Tensor]()
     for event in events[events.index(backward) + 1 :]:
         if isinstance(event, Step):
@@ -53,9 +53,10 @@ def _stepped_after(backward: Backward) -> set[Tensor]:
 
 
 def dead_derivatives(entry: Entry) -> Iterator[tuple[Backward, Guard, Site, Site]]:
-    """A residual such as `du + u`, with the call of `autograd.grad` in it and the place where it is measured.
+    """Residuals such as `du + u`, where `du` comes from `autograd.grad` without `create_graph=True`.
 
-    A derivative may also be a fixed target for another network, so the live part must be of the same one.
+    Yields the backward, its runs, the `grad` call and the residual's norm. `u` must come from the same
+    network as `du`, because a derivative may rightly be a fixed target for another network.
     """
     calls = {event.at.site: event for event in entry.all(Backward) if event.function == "autograd.grad"}
     for backward, node, formula, reached in differentiated(entry, _ERRORS | _SIZES) if calls else ():
@@ -69,7 +70,7 @@ def dead_derivatives(entry: Entry) -> Iterator[tuple[Backward, Guard, Site, Site
 
 
 def _is_input(call: Site, residual: Node, runs: Guard) -> bool:
-    """A layer runs on the derivative, as on an adversarial example, so it is data and may be a target too."""
+    """Whether a layer runs on the derivative, as on an adversarial example. It is then meant as data."""
     for node in reach([(runs, residual)]):
         leaves = (parent.leaf for _, parent in node.edges)
         is_layer = any(leaf and leaf.is_parameter and len(leaf.shape) > 1 for leaf in leaves)
@@ -92,9 +93,9 @@ def _derivative_in(reader: Reader, formula: Formula, calls: set[Site]) -> Site |
 
 
 def dead_samples(entry: Entry) -> Iterator[tuple[Backward, Guard, Site, Site]]:
-    """A sample goes on into a loss, which is meant to train its distribution and has no other way to.
+    """Losses that use `sample()`, which has no gradient, and have no other way to train its distribution.
 
-    The other ways are a weighted `log_prob`, as in REINFORCE, a fit to data, and `rsample`.
+    The other ways are a weighted `log_prob` as in REINFORCE, a fit to data, and `rsample`.
     """
     samples = {event.result: event for event in entry.all(Sampled)}
     if not samples or not (entry.complete and entry.finished):
@@ -110,7 +111,7 @@ def dead_samples(entry: Entry) -> Iterator[tuple[Backward, Guard, Site, Site]]:
             judges = {parent.leaf for each in _later([node], following) for _, parent in each.edges}
             # The network itself may be run on its sample, as an autoregressive one is.
             if policy.isdisjoint(judges):
-                # A critic that this step does not train is in the loss for the policy's sake alone.
+                # If this step does not train the critic, the critic can only be there to train the policy.
                 is_for_policy = any(leaf and leaf.is_parameter for leaf in judges) and stepped.isdisjoint(
                     judges
                 )
@@ -119,7 +120,7 @@ def dead_samples(entry: Entry) -> Iterator[tuple[Backward, Guard, Site, Site]]:
 
 
 def _sample_users(backward: Backward) -> dict[Formula, tuple[Node, Guard]]:
-    """For one sample of each place: the first operation with a gradient that it goes into."""
+    """For each `sample()` call: an operation with a gradient that uses the sample."""
     found: dict[Site, tuple[Formula, Node, Guard]] = {}
     for node, runs in backward.reached.items():
         formula = node.formula
@@ -127,14 +128,14 @@ def _sample_users(backward: Backward) -> dict[Formula, tuple[Node, Guard]]:
             reader = Reader(runs)
             if (drawn := _sample_in(reader, formula)) is not None:
                 known = found.get(drawn.site)
-                # The correction of a squashed `log_prob` uses it too, and says less than a critic does.
+                # Prefer a critic's use of the sample to a sum, such as the tanh correction of `log_prob`.
                 if known is None or formula.operation not in _LINEAR:
                     found[drawn.site] = drawn, node, reader.runs
     return {drawn: (node, runs) for drawn, node, runs in found.values()}
 
 
 def _sample_in(reader: Reader, formula: Formula) -> Formula | None:
-    """Among what it gets without a gradient, and not behind a `detach` that says so on purpose."""
+    """The sample behind the operands without a gradient. One that is detached on purpose is skipped."""
     found = [part for part in reader.operands(formula) if not part.grad & ~UNSURE]
     for part in found:
         if part.operation == "sample":
@@ -156,7 +157,7 @@ def _later(starts: list[Node], following: Following, until: Collection[str] = ()
 
 
 def _is_fitted(sources: list[Edge], following: Following) -> bool:
-    """The distribution's own parameters are compared with data, as in a regression or a score by hand."""
+    """Whether the distribution's parameters are compared with data, as in a regression."""
     starts = [node for _, node in sources]
     for node in _later(starts, following, until=("log_prob", "kl", "entropy"))[len(starts) :]:
         name = node.formula.operation if node.formula else ""
@@ -185,7 +186,7 @@ def _trains_otherwise(
 
 
 def _is_only_added(path: list[Node], is_for_policy: bool) -> bool:
-    """As the `log_prob` of an actor's entropy term is. Unweighted, its gradient is zero on average."""
+    """Whether `log_prob` is only added, as an entropy term. Unweighted, its gradient averages zero."""
     results = {node.formula for node in path}
     for formula in filter(None, (node.formula for node in path[1:])):
         if formula.operation in PRODUCTS | QUOTIENTS:
@@ -198,7 +199,7 @@ def _is_only_added(path: list[Node], is_for_policy: bool) -> bool:
 
 
 def _is_temperature(factor: object, may_be_unknown: bool) -> bool:
-    """A constant or a trained scalar. Any other number may be a reward."""
+    """Whether the factor is a constant or a trained scalar. Any other factor may be a reward."""
     source = Reader(TRUE).origin(factor, also=("exp",))
     if source is None:
         return may_be_unknown or number(factor) is not None

@@ -20,14 +20,14 @@ _METADATA = frozenset({"shape", "size", "dtype", "device", "ndim", "dim"})
 _CUTS = frozenset({"detach", "data", "item", "argmax", "argmin", "numpy", "tolist"})
 _PASS_ON = ast.BinOp | ast.UnaryOp | ast.IfExp | ast.Starred | ast.keyword | ast.ListComp | ast.GeneratorExp
 
-Keys = tuple[object, ...]  # that lead from a value to the result inside it
+Keys = tuple[object, ...]  # the indices and dict keys under which the result lies in a value
 
 
 class Follower:
     def __init__(self, trace: Trace, cuts_lose: bool) -> None:
-        self._containers = trace.container_calls  # each gives only its last layer's result
+        self._containers = trace.container_calls  # a Sequential returns only its last layer's result
         self._layer_calls = {call.at.site for call in trace.weights.calls if call.module.cls.site is None}
-        self._cuts_lose = cuts_lose  # else a `detach` shows that no gradient is wanted
+        self._cuts_lose = cuts_lose  # whether a result that is only detached counts as lost
         self._seen: set[tuple[Site, tuple[Site, ...], Keys]] = set()
         self.returns_to: set[Site] = set()
 
@@ -51,7 +51,7 @@ class Follower:
         if isinstance(parent, ast.Call):
             if callee_name(parent) == "print":
                 return True
-            # A call that stands alone is there for what it does with its arguments, unless it only computes.
+            # A call whose result is dropped may keep its arguments, unless it is a layer or an `F.` function.
             if isinstance(site.file.parents[parent], ast.Expr):
                 return site.at(parent) in self._layer_calls or _is_functional(site.at(parent))
             return self.is_lost(site.at(parent), callers)

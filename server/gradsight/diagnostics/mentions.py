@@ -14,7 +14,7 @@ from gradsight.domain.values import Class
 from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.navigation import callee_name
 
-# None of these makes a layer take part in a loss.
+# Reading these attributes of a layer does not make it take part in a loss.
 _UPKEEP = frozenset(
     (
         "parameters named_parameters state_dict load_state_dict reset_parameters flatten_parameters "
@@ -49,7 +49,7 @@ def _index(file: SourceFile) -> _Index:
 
 
 def names_in(nodes: Iterable[ast.AST]) -> set[str]:
-    """The attributes and variables."""
+    """All attribute and variable names in `nodes`."""
     parts = (part for node in nodes for part in ast.walk(node))
     return {name for part in parts if (name := getattr(part, "attr", "") or getattr(part, "id", ""))}
 
@@ -76,7 +76,7 @@ def is_upkeep(mention: Site) -> bool:
         return False
     if node is parent.func:
         return node is not mention.node and callee_name(parent).endswith("_")
-    # A function that gets no data with it, and whose result is not used, computes no loss.
+    # A statement like `init_weights(layer)` gets no data and drops its result, so it computes no loss.
     is_alone = all(isinstance(other, ast.Constant) for other in parent.args[1:])
     is_plain = isinstance(parent.func, ast.Name) and is_alone
     return node in parent.args[:1] and (is_plain or "init" in names_in([parent.func]))
@@ -91,7 +91,7 @@ def _is_kept_in_place(call: Site, layer: ast.AST) -> bool:
 
 
 def takes_parts_by_name(cls: Class) -> bool:
-    """Whether its code may get at a layer without spelling its name."""
+    """Whether the class may reach a layer without naming it, as through `children()` or `getattr`."""
     for node in (node for site in cls.sites for node in ast.walk(site.node)):
         if getattr(node, "attr", "") in _BY_NAME:
             return True
@@ -105,7 +105,7 @@ def takes_parts_by_name(cls: Class) -> bool:
 
 
 class Code:
-    """The files in which something of a trace happened."""
+    """Searches the syntax of all files that a trace ran code in."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -130,7 +130,7 @@ class Code:
                     yield Site(file, node)
 
     def is_spelled(self, cls: Class, name: str) -> bool:
-        """Whether `getattr` or `hasattr` may be given it."""
+        """Whether `name` appears as a string in a call of `getattr`, `hasattr` or the like."""
         return any(
             callee_name(node) in ("getattr", "hasattr", "get_submodule", "attrgetter")
             and any(getattr(part, "value", None) == name for part in getattr(node, "args", ()))
@@ -157,7 +157,7 @@ class Code:
         return {(record.at.site, *record.at.callers) for some in records for record in some}
 
     def names_behind(self, event: NotTaken) -> Iterator[set[str]]:
-        """Those in a branch, and those in each function that it may call."""
+        """The names used in a skipped branch, then those in each function that it may call."""
         yield names_in(site.node for site in event.branch)
         called = {callee_name(node) for site in event.branch for node in ast.walk(site.node)}
         for functions in (_index(file).functions for file in self.files):
@@ -165,7 +165,7 @@ class Code:
 
 
 def _may_be_of(receiver: Site, cls: Class) -> bool:
-    """Not if it is an imported name, or the `self` of a class that has nothing to do with these."""
+    """Whether `receiver` may be a `cls`. An imported name, or the `self` of an unrelated class, is not."""
     if not isinstance(receiver.node, ast.Name):
         return True
     inner = None

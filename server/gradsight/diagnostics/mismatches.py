@@ -22,7 +22,7 @@ _EXPECTING = frozenset("raises assertRaises assertRaisesRegex suppress".split())
 
 
 def verdicts(trace: Trace, kind: type[M], key: Callable[[M], Hashable]) -> Iterator[tuple[M, Verdict]]:
-    """`key` tells apart the faults that one piece of code may have."""
+    """The real mismatches of one kind, with their verdicts. `key` separates different faults at one place."""
     tallies: dict[Hashable, Tally[M]] = {}
     for event in trace.all(kind):
         if _is_plausible(trace, event) and not any(map(_is_expected, (event.at.site, *event.at.callers))):
@@ -35,13 +35,13 @@ def verdicts(trace: Trace, kind: type[M], key: Callable[[M], Hashable]) -> Itera
                 names = list(dict.fromkeys(event.defaults))
                 has = "has its default" if len(names) == 1 else "have their defaults"
                 verdict = verdict.given(Premise.DEFAULTS, f"{listed(names)} {has}")
-            # Calls that fit leave no event, and one of them may be all that some run makes.
+            # Calls that fit leave no event, so on some runs this code may be reached and not fail.
             is_shared = event.at.callers and _open_ranks(event, event.at.context)
             yield event, verdict._replace(is_certain=False) if is_shared else verdict
 
 
 def _has_plain_conditions(trace: Trace, event: Mismatch, verdict: Verdict) -> bool:
-    """Whoever changes one option may be meant to change another, and so may a caller out of sight."""
+    """Whether the fault has at most one condition. Options may be meant to be changed together."""
     premises = [condition.premise for condition in verdict.conditions]
     if premises == [Premise.DEFAULTS] and any(trace.logic.options_changed_on(verdict.runs)):
         return False
@@ -49,19 +49,19 @@ def _has_plain_conditions(trace: Trace, event: Mismatch, verdict: Verdict) -> bo
 
 
 def _may_be_for_another_script(trace: Trace, event: Mismatch) -> bool:
-    """A script that only samples or evaluates is often written for some of the project's models alone."""
+    """Whether a config was guessed for a script that does not train, which may not support its model."""
     is_guessed = any(use.is_guess and use.runs & event.at.guard for use in trace.configs)
     return is_guessed and not real_backwards(event.at.entry)
 
 
 def _open_ranks(event: Mismatch, runs: Guard) -> set[int]:
-    """The conditions that the program has branched on, leaving out those that it only checks."""
+    """The variables of the branches that lead here, without those of checks such as `assert`."""
     settled = event.alive.ranks() | event.at.entry.guard.ranks() | {ASSUMED.rank, UNSURE.rank}
     return runs.ranks() - settled
 
 
 def _is_plausible(trace: Trace, event: Mismatch) -> bool:
-    """Two options need not go together, and two unknown conditions may be one and the same."""
+    """False if it needs several changed options, or unknown conditions that may exclude each other."""
     changed = set(trace.logic.options_changed_on(event.at.guard))
     if len(changed) > (event.at.entry.function is None):
         return False

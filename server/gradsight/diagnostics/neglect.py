@@ -10,7 +10,7 @@ LISTS_WEIGHTS = frozenset({"parameters", "named_parameters", "add_param_group"})
 
 
 def when_neglected(weights: Weights, tensors: list[Tensor]) -> Verdict | None:
-    """None if one of them may be updated. A sampled loop shows that for only some of its layers."""
+    """The verdict that these weights get gradients and no update. None if any one of them may be updated."""
     if any(
         tensor in weights.held or tensor in weights.lent or tensor in weights.accessed for tensor in tensors
     ):
@@ -22,7 +22,7 @@ def when_neglected(weights: Weights, tensors: list[Tensor]) -> Verdict | None:
 
 
 def _may_be_held_unseen(weights: Weights, tensor: Tensor) -> bool:
-    """The program has had it in a list of parameters, which may have gone anywhere since."""
+    """Whether a `parameters()` list that had the tensor may have reached an optimizer out of sight."""
     handovers = weights.facts.handovers
     vague = (handover for handover in handovers if handover.is_partial and not handover.is_as_listed)
     if None in weights.accessed or any(handover.serial > tensor.serial for handover in vague):
@@ -36,6 +36,6 @@ def _may_be_held_unseen(weights: Weights, tensor: Tensor) -> bool:
 
 
 def may_be_added_later(weights: Weights) -> bool:
-    """By a branch of a loop that waits, say for an epoch."""
+    """Whether a skipped branch of a loop, such as `if epoch == 10`, may hand weights to an optimizer."""
     waiting = (event for event in weights.code.untaken if event.at.loop and not event.is_ruled_out)
     return any(names & LISTS_WEIGHTS for event in waiting for names in weights.code.names_behind(event))

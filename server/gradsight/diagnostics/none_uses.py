@@ -12,7 +12,7 @@ from gradsight.syntax import variables
 from gradsight.syntax.files import Site, own_nodes
 from gradsight.syntax.navigation import callee_name, siblings, statement_of
 
-MAX_HOPS = 4  # through variables, calls and returns
+MAX_HOPS = 4  # variables, calls and returns through which the None is followed
 _LISTING = ("cat", "stack")
 _NOT_FOR_TENSORS_ONLY = ("is_tensor", "save", "typename")
 _TESTS = ast.Compare | ast.BoolOp | ast.If | ast.IfExp | ast.While | ast.Assert | ast.comprehension
@@ -22,11 +22,11 @@ _CONDITIONAL = ast.If | ast.IfExp | ast.BoolOp | ast.Try | ast.While
 class NoneUse(NamedTuple):
     site: Site
     error: str = ""  # a part of the message; empty where the None is only stored or shown
-    is_handed_on: bool = False  # to code that is not read, and may be ready for it
+    is_handed_on: bool = False  # it goes to code that is not followed, which may handle a None
 
 
 def use_of(code: Site, callers: tuple[Site, ...], hops: int = 0) -> NoneUse | None:
-    """None where the program tests for a None."""
+    """How the None that `code` gives is used. Returns None if the program tests for it."""
     node, parents = code.node, code.file.parents
     parent = parents[node]
     if isinstance(parent, ast.Attribute):
@@ -89,7 +89,7 @@ def _as_argument(code: Site, call: Site, callers: tuple[Site, ...], hops: int) -
 
 
 def _parameter_for(given: Site, call: ast.Call) -> Site | None:
-    """Where the callee is a plain function of the same file."""
+    """The parameter that receives `given`, if the callee is a plain function of the same file."""
     name = getattr(call.func, "id", None)
     found = [node for node in given.file.tree.body if isinstance(node, ast.FunctionDef) and node.name == name]
     if len(found) != 1 or found[0].decorator_list or any(isinstance(part, ast.Starred) for part in call.args):
@@ -101,7 +101,7 @@ def _parameter_for(given: Site, call: ast.Call) -> Site | None:
 def _of_variable(
     variable: Site, later: list[variables.Access], block: list[ast.stmt], callers: tuple[Site, ...], hops: int
 ) -> NoneUse | None:
-    """Its first read that raises, of those that run whenever `block` does."""
+    """The first read of the variable that raises, among those that run whenever `block` does."""
     if any(_is_tested(variable.at(access.node)) for access in later):
         return None
     uses = []

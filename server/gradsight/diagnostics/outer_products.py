@@ -39,11 +39,11 @@ class OuterProduct(NamedTuple):
     runs: Guard
     product: Formula
     sides: tuple[Formula, Formula]
-    total: Node  # the mean or the sum of all of it
+    total: Node  # the mean or sum over the whole product
 
 
 def outer_products(entry: Entry) -> Iterator[OuterProduct]:
-    """Its mean is the product of two means, so no sample gets its own weight. Nobody wants that of a loss."""
+    """Losses of shape `(N,)` times weights of shape `(N, 1)`. Averaged, no sample gets its own weight."""
     for backward, node, formula, runs in differentiated(entry, PRODUCTS | QUOTIENTS):
         left, right = formula.get(0, "input"), formula.get(1, "other")
         if isinstance(left, Formula) and isinstance(right, Formula) and _are_crossed(left.shape, right.shape):
@@ -57,7 +57,7 @@ def _loss_among(reader: Reader, sides: tuple[Formula, Formula]) -> Formula | Non
 
 
 def _are_crossed(left: Shape, right: Shape) -> bool:
-    """`(N,)` and `(N, 1)` or `(N, 1, 1, 1)`."""
+    """Whether one shape is `(N,)`, and the other `(N, 1)`, `(N, 1, 1, 1)` or the like."""
     vector, column = sorted((left, right), key=len)
     if shapes.rank(vector) != 1 or len(column) < 2 or not shapes.is_single(column[1:]):
         return False
@@ -82,13 +82,13 @@ def _is_loss(reader: Reader, argument: object, depth: int) -> bool:
 
 
 def _total(backward: Backward, product: Node) -> Node | None:
-    """None if anything tells its pairs apart first, such as a mask or a sum along one axis."""
+    """The mean or sum of the whole product. None if a mask or a sum along one axis comes first."""
     following, todo, totals = users(backward), [product], []
     for node in todo:
         for user in following.get(node, ()):
             formula = user.formula
             if formula is None or user.site == node.site:
-                todo.append(user)  # it joins the options of one result
+                todo.append(user)  # not an operation: it only merges the values of different runs
             elif formula.operation in ("mean", "sum") and formula.get(1, "dim", "axis") is None:
                 totals.append(user)
             elif formula.operation in _PASSING and not _is_masked(formula):

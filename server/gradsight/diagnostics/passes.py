@@ -1,4 +1,4 @@
-"""Where in the training loops an event lies, and which code waits for a pass that did not run."""
+"""Which loop passes an event lies in, and which branches no analysed pass entered."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gradsight.syntax.files import Site
 
 
 def passes(at: Moment) -> list[LoopPass]:
-    """Those that are running, outermost first."""
+    """The loop passes that are running at this moment, outermost first."""
     found, loop = [], at.loop
     while loop is not None:
         found.append(loop)
@@ -29,7 +29,7 @@ def shared_depth(one: Moment, other: Moment) -> int:
 def waiting(entry: Entry, effects: Effect) -> list[NotTaken]:
     """The code with such effects that no pass has entered, though a later one may."""
     skipped = [event for event in entry.all(NotTaken) if event.effects & effects and not event.is_ruled_out]
-    # What a script skips outside its loops, it skips for good.
+    # A branch outside any loop of a script gets no second chance to run.
     skipped = [event for event in skipped if event.at.loop or entry.function]
     done: Iterable[Event] = (e for e in entry.events if isinstance(e, Step | SchedulerStep | Backward))
     sites = {site for event in (done if skipped else ()) for site in (event.at.site, *event.at.callers)}
@@ -38,11 +38,11 @@ def waiting(entry: Entry, effects: Effect) -> list[NotTaken]:
 
 
 def is_in_try(call: Site) -> bool:
-    """Whether it stands right in a `try`, which then expects it to fail."""
+    """Whether the call stands directly in a `try` with handlers, and so is expected to fail."""
     parent = call.file.parents.get(call.statement)
     return isinstance(parent, ast.Try) and bool(parent.handlers)
 
 
 def is_run_by_framework(entry: Entry) -> bool:
-    """Then the framework steps optimizers and schedulers, and the trace does not show it."""
+    """Whether Lightning runs the loop. Its optimizer and scheduler steps are not in the trace."""
     return any(event.function == "lightning" for event in entry.all(Backward))

@@ -1,4 +1,4 @@
-"""Calls that no analysed run has made, but that may wait, say for a count that a long loop reaches."""
+"""Calls in branches that no analysed pass took, but that a later pass may, as under `if i % 100 == 0`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ def may_yet_call_backward(entry: Entry) -> bool:
 
 
 def may_yet_step(entry: Entry) -> bool:
-    """A branch that one pass skips and another takes has shown which optimizers it steps."""
+    """Whether a branch with a step was never entered. If some pass entered it, its steps are in the trace."""
     branches = [
         event.branch
         for event in entry.all(NotTaken)

@@ -42,7 +42,7 @@ class Wording(NamedTuple):
     links: Sequence[Link] = ()
     raises: str = ""  # the error that is to be expected; empty for a silent fault
     raiser: str = "PyTorch"
-    level: Literal["warning", "hint"] | None = None  # where it is not the rule's
+    level: Literal["warning", "hint"] | None = None  # overrides the rule's level
 
 
 def _no_fixes(_: Fault) -> Iterable[Fix]:
@@ -58,15 +58,15 @@ class Rule(Generic[F]):
     fixes: Callable[[F], Iterable[Fix | None]] = _no_fixes  # the preferred one first
     level: Literal["warning", "hint"] = "warning"  # unless the fault is certain to raise
     explains: tuple[str, ...] = ()  # PyTorch's errors and warnings, with … for the parts that vary
-    causes: tuple[str, ...] = ()  # rules whose findings go where they blame a line that this one's does
-    fails_backward: bool = False  # where its faults raise, it is a backward call that does
+    causes: tuple[str, ...] = ()  # rules whose findings are dropped if they blame the same line as this one
+    fails_backward: bool = False  # the error of this rule is raised by a backward call
 
-    # For weighing the probe's run against the analysis:
-    follows_from: tuple[str, ...] = ()  # rules whose faults cause this one's, which is then not reported
+    # The rest is for comparing the probe's run with the analysis.
+    follows_from: tuple[str, ...] = ()  # rules whose faults cause this one's; only the cause is then reported
     is_confirmed_by_running: bool = False  # a finding needs no more proof than that its line ran
     confirmed_anywhere_by: str = ""  # evidence that confirms a finding, wherever the run saw it
-    shows_late: bool = False  # as in a validation, so the run goes on beyond its first steps
-    shares_links: bool = False  # two faults often have a related place in common
+    shows_late: bool = False  # the fault shows only later, as in a validation, so the probe runs on
+    shares_links: bool = False  # a shared related place does not mean that two faults are the same
 
     def check(self, trace: Trace) -> list[Finding]:
         faults = self.detect(trace) if self.detect else ()

@@ -26,7 +26,7 @@ class Breach(Enum):
     UNSCALED_TWICE = auto()
     UNSCALED_AFTER_STEP = auto()
     STEPPED_TWICE = auto()
-    UNSCALED_TOO_EARLY = auto()  # before the backward
+    UNSCALED_TOO_EARLY = auto()  # `unscale_` comes before the backward
     IDLE_UPDATE = auto()
 
 
@@ -41,7 +41,7 @@ class Slip(NamedTuple):
 
 
 class _State:
-    """The runs that are in one state, by the event that has put them there."""
+    """The runs that are in one state, each with the event that put them there."""
 
     def __init__(self) -> None:
         self.since: list[tuple[Guard, Event]] = []
@@ -51,7 +51,7 @@ class _State:
         self.since.append((runs, event))
 
     def leave(self, runs: Guard) -> None:
-        """What grows too tangled leaves too, since no state is no finding."""
+        """Take `runs` out of the state. An oversized guard is dropped: that can only lose findings."""
         left = ((guard & ~runs, event) for guard, event in self.since)
         self.since = [
             (guard, event) for guard, event in left if guard and not guard.is_larger_than(MAX_NODES)
@@ -66,8 +66,8 @@ class _Optimizer:
     value: Value
     parameters: set[Tensor] = field(default_factory=set)  # empty if they are out of sight
     scaled: _State = field(default_factory=_State)  # it has gradients from a scaled backward
-    plain: _State = field(default_factory=_State)  # ... from one that was not scaled
-    clipped: _State = field(default_factory=_State)  # ... which were clipped while scaled
+    plain: _State = field(default_factory=_State)  # it has gradients from an unscaled backward
+    clipped: _State = field(default_factory=_State)  # its gradients were clipped while scaled
     cleared: _State = field(default_factory=_State)  # it has no gradients
     unscaled: _State = field(default_factory=_State)
     stepped: _State = field(default_factory=_State)
@@ -81,7 +81,7 @@ class _Optimizer:
 
 
 class Machine:
-    """For one scaler in one entry, on the runs on which it is enabled."""
+    """Tracks one scaler through one entry, on the runs on which it is enabled."""
 
     def __init__(self, trace: Trace, entry: Entry, scaler: Scaler) -> None:
         self.trace, self.entry, self.scaler = trace, entry, scaler
@@ -93,8 +93,8 @@ class Machine:
         self.fed = {leaf for event in entry.all(Backward) for leaf in event.leaves}
         self.scalings = [event for event in entry.all(ScalerCall) if event.method == "scale"]
         self.has_asked = any(event.method == "get_scale" for event in trace.all(ScalerCall))
-        self.idle = _State()  # no gradients have been checked since the last update
-        self.knows_scale = False  # the program has asked for it since the last update
+        self.idle = _State()  # no `unscale_` or `step` since the last `update`
+        self.knows_scale = False  # `get_scale` was called since the last `update`
 
     def slips(self) -> Iterator[Slip]:
         for event in self.entry.events:
@@ -134,7 +134,7 @@ class Machine:
             self.knows_scale = False
 
     def _check(self, call: ScalerCall, known: _Optimizer, runs: Guard) -> Iterator[Slip]:
-        """`unscale_` or `step`."""
+        """Check and record a call of `unscale_` or `step`."""
         is_step = call.method == "step"
         again = Breach.STEPPED_TWICE if is_step else Breach.UNSCALED_AFTER_STEP
         yield from (Slip(again, call, *found) for found in known.stepped.on(runs))
@@ -174,7 +174,7 @@ class Machine:
             known.cleared.leave(runs)
 
     def _feeds(self, event: Backward, known: _Optimizer) -> Guard:
-        """Where the parameters are out of sight, a backward is for the only optimizer there is."""
+        """The runs on which the backward feeds the optimizer. An unknown one must be the only one."""
         if not self.fed.isdisjoint(known.parameters):
             return some_of(guard for leaf, guard in event.leaves.items() if leaf in known.parameters)
         owners = {clear.owner for clear in self.entry.all(Clear)}
@@ -206,7 +206,7 @@ class Machine:
                 known.forget_gradients(runs)
 
     def _is_for_true_gradients(self, clip: Clip) -> bool:
-        """Not if its threshold may have been multiplied by the scale."""
+        """Whether the clip is meant for unscaled gradients: its threshold was not multiplied by the scale."""
         if clip.unscales or clip.limit is None or only_measures(clip):
             return False
         if not clip.parameters and len(self.optimizers) > 1:

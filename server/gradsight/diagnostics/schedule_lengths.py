@@ -1,4 +1,4 @@
-"""Which loops a schedule's length counts, told from how it was computed from their bounds."""
+"""Which loops a schedule's length counts: `epochs * len(loader)` counts both the epochs and the batches."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from gradsight.domain.choices import options
 from gradsight.domain.trace import LoopPass, Trace
 from gradsight.domain.values import Const, Seq, Unknown, Value, integer, key_of
 
-MAX_DEPTH = 6  # of a formula
+MAX_DEPTH = 6  # levels of a formula that are followed
 
 
 class Unit(NamedTuple):
-    """A length as a product."""
+    """A schedule's length, as a product of loop bounds."""
 
-    loops: frozenset[int] = frozenset()  # the depths of those whose bounds are factors
+    loops: frozenset[int] = frozenset()  # the depths of the loops whose bounds are factors
     has_rest: bool = False  # it has a further factor, which may be above one
     is_exact: bool = True  # nothing was added, taken off or divided
     is_traced: bool = False  # a factor is the very value that bounds a loop, and not just an equal number
@@ -25,7 +25,7 @@ _OTHER = Unit(has_rest=True)
 
 
 class Lengths:
-    """For one nest of loops, outermost first."""
+    """Relates lengths to one nest of loops, which is given outermost first."""
 
     def __init__(self, trace: Trace, loops: Sequence[LoopPass]) -> None:
         self.formulas = trace.formulas
@@ -33,7 +33,7 @@ class Lengths:
         self.bounds = [[end for count in counts for end in self._ends(count)] for counts in self.counts]
 
     def _ends(self, count: Value, depth: int = 0) -> Iterator[Value]:
-        """A loop that resumes runs `end - start` times."""
+        """The count itself and, for a resumed loop that runs `end - start` times, also `end`."""
         for _, option in options(count):
             yield option
             name, left, _ = self.formulas.get(option, ("", option, option))
@@ -41,7 +41,7 @@ class Lengths:
                 yield from self._ends(left, depth + 1)
 
     def unit(self, lengths: Mapping[str, Value]) -> Unit | None:
-        """None where the arguments do not agree, or prove nothing."""
+        """The loops that the scheduler's length arguments count. None if that cannot be told."""
         if "total_steps" not in lengths and {"epochs", "steps_per_epoch"} <= lengths.keys():
             return _product(self._of(lengths["epochs"]), self._of(lengths["steps_per_epoch"]))
         given = next((v for name, v in lengths.items() if name not in ("epochs", "steps_per_epoch")), None)
@@ -50,7 +50,7 @@ class Lengths:
     def _of(self, value: Value, depth: int = 0) -> Unit | None:
         parts = [option for _, option in options(value)]
         if len(parts) == 1 and isinstance(parts[0], Seq) and parts[0].items:
-            parts = parts[0].values  # milestones
+            parts = parts[0].values  # a list of milestones
         units = {self._of_one(part, depth) for part in parts}
         if None in units or len({(unit.loops, unit.has_rest) for unit in units if unit}) != 1:
             return None

@@ -1,4 +1,4 @@
-"""A scheduler's steps beside those of its optimizer."""
+"""How a scheduler's steps line up with those of its optimizer."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Mismatch(NamedTuple):
 
 
 def schedules(trace: Trace, entry: Entry) -> list[Schedule]:
-    """Of the schedulers that an entry makes or steps."""
+    """A `Schedule` for each scheduler that the entry makes or steps."""
     found = dict.fromkeys([*entry.all(SchedulerMade), *(step.made for step in entry.all(SchedulerStep))])
     return [Schedule(trace, entry, made) for made in found if not made.is_handed_on]
 
@@ -56,14 +56,14 @@ class Schedule:
         self.needs_metric, self.ends_with_error = "ReduceLROnPlateau" in kinds, "OneCycleLR" in kinds
 
     def loops(self, event: Event) -> list[LoopPass]:
-        """Those around it that began after the scheduler was made."""
+        """The loop passes around the event that began after the scheduler was made."""
         return passes(event.at)[shared_depth(event.at, self.made.at) :]
 
     def unit(self, update: Step) -> Unit | None:
         return Lengths(self.trace, self.loops(update)).unit(self.made.lengths)
 
     def work_in(self, update: Step, depth: int) -> Site:
-        """The code by which one pass of the loop at `depth` gets to the optimizer's step."""
+        """The statement or inner loop, in the loop at `depth`, that leads to the optimizer's step."""
         loops, way = self.loops(update), (*update.at.callers, update.at.site)
         loop = loops[depth - 1].loop
         site = next((site for site in way if site.scope is loop.scope), update.at.site)
@@ -82,7 +82,7 @@ class Schedule:
         return not any(_holds(value, scheduler) for escape in entry.all(Escape) for value in escape.objects)
 
     def is_idle(self) -> bool:
-        """Whether its optimizer trains in a loop, and it is not stepped until that is over."""
+        """Whether the optimizer trains in a loop, and the scheduler is stepped only afterwards or never."""
         made, entry = self.made, self.entry
         if not self.updates or made.is_constant or made.at.entry is not entry or not self._is_whole:
             return False
@@ -91,22 +91,22 @@ class Schedule:
         ):
             return False
         if "last_epoch" in made.scheduler.attributes:
-            return False  # it is moved by hand
+            return False  # the code sets `last_epoch` by hand
         if self.steps:
             last = max(self.events.index(event) for event in self.events if isinstance(event, Step))
             is_late = all(not self.loops(step) and self.events.index(step) > last for step in self.steps)
-            # One pass over a loader may be all that the script is meant to show.
+            # A script with a single pass over a loader may be a demo of one epoch.
             loops = self.loops(self.updates[0])
             is_late &= len(loops) > 1 or _is_range(loops[0].loop)
             return is_late and len(self.steps) == 1 and made.at.loop is None and entry.function is None
-        # What is unknown and is stepped may be this scheduler.
+        # A `step()` on an unknown object may be this scheduler's.
         if made.is_step_looked_up or any(
             (isinstance(e, Step) and isinstance(e.optimizer, Unknown))
             or (isinstance(e, Escape) and callee_name(e.at.site.node) == "step" and _may_be_scheduler(e))
             for e in self.events
         ):
             return False
-        # Several may be made for an option to choose from, and a caller may get it and go on.
+        # An option may choose among several schedulers, and a function's caller may step this one.
         has_rival = any(
             other.is_step_looked_up and (other.at.site == made.at.site or _shares_optimizer(other, made))
             for other in self.trace.all(SchedulerMade)
@@ -114,7 +114,7 @@ class Schedule:
         return _is_only_inspected(made.at.site) or (not has_rival and entry.function is None)
 
     def mismatch(self) -> Mismatch | None:
-        """It is stepped in another loop than the one whose passes its length counts."""
+        """The mismatch, if the scheduler steps per batch but its length counts epochs, or the reverse."""
         if not self.made.lengths or not self.steps or any(step.is_positioned for step in self.steps):
             return None
         pairs = [(step, update) for step in self.steps if (update := self._update_beside(step))]
@@ -125,19 +125,19 @@ class Schedule:
         if unit is None or not unit.loops or not own:
             return None
         depth = max(unit.loops) + 1
-        # A stage or a warm-up of so many steps may equal a bound by chance.
+        # The length of a stage or a warm-up may equal a loop's bound by chance.
         is_proven = unit.is_traced or not _WHOLE_RUN.isdisjoint(self.made.lengths)
         if unit.loops == {0} and len(own) > 1 and not unit.has_rest:
             is_shown = is_proven and self._is_per_batch(step, loops[0].loop)
             return Mismatch(step, update, unit, 1) if is_shown else None
         is_proven = len(unit.loops) > 1 or "steps_per_epoch" in self.made.lengths or unit.is_traced
         is_rare = all(len(self.loops(each)) < depth for each in self.steps) and len(own) < len(loops)
-        # A length of one epoch's batches may be that of a warm-up, which is no less wrong here.
+        # A warm-up of `len(loader)` steps counts batches too, so stepping it per epoch is also wrong.
         is_shown = is_rare and is_proven and self._is_whole and self._repeats(update, len(own))
         return Mismatch(step, update, unit, len(loops)) if is_shown else None
 
     def _update_beside(self, step: SchedulerStep) -> Step | None:
-        """One in the same pass as `step`, or in a loop inside that."""
+        """An optimizer step in the same loop pass as `step`, or in a loop inside that pass."""
         depth = len(passes(step.at))
         inside = (each for each in self.updates if shared_depth(each.at, step.at) == depth)
         return next((each for each in inside if each.at.guard & step.at.guard), None)
@@ -157,7 +157,7 @@ class Schedule:
         return len({each.at.loop and each.at.loop.number for each in inside}) > 1 or (is_periodic and is_long)
 
     def _is_per_batch(self, step: SchedulerStep, epochs: Site) -> bool:
-        """Whether it goes with each step of the optimizer, and no count ends the training early."""
+        """Whether the scheduler steps with each optimizer step, and no step count ends the training early."""
         loop = self.loops(step)[-1].loop
         for update in self.updates:
             if (
@@ -168,14 +168,14 @@ class Schedule:
                 paired = [each.at.guard for each in self.steps if each.at.loop is update.at.loop]
                 if _has_own_count(self.trace, runs, paired):
                     return False
-        # Accelerate lets both steps wait, so a counted inner loop may only accumulate.
+        # Accelerate skips both steps while it accumulates, so an inner `range` loop may count micro-batches.
         if _is_range(loop) and any(event.function == "wrapper" for event in self.entry.all(Backward)):
             return False
         is_direct = any(update.at.loop is step.at.loop for update in self.updates)
         return is_direct and self._repeats(step, 1) and not _is_bounded_inside(epochs, loop)
 
     def steps_beside_replacement(self) -> Iterator[tuple[SchedulerStep, OptimizerMade, Step, Guard]]:
-        """Its steps with a step of the optimizer that took its own one's place, and on which runs."""
+        """The scheduler's steps in loops where a new optimizer has replaced the one that it was made for."""
         if not self.steps or not (self.entry.complete and self.entry.finished):
             return
         known = {each.optimizer: each for each in self.trace.all(OptimizerMade)}
@@ -200,7 +200,7 @@ class Schedule:
         return set(waiting(self.entry, Effect.STEP))
 
     def _replaces(self, new: OptimizerMade, old: OptimizerMade) -> bool:
-        """A wrapper, or an optimizer made from another's groups, shares their learning rates."""
+        """Whether `new` replaces `old`. A wrapper does not, nor one that shares its `param_groups`."""
         if new is old:
             return False
         if not all(isinstance(e.optimizer, Instance) and e.optimizer.cls.site is None for e in (new, old)):
@@ -212,11 +212,12 @@ class Schedule:
         direct = [assigned(each.at.site.statement) for each in (new, old)]
         is_rebound = [bool(pair[0]) and is_same_expression(*pair) for pair in (targets, direct)]
         if new.parameters.keys().isdisjoint(old.parameters):
-            return all(is_rebound) and new.at.site != old.at.site  # one line may make those of many networks
+            # One line may make an optimizer for each of several networks.
+            return all(is_rebound) and new.at.site != old.at.site
         return not has_stepped or any(is_rebound)
 
     def first_steps_reversed(self) -> tuple[SchedulerStep, Step] | None:
-        """Its first step and the optimizer's, if they come in that order in one pass of a training loop."""
+        """The scheduler's and the optimizer's first steps, if one pass has them in that order."""
         if not self.steps or not self.updates or self.made.is_constant:
             return None
         step, update = self.steps[0], self.updates[0]
@@ -230,7 +231,7 @@ class Schedule:
             if isinstance(event, Step) and (event.optimizer in self.optimizers or not event.parameters):
                 return None
             if isinstance(event, NotTaken) and Effect.STEP in event.effects and event.at.loop:
-                # Under accumulation both wait in one branch, which keeps their order whenever it is entered.
+                # With gradient accumulation both steps are in one branch, so skipping it keeps their order.
                 if not _begins_with(event, step, update):
                     return None
             if isinstance(event, Escape) and event.at.loop and not self.optimizers.isdisjoint(event.objects):
@@ -289,7 +290,7 @@ def _holds(value: Value, scheduler: Instance) -> bool:
 
 
 def _may_be_scheduler(step: Escape) -> bool:
-    """An environment's step gives something back, and a scheduler's does not."""
+    """Whether the result of this `step()` is dropped, unlike that of an RL environment's `step()`."""
     return isinstance(step.at.site.file.parents.get(step.at.site.node), ast.Expr)
 
 
@@ -298,7 +299,7 @@ def _shares_optimizer(one: SchedulerMade, other: SchedulerMade) -> bool:
 
 
 def _is_only_inspected(made: Site) -> bool:
-    """Whether it goes straight into a local variable, of which only attributes other than `step` are read."""
+    """Whether the scheduler is kept in a local variable, and only attributes other than `step` are read."""
     statement, parents = made.statement, made.file.parents
     targets = assigned(statement)
     if len(targets) != 1 or not isinstance(targets[0], ast.Name) or parents.get(made.node) is not statement:

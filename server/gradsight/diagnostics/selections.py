@@ -1,4 +1,4 @@
-"""An operation whose results are dropped just where it is singular, as by `where(x > 0, x.sqrt(), 0)`."""
+"""Results that are masked out where an operation is singular, as in `where(x > 0, x.sqrt(), 0)`."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from gradsight.domain import shapes
 from gradsight.domain.formulas import Formula
 from gradsight.domain.guards import FALSE, Guard
 
-MAX_DEPTH = 8  # of the arithmetic that is searched
-NEAR_ZERO = 0.05  # a higher threshold picks a piece of a function, and says nothing of zero
+MAX_DEPTH = 8  # levels of arithmetic that are searched
+NEAR_ZERO = 0.05  # a higher threshold defines a piecewise function, and is no guard against zero
 
 SELECTIONS = frozenset({"where", "masked_fill", "setitem"})
 _ARITHMETIC = PRODUCTS | QUOTIENTS | COPIES | set("add sub neg pow square exp sin cos tanh".split())
@@ -30,7 +30,7 @@ _COMPARISONS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<=", "eq": "==", "ne": 
 _NEGATED = {">": "<=", ">=": "<", "<": ">=", "<=": ">", "==": "!=", "!=": "=="}
 _MIRRORED = {"<": ">", "<=": ">="}
 _POSITIVE = frozenset({"exp", "softplus", "sigmoid", "softmax"})
-# Where their result is zero or a filling, their backward drops whatever arrives, NaN included.
+# At the elements that these mask or zero, their backward drops the incoming gradient, even a NaN.
 _ABSORBING = SELECTIONS | CLAMPS | set("relu relu6 threshold cdist std triu tril masked_select".split())
 _ABSORBING |= {"scatter", "scatter_add", "scatter_reduce", "index_add"}
 
@@ -51,7 +51,7 @@ class _Test(NamedTuple):
 
 def guarded(reader: Reader, selection: Formula) -> list[Guarded]:
     found = list(_guarded(reader, selection))
-    # In `sin(root) / root`, a floor under the root cures the division too.
+    # In `sin(root) / root`, clamping the root's argument fixes the division too, so report only the root.
     roots = [each.operation for each in found]
     return [each for each in found if reader.origin(each.operation.get(each.position)) not in roots]
 
@@ -169,7 +169,7 @@ def _guards(reader: Reader, test: _Test, formula: Formula, operand: Formula) -> 
 
 
 def _is_margin(reader: Reader, test: _Test, operand: Formula) -> bool:
-    """`operand` is negative just where the test fails: `a - b` for `a > b`, `1 - x**2` for `|x| < 1`."""
+    """Whether `operand` is negative just where the test fails, as `a - b` is for the test `a > b`."""
     if operand.operation != "sub" or len(operand.arguments) != 2 or test.relation in ("==", "!="):
         return False
     sides = (test.subject, test.threshold)
@@ -188,7 +188,7 @@ def _is_margin(reader: Reader, test: _Test, operand: Formula) -> bool:
 def _is_kept_from_zero(
     reader: Reader, formula: Formula, is_summed: bool = False, depth: int = MAX_DEPTH
 ) -> bool:
-    """By a floor, an epsilon, a selection of its own, or a sum of positive numbers."""
+    """Whether a clamp, an epsilon, a `where` or a sum of positive numbers keeps the value from zero."""
     name = formula.operation
     if name in CLAMPS:
         return bounds(formula)[0] not in (None, 0)
@@ -211,7 +211,7 @@ def _is_never_negative(formula: Formula) -> bool:
 
 
 def _open_runs(reader: Reader, formula: Formula) -> Guard:
-    """Those on which it requires grad, unless a NaN for a zero of it ends at a mask or a `relu`."""
+    """The runs on which a NaN gradient flows on from this tensor. An earlier mask or `relu` stops it."""
 
     def step(each: Formula) -> Formula | None:
         if each.operation in PRODUCTS:
@@ -228,7 +228,7 @@ def _open_runs(reader: Reader, formula: Formula) -> Guard:
 
 
 def _flows(reader: Reader, formula: Formula, operand: Formula, weighted: Guard) -> Guard:
-    """The dropped elements get a gradient of 0, which is then multiplied by an infinite slope or value."""
+    """The runs on which a NaN flows back: a masked element's gradient is 0, and 0 times infinity is NaN."""
     flows = _open_runs(reader, operand)
     if formula.operation in QUOTIENTS and (top := reader.first(formula)) is not None:
         flows |= _open_runs(reader, top)

@@ -1,4 +1,4 @@
-"""The formulas that show an operation to meet a point at which its derivative is not finite."""
+"""Patterns which show that an operation reaches a point where its derivative is not finite."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from gradsight.domain.guards import TRUE, Guard
 
 Cause = Literal["self-distance", "selection", "clamp", "mask"]
 
-MAX_DEPTH = 8  # of the arithmetic that is searched
-MASKING = -1e3  # a score so far below the others has a probability of exactly 0
+MAX_DEPTH = 8  # levels of arithmetic that are searched
+MASKING = -1e3  # a score this low has a softmax probability of exactly 0
 ROUNDS_TO_ONE = 1 - 2**-25  # in float32
 
 _ARCS = frozenset("acos arccos asin arcsin acosh arccosh".split())
@@ -70,9 +70,9 @@ def _clamp_to_one(reader: Reader, arc: Formula) -> Formula | None:
 
 
 def _mask_of_softmax(reader: Reader, argument: object) -> Formula | None:
-    """What gives some of these probabilities the value 0."""
+    """The mask that makes some of these softmax probabilities exactly 0."""
     formula = reader.origin(argument, also=("dropout",))
-    if formula is not None and formula.operation in QUOTIENTS:  # normalised anew
+    if formula is not None and formula.operation in QUOTIENTS:  # renormalised, as in `p / p.sum()`
         total = reader.second(formula)
         if total is not None and total.operation == "sum":
             formula = reader.origin(formula.get(0))
@@ -105,13 +105,13 @@ def _mask_of_scores(reader: Reader, argument: object, depth: int) -> Formula | N
         return second
     sources: list[object] = [*formula.arguments[:2]] if name == "add" else []
     if name == "sub" or name in QUOTIENTS:
-        # What is subtracted, such as the largest score, leaves the masked ones far below.
+        # Subtracting or dividing, as in `scores - scores.max()`, keeps the masked scores very low.
         sources = [formula.get(0)]
     return next(filter(None, (_mask_of_scores(reader, source, depth - 1) for source in sources)), None)
 
 
 def _weighs_mask(reader: Reader, product: Formula, sign: int) -> bool:
-    """`(1 - mask) * -1e9`."""
+    """Whether the product is an additive mask, such as `(1 - mask) * -1e9`."""
     factors = [number(factor) or 0 for factor in product.arguments[:2]]
     if product.operation not in PRODUCTS or not any(sign * factor <= MASKING for factor in factors):
         return False

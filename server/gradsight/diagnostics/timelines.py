@@ -13,7 +13,7 @@ from gradsight.domain.trace import Entry, Event
 from gradsight.domain.values import Value
 from gradsight.syntax.navigation import callee_name
 
-MAX_NODES = 200  # of a guard that is combined from many timelines
+MAX_NODES = 200  # the size limit of a guard that is combined from many timelines
 _KEEP_GRADIENTS = ("clamp_", "clip_", "add_", "div_", "nan_to_num_", "norm")
 
 
@@ -21,11 +21,11 @@ class Timeline(NamedTuple):
     """The events that touch some parameters, each with the runs on which it does."""
 
     events: tuple[tuple[Event, Guard], ...]
-    unknown_optimizer: Value | None = None  # whose parameters these are, if they are out of sight
+    unknown_optimizer: Value | None = None  # set for an optimizer whose parameters are unknown
 
 
 def _touched(event: Event) -> dict[Tensor, Guard] | None:
-    """None where it may touch any parameter."""
+    """The parameters whose gradients the event touches, with the runs. None if it may touch any."""
     if isinstance(event, Backward):
         return event.leaves
     if isinstance(event, Step | Clear):
@@ -39,7 +39,7 @@ def _touched(event: Event) -> dict[Tensor, Guard] | None:
 
 
 def timelines(entry: Entry) -> list[Timeline]:
-    """One for each group of parameters that fare alike, and one for each unknown optimizer."""
+    """One timeline for each group of parameters with the same events, and one for each unknown optimizer."""
     if not entry.all(Step):
         return []
     events = [
@@ -68,13 +68,13 @@ def timelines(entry: Entry) -> list[Timeline]:
 
 
 def _gist(step: tuple[Event, Guard]) -> tuple[object, Guard]:
-    """A loop over the parameters has an event for each, and they are all alike."""
+    """The key for comparing timelines. A loop's accesses to each parameter's `.grad` count as equal."""
     event, guard = step
     return may_clear(event) if isinstance(event, GradientAccess) else event, guard
 
 
 def may_clear(access: GradientAccess) -> bool:
-    """Clipping a gradient or adding a penalty to it leaves what it has gathered."""
+    """Whether the access may reset the gradient. Clipping it or adding a penalty does not."""
     node: ast.AST = access.at.site.node
     parents = access.at.site.file.parents
     # On an unknown object, the site is the `.grad` itself.
@@ -103,7 +103,7 @@ def _concerns(event: Event, optimizer: Value) -> bool:
 
 
 def some_of(guards: Iterable[Guard]) -> Guard:
-    """As much of their union as fits."""
+    """The union of `guards`, or a part of it if the whole would grow too large."""
     total = FALSE
     for guard in _simplest_first(guards):
         if total.is_larger_than(MAX_NODES):
@@ -113,7 +113,7 @@ def some_of(guards: Iterable[Guard]) -> Guard:
 
 
 def without(runs: Guard, excluded: Iterable[Guard]) -> Guard:
-    """`runs` on which none of `excluded` holds. No run, if that is too tangled to tell."""
+    """The `runs` on which none of `excluded` holds. No runs, if the guard grows too large."""
     for guard in _simplest_first(excluded):
         left = runs & ~guard
         if not left or (left is not runs and left.is_larger_than(MAX_NODES)):
@@ -123,5 +123,5 @@ def without(runs: Guard, excluded: Iterable[Guard]) -> Guard:
 
 
 def _simplest_first(guards: Iterable[Guard]) -> list[Guard]:
-    """A parameter that always trains then settles the matter at once."""
+    """Simple guards go first: one that always holds settles the result at once."""
     return sorted(dict.fromkeys(guards), key=lambda guard: len(guard.ranks()))

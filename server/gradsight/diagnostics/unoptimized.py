@@ -40,12 +40,12 @@ _BLANK = frozenset("zeros ones rand randn empty full".split())
 class Cause(Enum):
     PLAIN_CONTAINER = auto()
     COMPUTED = auto()  # the attribute is the result of an operation on the parameter
-    MOVED = auto()  # ... which is a copy only off the CPU
+    MOVED = auto()  # the attribute is `parameter.to(device)`, which is a copy except on the CPU
     PLAIN_TENSOR = auto()  # it requires grad, and is no `nn.Parameter`
     MADE_IN_FORWARD = auto()
     MADE_LATE = auto()
     LEFT_OUT = auto()
-    LEFT_OUT_CLASSIFIER = auto()  # a criterion has it
+    LEFT_OUT_CLASSIFIER = auto()  # a `Linear` inside a loss module
 
 
 class Stray(NamedTuple):
@@ -89,7 +89,7 @@ def is_a_copy(weights: Weights, result: Tensor) -> Cause | None:
 
 
 def hidden_weights(weights: Weights, owners: dict[Instance, None]) -> Iterator[tuple[Stray, list[Tensor]]]:
-    """What these modules keep where `parameters()` does not look. A verdict has only its runs."""
+    """The weights that these modules keep where `parameters()` does not look, not yet judged."""
     slots: dict[Site, list[Store]] = {}
     for store in weights.facts.stores:
         if store.owner in owners and isinstance(store.at.site.node, ast.Attribute):
@@ -115,7 +115,7 @@ def hidden_weights(weights: Weights, owners: dict[Instance, None]) -> Iterator[t
 
 
 def _is_plain_weight(weights: Weights, leaf: Tensor, store: Store) -> bool:
-    """A constructor makes it blank and with `requires_grad`, and it is neither a state nor an input."""
+    """Whether `__init__` makes it like `torch.randn(n, requires_grad=True)`, and it is no state or input."""
     if leaf.is_parameter or not argument(leaf.site, None, "requires_grad") or store.at.loop:
         return False
     places = {each.at.site for each in weights.facts.stores if (each.owner, each.name) == store[1:3]}
@@ -154,7 +154,7 @@ def may_register_unseen(module: Instance) -> bool:
 
 def _unregistered(weights: Weights) -> Iterator[Stray]:
     owners = dict(weights.optimized_modules)
-    if weights.has_unseen_optimizer:  # whatever it is, it can only have what `parameters()` lists
+    if weights.has_unseen_optimizer:  # even an unknown optimizer only gets what `parameters()` lists
         called = (module for module in weights.calls if not weights.is_only_evaluated(module))
         owners.update((module, None) for module in called if isinstance(module, Instance))
     for stray, tensors in hidden_weights(weights, owners):
@@ -169,7 +169,7 @@ def _unregistered(weights: Weights) -> Iterator[Stray]:
             verdict = when_neglected(weights, tensors)
         if verdict is None or _is_registered_elsewhere(weights, stray, tensors):
             continue
-        # A branch that a setting turns off may register them, or hand them over.
+        # A branch that a setting turns off may register the weights, or give them to an optimizer.
         name = getattr(stray.site.node, "attr", "")
         behind = (names for event in weights.code.untaken for names in weights.code.names_behind(event))
         if not any(name in names and not _ENLISTS.isdisjoint(names) for names in behind):
@@ -178,7 +178,7 @@ def _unregistered(weights: Weights) -> Iterator[Stray]:
 
 
 def _is_registered_elsewhere(weights: Weights, stray: Stray, tensors: list[Tensor]) -> bool:
-    """The container then only points at parts of a network that is left out as a whole."""
+    """Whether the container's layers are also registered in a module, so that it is not to blame."""
     if stray.cause is not Cause.PLAIN_CONTAINER:
         return False
     values = (
@@ -209,7 +209,7 @@ def _stepped_after(weights: Weights, tensors: list[Tensor], earlier: list[Tensor
 
 
 def _is_fresh(weights: Weights, layer: Value, site: Site) -> bool:
-    """Nothing shows that it has fixed weights, as a filter or a pretrained critic has."""
+    """Whether the layer is new. A fixed filter or a pretrained critic is left untrained on purpose."""
     parts = [part for part in weights.parts_of(layer) if isinstance(part, Instance)]
     if weights.is_only_evaluated(layer) or any(part.cls.opaque for part in parts):
         return False
@@ -221,13 +221,13 @@ def _is_fresh(weights: Weights, layer: Value, site: Site) -> bool:
 
 def _made_late(weights: Weights) -> Iterator[Stray]:
     stores = {option: store for store in weights.facts.stores for option in alternatives(store.value)}
-    # Each layer that may be late, with the weights whose optimizer should have it too.
+    # Each layer that may have been made after its optimizer, with weights that this optimizer holds.
     candidates: dict[Value, list[Tensor]] = {}
     for layer, kept in stores.items():
         if any(tensor in weights.held for tensor in weights.tensors_of(*alternatives(kept.old))):
             candidates[layer] = weights.tensors_of(*alternatives(kept.old))
     replacing = set(candidates)
-    for layer, kept in stores.items():  # also those that a later call has replaced
+    for layer, kept in stores.items():  # including layers that a later assignment replaced
         if kept.owner in weights.optimized_modules and kept.at.loop:
             candidates.setdefault(layer, list(weights.held))
     for listing in {each.module: each for each in reversed(weights.facts.listings)}.values():
@@ -252,7 +252,7 @@ def _made_late(weights: Weights) -> Iterator[Stray]:
 
 
 def _has_made_up_order(entry: Entry) -> bool:
-    """For a method that nothing calls, the others run as it needs their attributes."""
+    """Whether the entry is an uncalled method, for which the order of the class's methods is a guess."""
     start = entry.function
     return start is not None and any(
         isinstance(node, ast.ClassDef) for node in (start.node, *start.file.ancestors(start.node))
@@ -265,7 +265,7 @@ def _is_in_forward(weights: Weights, callers: tuple[Site, ...]) -> bool:
 
 
 def _made_in_forward(weights: Weights) -> Iterator[Stray]:
-    """It is used in the function that makes it, and kept nowhere."""
+    """Layers and parameters that are made anew on each call of a method, and stored nowhere."""
     classes = {site.node for module in weights.optimized_modules for site in module.cls.sites}
     made: dict[Value, tuple[Site, tuple[Site, ...]]] = {
         tensor: (tensor.site, ()) for tensor, data in weights.facts.wrapped.items() if _is_blank(data)
@@ -286,7 +286,7 @@ def _made_in_forward(weights: Weights) -> Iterator[Stray]:
 
 
 def _is_blank(data: Tensor) -> bool:
-    """It starts as noise, a constant or one number, and so holds no fixed filter or table."""
+    """Whether the tensor starts as noise, a constant or one number, and so is no fixed filter or table."""
     name, arguments = callee_name(data.site.node), getattr(data.site.node, "args", ())
     is_sized = name in ("Tensor", "FloatTensor") and len(arguments) > 1  # one argument may be data
     return name in _BLANK or is_sized or data.shape in ((), (1,))
@@ -297,7 +297,7 @@ def _is_in_constructor(site: Site) -> bool:
 
 
 def _left_out(weights: Weights) -> Iterator[Stray]:
-    """A blank `nn.Parameter` of the script or of a criterion, which has no use unless it is trained."""
+    """Newly initialised parameters of a script or a loss module that no optimizer has."""
     owners = {option: store for store in weights.facts.stores for option in alternatives(store.value)}
     for tensor, data in weights.facts.wrapped.items():
         targets = assigned(tensor.site.statement) if isinstance(tensor.site.node, ast.Call) else []
@@ -318,7 +318,7 @@ def _left_out(weights: Weights) -> Iterator[Stray]:
 
 
 def _classifiers(weights: Weights) -> Iterator[Stray]:
-    """A criterion whose only weights are one new `Linear`, and which takes a cross-entropy."""
+    """Loss modules that take a cross-entropy over their own new `Linear`, which no optimizer has."""
     losses = weights.trace.all(LossCall)
     classifying = {
         call.at.callers[-1] for call in losses if call.function == "cross_entropy" and call.at.callers
@@ -353,7 +353,7 @@ def _classifiers(weights: Weights) -> Iterator[Stray]:
 
 
 def _is_criterion(weights: Weights, module: Instance) -> bool:
-    """It has no layers, is part of no model, and is called with a prediction and a target."""
+    """Whether the module is a loss: it has no layers, is in no model, and takes several arguments."""
     calls, parts = weights.calls.get(module, []), weights.parts_of(module)
     has_layers = any(part is not module and is_module(part) and weights.tensors_of(part) for part in parts)
     is_part = any(module in alternatives(s.value) and is_module(s.owner) for s in weights.facts.stores)
@@ -362,7 +362,7 @@ def _is_criterion(weights: Weights, module: Instance) -> bool:
 
 
 def _is_touched(weights: Weights, target: Site) -> bool:
-    """Whether some code may write to it by hand, or put it into a list."""
+    """Whether some code may update the parameter by hand, as through `.data`, `.grad` or `add_`."""
     name = getattr(target.node, "attr", "")
     uses = [use for use in weights.code.reads(name) if use.scope is not target.scope]
     if isinstance(target.node, ast.Name):

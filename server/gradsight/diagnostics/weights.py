@@ -21,7 +21,7 @@ from gradsight.domain.weights import ModuleCall
 from gradsight.libraries.torch.modules import is_module, members
 from gradsight.syntax.files import Site
 
-MAX_NESTING = 3  # of plain lists and dicts
+MAX_NESTING = 3  # levels of plain lists and dicts that are searched
 
 
 def alternatives(value: Value | None) -> list[Value]:
@@ -33,7 +33,7 @@ def is_weight(value: Value) -> bool:
 
 
 def children(module: Instance) -> list[Value]:
-    """The modules and parameters that it has at the end, on any run."""
+    """The direct submodules and parameters that the module has when the trace ends, on any run."""
     held = (option for _, _, member in members(module) for option in alternatives(member))
     return [value for value in held if is_module(value) or is_weight(value)]
 
@@ -53,7 +53,7 @@ class Weights:
         self._inside: dict[Value, dict[Value, None]] = {}
 
     def parts_of(self, value: Value) -> dict[Value, None]:
-        """Itself, and all that torch would register in it."""
+        """The value itself, and all submodules and parameters that torch would register in it."""
         if value not in self._inside:
             found = self._inside[value] = {value: None}
             for child in children(value) if isinstance(value, Instance) and is_module(value) else ():
@@ -78,7 +78,7 @@ class Weights:
 
     @cached_property
     def held(self) -> dict[Tensor, Guard]:
-        """The runs on which some optimizer has each."""
+        """For each parameter, the runs on which some optimizer has it."""
         found: dict[Tensor, Guard] = {}
         for handover in self.facts.handovers:
             for there, seen in handover.given:
@@ -100,7 +100,7 @@ class Weights:
 
     @cached_property
     def differentiated(self) -> set[Tensor]:
-        """Also through `autograd.grad`, or where `inputs=` leaves the leaf out."""
+        """The leaves that any backward reaches, even if `.grad` stays empty, as with `autograd.grad`."""
         return {node.leaf for event in self.backwards for node in event.reached if node.leaf}
 
     @cached_property
@@ -125,7 +125,7 @@ class Weights:
 
     @cached_property
     def optimized_modules(self) -> dict[Instance, None]:
-        """Those that were handed to an optimizer whole, and not by naming some of their parts."""
+        """The modules that were handed to an optimizer whole, and their submodules."""
         found: dict[Instance, None] = {}
         for listing in self.facts.listings:
             if listing.module not in found and any(tensor in self.held for tensor in listing.tensors):
@@ -136,7 +136,7 @@ class Weights:
 
     @cached_property
     def has_unseen_optimizer(self) -> bool:
-        """One from another library steps, or a framework makes its own."""
+        """Whether an optimizer with unknown parameters steps, or a framework makes its own."""
         is_framework = not self.facts.handovers and any(not e.at.entry.complete for e in self.backwards)
         return is_framework or any(step.parameters is None for step in self.steps)
 
@@ -144,11 +144,11 @@ class Weights:
         return self.held.get(tensor, tensor.born if self.has_unseen_optimizer else FALSE)
 
     def is_trainable(self, tensor: Tensor) -> bool:
-        """In the end, on every run that has it, unless code out of sight has frozen it."""
+        """Whether it requires grad at the end of every run, assuming that no unseen code froze it."""
         return (tensor.born & ASSUMED).implies(tensor.grad)
 
     def is_only_evaluated(self, module: Value) -> bool:
-        """As a teacher or a pretrained critic is, which gradients only pass through."""
+        """Whether it only runs in eval mode, like a pretrained critic that gradients pass through."""
         calls = [call for call in self.calls.get(module, ()) if call.grad_mode & call.at.guard]
         return bool(calls) and all(call.is_evaluating for call in calls)
 
@@ -158,12 +158,12 @@ class Weights:
         return next(filter(None, map(self.on_runs, arrivals)), None)
 
     def on_runs(self, runs: Guard) -> Verdict | None:
-        """For a silent fault that is there wherever its code runs."""
+        """The verdict for a fault that raises nothing, and happens on all of `runs`."""
         verdict = judge(self.trace, runs, runs & ASSUMED & ~UNSURE)
         return verdict and verdict._replace(is_certain=False)
 
     def optimizer_of(self, tensors: Iterable[Tensor]) -> Site | None:
-        """Where the first optimizer that gets one of them does."""
+        """The place where one of `tensors` is first given to an optimizer."""
         wanted = set(tensors)
         takers = (h for h in self.facts.handovers if any(seen.tensor in wanted for _, seen in h.given))
         return next((handover.at.site for handover in takers), None)

@@ -21,9 +21,9 @@ class WriteSite:
     switch: Site | None = None  # the call whose `inplace=True` or `max_norm` asked for it
     has_flag: bool = False  # the switch is an `inplace` argument
     in_container: bool = False  # `site` runs a whole Sequential
-    changes_type: bool = False  # an operand's dtype would win in the out-of-place form
+    changes_type: bool = False  # the out-of-place form would promote the result to another dtype
     caller: Site | None = None
-    # The trial of a fix shows whether another name relied on the write, but only if the analysis sees it.
+    # False if only the probe saw the write. A trial then cannot show whether an alias relies on it.
     is_analysed: bool = True
     variable_holds: Literal["tensor", "container", ""] = ""  # what the probe saw in the written variable
 
@@ -42,7 +42,7 @@ class WriteSite:
 
     @property
     def underlined(self) -> Site:
-        """For a slice assignment its statement, and inside a Sequential the layer."""
+        """The code to underline: the whole statement for `x[i] = ...`, and the layer inside a Sequential."""
         if self.switch is not None and self.in_container:
             return self.switch
         return statement_of(self.site) if isinstance(self.site.node, ast.Subscript) else self.site
@@ -57,7 +57,7 @@ class WriteSite:
 
 
 class Copy(NamedTuple):
-    """Code whose value an operation saves, and could save a copy of."""
+    """An expression whose value is saved for backward, and which a fix could clone."""
 
     site: Site
     is_result: bool
@@ -66,13 +66,13 @@ class Copy(NamedTuple):
 class SaveSite(NamedTuple):
     site: Site
     operation: str
-    is_result: bool  # or else it saves an input
+    is_result: bool  # the operation saves its result, not an input
     in_container: bool = False  # `site` runs a whole Sequential
     positions: tuple[int, ...] = ()  # of the saved tensor among the inputs of `site`, where that is known
 
     @property
     def ways_to_copy(self) -> list[tuple[Copy, ...]]:
-        """Each has an operand with its repetitions, as in `h * h`."""
+        """The alternative sets of expressions to clone. A repeated operand, as in `h * h`, is one set."""
         written = inputs(self.site)
         if self.positions and max(self.positions) < len(written):
             return [tuple(Copy(written[position], False) for position in self.positions)]

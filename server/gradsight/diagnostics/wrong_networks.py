@@ -1,4 +1,4 @@
-"""Optimizers that step after a backward which was meant for a network that no optimizer has."""
+"""Optimizers that were given the wrong network, so that the one with the gradients is never updated."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ from gradsight.syntax.variables import accesses
 class Mismatch(NamedTuple):
     optimizer: Site
     backward: Site
-    network: Instance  # that gets the gradients
+    network: Instance  # the one that gets the gradients
     verdict: Verdict
     twin: Site | None  # another optimizer of the same parameters
 
 
 def mismatch(weights: Weights) -> Mismatch | None:
-    """Of two with the same weights, it blames one that its backward does not feed, or else the later."""
+    """The optimizer to blame. Of two with the same weights: one without gradients, or else the later."""
     if all(leaf in weights.held or not leaf.is_parameter for leaf in weights.reached):
         return None
     if any(step.parameters is None for step in weights.steps) or may_be_added_later(weights):
@@ -43,7 +43,7 @@ def mismatch(weights: Weights) -> Mismatch | None:
 
 
 def reloads(weights: Weights) -> Iterator[tuple[Site, Site, Verdict]]:
-    """Optimizers whose model's variable then gets what `torch.load` returns, each with that variable."""
+    """Optimizers whose model is later replaced by `model = torch.load(...)`, each with that target."""
     for handover in weights.facts.handovers:
         model = receiver(handover.listings[0].at.site) if handover.is_as_listed else None
         if model is None or (target := _reloaded(model)) is None:
@@ -96,7 +96,7 @@ def _candidates(weights: Weights) -> Iterator[tuple[tuple[bool, int], Mismatch]]
 
 
 def _may_be_reached_unseen(weights: Weights, backward: Backward, held: set[Tensor]) -> bool:
-    """The graph starts at a value that is out of sight, which may be a result of these."""
+    """Whether the graph starts at a value from unseen code, which may have been computed from `held`."""
     if all(node.edges or node.leaf for node in backward.reached):
         return False
     if not weights.lent.isdisjoint(tensor for tensor in held if tensor.grad & KNOWN):
@@ -113,7 +113,7 @@ def _is_all_in_sight(weights: Weights, network: Instance) -> bool:
 
 
 def _rounds(weights: Weights) -> list[tuple[Backward, list[Step]]]:
-    """Each backward that is the only one before its steps, with those."""
+    """Each backward with the steps that follow it, unless an earlier backward fed them other parameters."""
     found: list[tuple[Backward, list[Step]]] = []
     for entry in weights.trace.entries:
         pending: list[Backward] = []
@@ -140,7 +140,7 @@ def _twin(weights: Weights, handover: Handover, held: set[Tensor]) -> Step | Non
 
 
 def _reached_modules(weights: Weights, backward: Backward) -> list[Instance]:
-    """In the order of their first calls, so the outermost first."""
+    """The modules that the backward reaches, outermost first."""
     return [
         module
         for module in weights.calls
@@ -152,5 +152,5 @@ def _when_orphaned(weights: Weights, network: Instance) -> Verdict | None:
     tensors = weights.tensors_of(network)
     if weights.is_only_evaluated(network) or any(tensor in weights.held for tensor in tensors):
         return None
-    # What stands for an unknown part of it counts as lent whenever that part is.
+    # Skip the placeholder weights of unknown submodules, which count as lent whenever those modules are.
     return when_neglected(weights, [t for t in tensors if t.grad & KNOWN or t not in weights.lent])

@@ -33,11 +33,11 @@ class Reader(NamedTuple):
     """Other code that gets the probabilities."""
 
     code: Site
-    harm: Literal["", "misjudges", "fails"]  # what it does with logits, where that is known
+    harm: Literal["", "misjudges", "fails"]  # what would happen if it got logits instead
 
 
 def readers(given: Iterable[Tensor], losses: Collection[Site]) -> list[Reader]:
-    """Those of the tensors that the calls `losses` are given, the most harmed first."""
+    """The other code that reads the tensors given to `losses`, the worst affected by logits first."""
     tensors = list(given)
     for tensor in tensors:
         tensors += [part for part in tensor.terms if part.holds_probabilities and part not in tensors]
@@ -91,7 +91,7 @@ def other_activation(function: str, call: Site) -> Fix:
 
 
 def _takes_tensor(call: Site, owner: Site) -> bool:
-    """`F.softmax(x)`, and not `x.softmax(axis)`."""
+    """Whether the call is like `F.softmax(x)`, and not like `x.softmax(dim)`."""
     root = owner.node
     while isinstance(root, ast.Attribute):
         root = root.value
@@ -102,7 +102,7 @@ def _takes_tensor(call: Site, owner: Site) -> bool:
 
 
 def _bypassed(call: Site, given: Site | None) -> rewrites.Edits:
-    """The call gives way to its input. A line that would be left as `x = x` goes."""
+    """Replace the call with its input. Delete a line that would become `x = x`."""
     if given is None:
         return ()
     statement = statement_of(call)
@@ -141,7 +141,7 @@ def other_layer(function: str, layer: Site, users: Iterable[SourceFile]) -> Fix:
         callee, imports = _layer_class(layer, "LogSoftmax")
         edits = (rewrites.replace(layer.at(node.func), callee), *imports) if name == "Softmax" else ()
         return Fix("Use `LogSoftmax`", edits)
-    # An activation has no state, so without the last layer every key of `state_dict()` stays.
+    # An activation has no weights, so removing it from the end leaves the keys of `state_dict()` as they are.
     holder = layer.file.parents[node]
     is_last = isinstance(holder, ast.Call) and holder.args[1:][-1:] == [node]
     if isinstance(holder, ast.Call) and is_last and callee_name(holder) == "Sequential":
@@ -166,7 +166,7 @@ def _layer_class(beside: Site, name: str) -> tuple[str, rewrites.Edits]:
 
 
 def _counts_layers(file: SourceFile) -> bool:
-    """Whether it may take a layer by its distance from the end."""
+    """Whether the file may index layers from the end, as in `net[-2]`, which removing a layer would shift."""
     for node in ast.walk(file.tree):
         if isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Tuple):
             is_size = getattr(node.value, "attr", "") == "shape" or callee_name(node.value) == "size"

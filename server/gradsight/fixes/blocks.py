@@ -13,7 +13,7 @@ from gradsight.syntax.text import Position
 
 
 def has_long_string(code: Site) -> bool:
-    """One of several lines, which indenting would change."""
+    """Whether the code has a multi-line string, which indenting would change."""
     texts = (node for node in ast.walk(code.node) if isinstance(node, ast.Constant | ast.JoinedStr))
     return any(node.lineno != node.end_lineno for node in texts)
 
@@ -31,7 +31,7 @@ def indented(statements: Sequence[Site], first_line: int, indent: str) -> rewrit
 
 
 def added(statement: Site, lines: Sequence[str], is_after: bool) -> rewrites.Edits:
-    """Whole lines around that of `statement`, which may share it with others, as in `a(); b()`."""
+    """Insert whole lines before or after the line of `statement`, which may hold others, as in `a(); b()`."""
     block, file = siblings(statement), statement.file
     lead = file.lines[block[0].lineno - 1][: statement.at(block[0]).span.start.column - 1]
     line = statement.span.end.line if is_after else statement.node.lineno
@@ -49,7 +49,7 @@ def mentions(code: ast.AST, variables: Sequence[Site]) -> bool:
 
 
 def last_of_pass(statement: Site) -> Site:
-    """The last one of its block that runs whenever it does."""
+    """The last statement of the block that runs whenever `statement` does."""
     block = siblings(statement)
     rest = block[block.index(statement.statement) :]
     ends = (last for last, following in pairwise(rest) if _may_skip(following))
@@ -57,7 +57,7 @@ def last_of_pass(statement: Site) -> Site:
 
 
 def _may_skip(node: ast.AST) -> bool:
-    """A `break` under a condition ends the loop, so no next pass misses what follows."""
+    """Whether it may skip the rest of the pass. A conditional `break` is harmless: no pass follows it."""
     return isinstance(node, ast.Break) or _goes_on_elsewhere(node, in_inner_loop=False)
 
 
@@ -70,7 +70,7 @@ def _goes_on_elsewhere(node: ast.AST, in_inner_loop: bool) -> bool:
 
 
 def deleted(statement: Site) -> rewrites.Edits:
-    """With its comment. Nothing, if it shares its line or is all of its block."""
+    """Delete the statement and its comment. No edits if it shares its line, or is alone in its block."""
     first, last, lines = statement.node.lineno, statement.span.end.line, statement.file.lines
     if rewrites.indent_of(statement) is None or len(siblings(statement)) == 1 or first == 1:
         return ()

@@ -10,12 +10,12 @@ from gradsight.fixes import rewrites
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import callee_name
 
-# `.long()` and `.int()` round, which a cast that follows them has to keep.
+# The earlier casts that each cast may replace. `x.long().float()` must keep `.long()`, which truncates.
 _REPLACEABLE = {"float": ("double",), "double": ("float",), "long": ("float", "double", "int")}
 
 
 def cast(code: Site, method: str, check: str = "") -> Fix:
-    """With `.float()` or its kin, in the place of a cast that it would only undo."""
+    """Append a cast such as `.float()`, or replace a last cast that it would only undo."""
     title, node = f"Cast {named(code)} with `.{method}()`" + (f" (check {check})" if check else ""), code.node
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and not node.args:
         if callee_name(node) in _REPLACEABLE[method]:

@@ -11,7 +11,7 @@ from gradsight.syntax.navigation import argument, callee_name, receiver, stateme
 
 
 def before_step(clip: Site, step: Site, unscales: bool) -> Fix:
-    """`unscales` if the step is a scaler's, and still has the gradients to unscale."""
+    """Move the clip before the step. With `unscales`, insert `scaler.unscale_(optimizer)` before it."""
     scaler, optimizer = receiver(step), argument(step, 0, "optimizer")
     lead = [f"{scaler.text}.unscale_({optimizer.text})"] if unscales and scaler and optimizer else []
     edits = moves.moved([moves.with_its_condition(clip)], statement_of(step), is_after=False, lead=lead)
@@ -25,7 +25,7 @@ def listed(iterator: Site) -> Fix | None:
         _, start, end = iterator.span
         parent = iterator.file.parents[iterator.node]
         if isinstance(parent, ast.Call) and iterator.at(parent).span.end == end:
-            return None  # its brackets are the call's
+            return None  # as in `f(p for p in ps)`, the generator has no brackets of its own
         opening = rewrites.between(iterator, start, start._replace(column=start.column + 1), "[")
         closing = rewrites.between(iterator, end._replace(column=end.column - 1), end, "]")
         return Fix("Make it a list", (opening, closing))
@@ -33,7 +33,7 @@ def listed(iterator: Site) -> Fix | None:
 
 
 def of_optimizer(clip: Site, step: Site, made: Site | None) -> Fix | None:
-    """Give the clip what the optimizer was given, if that can be said again here."""
+    """Make the clip use the optimizer's parameters, by repeating its argument if that is valid here."""
     given, held = argument(clip, 0, "parameters"), made and argument(made, 0, "params")
     optimizer = argument(step, 0, "optimizer") or receiver(step)
     if given is None or optimizer is None or step.scope is not clip.scope:

@@ -25,14 +25,14 @@ from gradsight.syntax.text import Edit
 def removed(cut: Cut) -> Fix | None:
     site, node = cut.site, cut.site.node
     if any(getattr(part, "attr", "") == "numpy" for part in ast.walk(site.statement)):
-        return None  # numpy cuts the graph too
+        return None  # the statement also calls `.numpy()`, which cuts the graph anyway
     if cut.how in ("detach", "data", "item", "float") and _is_also_recorded(site):
-        return None  # the log's readers may be in files that the trial does not run
+        return None  # the value is logged too, perhaps for files that the trial does not run
     if cut.how == "sample" and isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         edit = Edit(rewrites.name_span(site.at(node.func)), "rsample")
         return Fix("Draw with `rsample`, which keeps the graph", (edit,))
     if cut.how in ("detach", "data", "item"):
-        # Each operand of one expression is often cut in the same way.
+        # In `a.item() + b.item()`, every `.item()` has to go.
         twins = [
             site.at(other)
             for other in ast.walk(site.statement)
@@ -108,7 +108,7 @@ def _without_wrapper(made: Site) -> rewrites.Edits:
 
 
 def _without_mark(backward: Site) -> rewrites.Edits:
-    """Drop `loss.requires_grad = True` or `loss.requires_grad_()`, of which torch refuses the first."""
+    """Drop `loss.requires_grad_()`, or `loss.requires_grad = True`, which raises on a non-leaf."""
     loss, block = receiver(backward), siblings(statement_of(backward))
     for node in reversed(block[: block.index(backward.statement)]) if loss else ():
         call = node.value if isinstance(node, ast.Expr) else None
@@ -139,7 +139,7 @@ def _softened(comparison: Site) -> Fix | None:
 
 
 def _switched_back(switch: Site) -> Fix | None:
-    """A function that switches grad mode off for good does so for the rest of its body only."""
+    """Turn a bare `set_grad_enabled(False)` into a `with` around the rest of its function."""
     statement, function = statement_of(switch), switch.scope
     if not isinstance(function, ast.FunctionDef) or statement.node not in function.body[:-1]:
         return None
@@ -156,13 +156,13 @@ def _switched_back(switch: Site) -> Fix | None:
 
 
 def thawed(optimizer: Site) -> Fix | None:
-    """An optimizer that is given one part of a model names the part that should train."""
+    """Unfreeze the part that the optimizer is given, such as `model.fc`, since that is meant to train."""
     listing = argument(optimizer, 0, "params")
     part = receiver(listing) if listing and callee_name(listing.node) == "parameters" else None
     if part is None or not isinstance(part.node, ast.Attribute):
         return None
     if name_of(part.node.value) and flows.is_receiver(part.at(part.node.value)):
-        return None  # `self.model` may be all of it
+        return None  # `self.model` may be the whole model
     code = f"{part.text}.requires_grad_(True)"
     return Fix(
         f"Unfreeze what the optimizer holds: `{code}`", rewrites.line_before(statement_of(optimizer), code)

@@ -15,8 +15,8 @@ from gradsight.fixes.flows import Flow, files_of
 from gradsight.syntax.files import Site, own_nodes
 from gradsight.syntax.navigation import argument, callee_name, is_same_expression, operands, receiver
 
-MAX_NEIGHBOURS = 24  # backward calls on either side, among which the rest of the same loss is looked for
-CUTS = ("create_graph", "autograd.grad")  # of a derivative that surely depends on weights, or that may
+MAX_NEIGHBOURS = 24  # backward calls before and after, that are searched for the rest of the same loss
+CUTS = ("create_graph", "autograd.grad")  # the kinds of `Cut` that `create_graph=True` fixes
 _FLOWS: WeakKeyDictionary[Backward, Flow] = WeakKeyDictionary()
 
 
@@ -25,7 +25,7 @@ def is_derivative(event: Backward) -> bool:
 
 
 def flow_of(derivative: Backward) -> Flow:
-    """Remembered, since each fault asks about its neighbours too."""
+    """Where the result of an `autograd.grad` call goes. Cached, as each fault asks about nearby calls."""
     if derivative not in _FLOWS:
         at = derivative.at
         _FLOWS[derivative] = Flow([at.site], at.callers, files_of(at.entry))
@@ -42,9 +42,10 @@ def feeds(flow: Flow, calls: Iterable[Site]) -> bool:
 
 
 def differentiated_with(derivative: Backward) -> tuple[Site, ...]:
-    """If a later backward starts from its result: this call, and the others that the same loss needs.
+    """This `autograd.grad` call and the others that feed the same later backward. Empty if it feeds none.
 
-    They are mended together, because with only some of them the program may run, and train on a constant.
+    They are fixed together, because with only some of them fixed the program may run, and train on a
+    constant.
     """
     events = real_backwards(derivative.at.entry) if is_derivative(derivative) else []
     if derivative not in events:
@@ -70,7 +71,7 @@ def differentiated_with(derivative: Backward) -> tuple[Site, ...]:
         wanted |= users(event) if event in wanted else set()
     needed = [derivative]
     for event in filter(is_derivative, reversed(events)):
-        # One that spells out `create_graph` has made its choice.
+        # Leave alone a call that passes `create_graph` explicitly.
         if users(event) & wanted and _create_graph(event.at.site) is None:
             needed.append(event)
             wanted.add(event)
@@ -78,7 +79,7 @@ def differentiated_with(derivative: Backward) -> tuple[Site, ...]:
 
 
 def written_into(derivative: Site, backward: Site) -> tuple[Site, ...]:
-    """Without a trace: that call and its like in the same function, if their results go into the backward."""
+    """Like `differentiated_with`, but by syntax alone and within one function, for a fault from the probe."""
     alike = [
         derivative.at(node)
         for node in own_nodes(derivative.scope)

@@ -20,7 +20,7 @@ MAX_DEPTH = 12
 _PRODUCTS = ("mul", "multiply")
 _QUOTIENTS = ("div", "divide", "true_divide")
 _NO_MASKS = frozenset("rand randn rand_like randn_like linspace arange exp softmax sigmoid tensor".split())
-# Calling these once more gives the same, and does nothing else.
+# Methods without side effects, so a fix may repeat an expression that calls them.
 _REPEATABLE = frozenset(
     (
         "view view_as reshape flatten squeeze unsqueeze transpose t permute contiguous expand expand_as "
@@ -31,10 +31,10 @@ _REPEATABLE = frozenset(
 
 class Divisor(NamedTuple):
     code: str  # empty where it cannot be written down
-    written_at: Site  # the operation whose variables it uses
+    written_at: Site  # the operation whose variables `code` uses
     names: frozenset[str] = frozenset()
-    is_built_in: bool = False  # the loss's own "mean" divides by it
-    is_weight: bool = False  # it adds up class weights, and counts nothing
+    is_built_in: bool = False  # the loss's own `reduction="mean"` divides by this
+    is_weight: bool = False  # it is a sum of class weights, not a count
     doubt: str = ""  # what to check, where the factor is not shown to be a mask
     is_likely: bool = True
 
@@ -56,7 +56,7 @@ class Divisor(NamedTuple):
 
 
 def of(tensor: Tensor, depth: int = 0) -> Divisor | None:
-    """For a tensor that is zero wherever it does not count."""
+    """What the tensor's sum must be divided by, if its masked or ignored elements are zero."""
     found = _as_made(tensor, depth) if depth < MAX_DEPTH else None
     for write in losses.updates(tensor) if depth < MAX_DEPTH else ():
         found = _by_mask(write, tensor) or (found if write.operation in _PRODUCTS + _QUOTIENTS else None)
@@ -122,7 +122,7 @@ def _option(call: Derivation, name: str) -> str:
 
 
 def _may_be_padded(labels: Tensor, call: Site) -> bool:
-    """A mistake here is harmless: without such targets, both means are equal."""
+    """Whether some labels may be -100. A wrong yes is harmless: without such labels, both means are equal."""
     chain = _copies(labels)
     sites = [site for tensor in chain for site in (tensor.site, *(w.at.site for w in tensor.storage.writes))]
     if any(IGNORED in tensor.derivation.arguments for tensor in chain if tensor.derivation):
@@ -139,7 +139,7 @@ def _may_be_padded(labels: Tensor, call: Site) -> bool:
 
 
 def _copies(tensor: Tensor) -> list[Tensor]:
-    """Itself, and what it is a copy, a cast, a view or the complement of."""
+    """The tensor, then each one that it is a copy, a cast, a view or the complement (`1 - x`) of."""
     chain = [tensor]
     while not chain[-1].reduced_by and len(parts := losses.parts(chain[-1])) == 1 and parts[0] not in chain:
         made = chain[-1].derivation
@@ -223,7 +223,7 @@ def _by_mask(made: Derivation, result: Tensor) -> Divisor | None:
         is_computed = origin.terms or origin.cut or origin.loss or origin.derivation or mask.grad & ~UNSURE
         if is_computed or callee_name(origin.site.node) in _NO_MASKS or not (factor[1] and other.loss):
             continue
-        # Weights come one for each sample. What comes for each token is nearly always a mask.
+        # A factor for each sample is often a weight. One for each token is nearly always a mask.
         is_flattened = any(callee_name(t.site.node) in ("view", "reshape", "flatten") for t in chain)
         is_likely = other.is_torch_loss and (shapes.least_rank(other.shape) > 1 or is_flattened)
         if is_likely or "float" not in origin.dtype:
@@ -232,7 +232,7 @@ def _by_mask(made: Derivation, result: Tensor) -> Divisor | None:
 
 
 def _with_earlier_mask(found: Divisor, loss: Tensor, mask: Site | None) -> Divisor:
-    """After `loss * first * second`, only what both keep counts."""
+    """For `loss * first * second`, count only the elements that both masks keep."""
     made = loss.derivation
     for factor, code in _operands(made) if made and made.operation in _PRODUCTS else ():
         if isinstance(factor, Tensor) and _is_mask(factor):
@@ -255,7 +255,7 @@ def _counted(
     if code is None or not isinstance(kept, Tensor) or not _is_repeatable(code):
         return Divisor("", site)
     text = _complement(code) if is_inverted else rewrites.as_operand(code)
-    # KL divergence adds up the classes, so its elements are not what is counted.
+    # KL divergence is summed over the classes, so the mask is not expanded over them.
     if _is_spread(kept, result) and not (result.loss and result.loss.function == "kl_div"):
         if loss_code is None or not _is_repeatable(loss_code):
             sizes = shapes.count(result.shape), shapes.count(kept.shape)
@@ -281,7 +281,7 @@ def _complement(mask: Site) -> str:
 
 
 def _by_assignment(tensor: Tensor) -> Divisor | None:
-    """`loss[padding] = 0`, where the index is written as a test."""
+    """The divisor after `loss[padding] = 0`, where the index is a boolean mask."""
     for write in tensor.storage.writes[-1:]:
         site, statement = write.at.site, write.at.site.statement
         is_zeroed = isinstance(statement, ast.Assign) and getattr(statement.value, "value", None) == 0
@@ -295,7 +295,7 @@ def _by_assignment(tensor: Tensor) -> Divisor | None:
 
 
 def _is_test(code: Site) -> bool:
-    """`a == b` or `~a`, or a variable that is only given those."""
+    """Whether the code is like `a == b` or `~a`, or is a variable that is only assigned such values."""
     values: list[ast.AST | None] = [code.node]
     if isinstance(code.node, ast.Name):
         stores = (code.file.parents[each.node] for each in variables.accesses(code) if not each.reads)

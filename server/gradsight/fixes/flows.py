@@ -1,4 +1,4 @@
-"""Where the history of a value would go, if it had one.
+"""Which expressions a value flows into, and so where its graph would go if it had one.
 
 The tape has no edge for a value that is cut off, and none in code that did not run. So this follows the
 syntax tree, upwards along the calls that the trace shows. It errs towards too much.
@@ -25,7 +25,7 @@ from gradsight.syntax.navigation import (
 )
 
 Stack = tuple[Site, ...]
-# What these give has no history, or one whose gradient is zero.
+# The results of these have no graph, or one whose gradient is zero.
 _WITHOUT_HISTORY = frozenset(
     (
         "detach data item tolist numpy sign shape size numel dim ndim dtype device argmax argmin "
@@ -43,7 +43,7 @@ _BY_NAME: WeakKeyDictionary[SourceFile, dict[tuple[type, str], list[Located]]] =
 
 
 def accesses(variable: Site) -> list[variables.Access]:
-    """Remembered, since a chain of assignments asks once for each of its links."""
+    """`variables.accesses`, cached: a chain of assignments asks for the same variable many times."""
     known, name = _ACCESSES.setdefault(variable.scope, {}), getattr(variable.node, "id", "")
     if name not in known:
         known[name] = variables.accesses(variable)
@@ -75,7 +75,7 @@ def is_without_grad(code: Site) -> bool:
 
 
 def is_plain_call(call: Site) -> bool:
-    """A builtin or a library's function, which keeps nothing of its arguments."""
+    """Whether the callee is a builtin or a library function that keeps no reference to its arguments."""
     callee: ast.AST = getattr(call.node, "func", call.node)
     if isinstance(callee, ast.Name) and callee.id in _PASSING_BUILTINS | _READING_BUILTINS:
         return True
@@ -88,7 +88,7 @@ def is_plain_call(call: Site) -> bool:
 
 
 def find(kind: type[ast.Attribute | ast.Call | ast.If], name: str, files: Iterable[SourceFile]) -> list[Site]:
-    """By the attribute's or the callee's name. Each file is walked once, however many faults ask."""
+    """The nodes of this kind with this attribute or callee name. Each file is indexed only once."""
     found: list[Site] = []
     for file in files:
         if file not in _BY_NAME:
@@ -106,7 +106,7 @@ def attributes_named(name: str, files: Iterable[SourceFile]) -> list[Site]:
 
 
 def is_asked_for_gradient(variable: Site) -> bool:
-    """Whether its function wants a gradient with respect to it, which a constant does not have."""
+    """Whether its function asks for a gradient with respect to the variable, which `detach` would break."""
     files = [variable.file]
     reads = (use for name in ("grad", "retain_grad") for use in attributes_named(name, files))
     wanted = [use.at(use.node.value) for use in reads if isinstance(use.node, ast.Attribute)]
@@ -123,13 +123,13 @@ def is_read(code: Site) -> bool:
 
 
 class Flow:
-    """From `sources`, which run under `callers`. Attributes are looked for by name in `files`."""
+    """All that `sources` flow into, under the call stack `callers`. Attributes are matched by name."""
 
     def __init__(self, sources: Iterable[Site], callers: Stack, files: Iterable[SourceFile]) -> None:
         self.reached: set[ast.AST] = set()  # the expressions that depend on the value
         self.is_lost = False  # it goes where it is not followed
         self.is_differentiated = False  # some code starts a backward from it, or asks about its graph
-        self.attributes: set[str] = set()  # it is stored in these, for whoever has the object to read
+        self.attributes: set[str] = set()  # the attributes that it is stored in, where other code may read it
         self._files = list(files)
         self._todo = [(source, callers) for source in sources]
         while self._todo:
@@ -199,7 +199,7 @@ class Flow:
         elif isinstance(node, ast.Name):
             found = accesses(target)
             uses = [target.at(access.node) for access in found]
-            is_named = all(isinstance(use.node, ast.Name) for use in uses)  # and not read by `locals()`
+            is_named = all(isinstance(use.node, ast.Name) for use in uses)  # false if `locals()` may read it
             is_shared = in_place and (is_parameter(target) or not _are_own(uses))
             self.is_lost |= is_shared or not is_named or not variables.is_local(target)
             for access in found if in_place else _until_rebound(target, found):
@@ -217,7 +217,7 @@ def is_parameter(variable: Site) -> bool:
 
 
 def is_receiver(variable: Site) -> bool:
-    """The first parameter of a method."""
+    """Whether the variable is `self`, the first parameter of a method."""
     scope = variable.scope
     if not isinstance(scope, FunctionNode) or not isinstance(variable.file.parents[scope], ast.ClassDef):
         return False
@@ -248,7 +248,7 @@ def _is_new(value: Site) -> bool:
 
 
 def _until_rebound(target: Site, accesses: list[variables.Access]) -> list[variables.Access]:
-    """Those that may see the value which `target` gets, on this pass of a loop or on the next."""
+    """The accesses that may see the value that `target` gets, on this pass of a loop or on the next."""
     around = list(target.file.ancestors(target.node))
     if clause := next((node for node in around if isinstance(node, ast.comprehension)), None):
         name, whole = getattr(target.node, "id", ""), target.file.parents[clause]
@@ -258,7 +258,7 @@ def _until_rebound(target: Site, accesses: list[variables.Access]) -> list[varia
     loops = {node for node in around if isinstance(node, ast.For | ast.While)}
     again = [a for a in accesses[:start] if not loops.isdisjoint(target.file.ancestors(a.node))]
     found = [access for access in accesses if access.is_deferred]
-    hidden: set[ast.AST] = set()  # statements of other blocks, which follow a new value
+    hidden: set[ast.AST] = set()  # statements in other blocks that come after a reassignment
     for access in accesses[start + 1 :]:
         if hidden and not hidden.isdisjoint(target.file.ancestors(access.node)):
             continue
@@ -273,7 +273,7 @@ def _until_rebound(target: Site, accesses: list[variables.Access]) -> list[varia
 
 
 def _always_follows(code: Site, earlier: Site) -> bool:
-    """In the same block as `earlier`, with no jump between them."""
+    """Whether `code` is in the same block as `earlier`, with no `break` or `continue` between them."""
     block = siblings(statement_of(earlier))
     if code.statement not in block:
         return False

@@ -14,7 +14,7 @@ from gradsight.syntax.navigation import argument, callee_name
 
 
 def of_ones(backward: BackwardSite) -> Fix | None:
-    """In place of the gradient that is given, or else as a new argument of `autograd.grad`."""
+    """Pass `ones_like(output)`, in place of the given gradient or as a new argument of `autograd.grad`."""
     output, given = backward.loss, backward.gradient
     if output is None or not isinstance(output.node, ast.Name):
         return None
@@ -36,7 +36,7 @@ def reshaped(gradient: Site, shape: Shape, doubt: str) -> Fix:
 
 
 def reshaped_as(gradient: Site, output: Site | None) -> Fix | None:
-    """For a backward whose output differs from call to call."""
+    """Use `reshape_as`, for a backward whose output's shape differs from call to call."""
     if output is None or not isinstance(output.node, ast.Name):
         return None
     title = f"Give the gradient the shape of {output.quoted()} (check every caller)"
@@ -48,7 +48,7 @@ def _appended(gradient: Site, suffix: str) -> rewrites.Edits:
 
 
 def is_of_ones(made_at: Site) -> bool:
-    """`torch.ones(1)` or `torch.FloatTensor([1])`."""
+    """Whether the call makes only ones, like `torch.ones(1)` or `torch.FloatTensor([1])`."""
     name, data = callee_name(made_at.node), argument(made_at, 0)
     if data is not None and name.lower().endswith("tensor") and isinstance(data.node, ast.List):
         parts = (node for node in ast.walk(data.node) if not isinstance(node, ast.List | ast.Load))

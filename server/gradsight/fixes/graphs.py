@@ -20,14 +20,14 @@ from gradsight.syntax.navigation import (
 
 
 def unless_doubted(title: str, edits: rewrites.Edits, doubt: str, group: str = "") -> Fix:
-    """Safe, if there is nothing left to check."""
+    """A safe fix if `doubt` is empty. Otherwise an unsafe one, with `doubt` in its title."""
     return Fix(f"{title} ({doubt})" if doubt else title, edits, safe=not doubt, group=group)
 
 
 def retained(backward: BackwardSite, doubt: str) -> Fix:
     call = backward.call
     given = argument(call, {"backward": 1, "autograd.grad": 3}.get(backward.function, 2))
-    is_wrapped = backward.function in ("wrapper", "lightning")  # which may have other things there
+    is_wrapped = backward.function in ("wrapper", "lightning")  # their positional arguments may differ
     if given is None or (is_wrapped and not isinstance(given.node, ast.Constant)):
         given = argument(call, None, "retain_graph")
     edits = (rewrites.replace(given, "True"),) if given else rewrites.add_argument(call, "retain_graph=True")
@@ -35,7 +35,7 @@ def retained(backward: BackwardSite, doubt: str) -> Fix:
 
 
 def one_backward(earlier: Site, later: Site, doubt: str) -> Fix | None:
-    """Only for two plain calls with nothing between them, not even a comment."""
+    """Merge two plain calls into `(a + b).backward()`, if nothing, not even a comment, lies between."""
     first, second = statement_of(earlier), statement_of(later)
     left, right = _plainly_differentiated(earlier), _plainly_differentiated(later)
     if not (left and right) or left == right or first.node not in siblings(second):

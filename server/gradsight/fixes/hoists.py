@@ -16,7 +16,7 @@ from gradsight.syntax.files import FunctionNode, Site, own_nodes
 from gradsight.syntax.navigation import assigned_value, callee_name, is_same_expression, operands, siblings
 from gradsight.syntax.text import Edit, Position
 
-MAX_STATEMENTS = 100  # before the loop, that are looked at
+MAX_STATEMENTS = 100  # statements before the loop that are examined
 _MUTATORS = ("append", "extend", "insert", "pop", "update", "clear")
 _DRAWS = frozenset(
     "rand randn randint randperm rand_like randn_like normal sample rsample multinomial next".split()
@@ -24,10 +24,10 @@ _DRAWS = frozenset(
 
 
 class Hoisted(NamedTuple):
-    statements: tuple[Site, ...]  # that make the graph, in order
+    statements: tuple[Site, ...]  # those that make the graph, in order
     body: Site  # the loop, or the function that each pass calls, which should run them
-    makes_leaf: bool  # they also create a tensor that is trained, so they must run only once
-    differentiated: tuple[Site, ...]  # those of them that a derivative is taken through
+    makes_leaf: bool  # they also create a trained tensor, so they must run only once
+    differentiated: tuple[Site, ...]  # the statements that `autograd.grad` goes through
 
 
 def hoisted(sharing: Sharing) -> list[Hoisted]:
@@ -49,7 +49,7 @@ def hoisted(sharing: Sharing) -> list[Hoisted]:
 
 
 def _loops(loop: LoopPass | None) -> Iterator[tuple[Site, list[Site]]]:
-    """The innermost one of each function, with what it reads."""
+    """The innermost running loop of each function, with the variables that it reads."""
     scopes = set()
     while loop is not None:
         site = loop.loop
@@ -61,7 +61,7 @@ def _loops(loop: LoopPass | None) -> Iterator[tuple[Site, list[Site]]]:
 
 
 def _functions(sharing: Sharing) -> Iterator[tuple[Site, list[Site]]]:
-    """Those that take up a shared node or run the backward, with what they read."""
+    """The functions that use a shared node or run the backward, with the variables that they read."""
     fresh = (node for node in sharing.later.reached if node not in sharing.nodes)
     sites = [node.site for node in fresh if any(parent in sharing.nodes for _, parent in node.edges)]
     for file, function in dict.fromkeys((site.file, site.scope) for site in (*sites, sharing.later.at.site)):
@@ -74,7 +74,7 @@ def _function(body: Site) -> ast.AST:
 
 
 def _definitions(read: Site, body: Site) -> list[Site]:
-    """Those outside `body`: also in the scope around its function, or for an attribute in the constructor."""
+    """The assignments to `read` outside `body`, including those in the enclosing scope or in `__init__`."""
     found = origins.definitions(read)
     if not found and read.scope is _function(body) and not flows.is_parameter(read):
         if isinstance(read.node, ast.Attribute):
@@ -115,7 +115,7 @@ def _stale(reads: list[Site], body: Site, makers: origins.Makers) -> tuple[Site,
 
 
 def _gives_data(statement: Site) -> bool:
-    """A model, an optimizer or a loader is told by what is done with it."""
+    """False if the statement assigns a model or an optimizer, as a later `x()` or `x.step()` shows."""
     for use in (use for target in _targets(statement) for use in _mentions(target)):
         parent = use.file.parents[use.node]
         if getattr(parent, "func", None) is use.node:
@@ -126,7 +126,7 @@ def _gives_data(statement: Site) -> bool:
 
 
 def _variables(statement: Site) -> list[Site]:
-    """Without those of its comprehensions."""
+    """The names and attributes in the statement, without the variables of its comprehensions."""
     parts = list(ast.walk(statement.node))
     clauses = (node for node in parts if isinstance(node, ast.comprehension))
     inner = {name_of(part) for clause in clauses for part in ast.walk(clause.target)} - {""}
@@ -155,7 +155,7 @@ def _is_in(code: Site, blocks: Iterable[Site]) -> bool:
 
 
 def _is_changed_at(use: Site) -> bool:
-    """An update of a weight, which is what each pass should see, does not count."""
+    """Whether this use changes the variable. A weight update does not count: each pass is meant to see it."""
     parent = use.file.parents[use.node]
     if flows.is_without_grad(use) and not isinstance(parent, ast.Assign):
         return False
@@ -166,12 +166,12 @@ def _is_changed_at(use: Site) -> bool:
 
 
 def draws(code: Site) -> bool:
-    """Whether it gives other values each time."""
+    """Whether the code gives different values each time, as `randn` or `next` does."""
     return any(callee_name(node) in _DRAWS for node in ast.walk(code.node))
 
 
 def _can_run_again(value: Hoisted) -> bool:
-    """Whether they give the same in `body`, but for what training has changed."""
+    """Whether the statements would compute the same in `body`, apart from the updated weights."""
     statements, body = value.statements, value.body
     around = {body.node, *body.file.ancestors(body.node)}
     made: list[Site] = []
@@ -199,7 +199,7 @@ def _loop_variables(statement: Site) -> list[ast.AST]:
 
 
 def _with_whole_loops(value: Hoisted) -> Hoisted:
-    """A total that a loop of its own adds up moves with that loop, and with its first value."""
+    """Extend the statements, so that a total moves with its start value and the loop that adds it up."""
     around, found = set(value.body.file.ancestors(value.body.node)), set[Site]()
     for statement in value.statements:
         loop = statement.file.parents[statement.node]
@@ -233,7 +233,7 @@ def _is_in_constructor(code: Site) -> bool:
 
 
 def _is_visible(variable: Site, body: Site) -> bool:
-    """Whether the name means the same in `body`. Of a constructor's, a method sees only the object."""
+    """Whether the name means the same in `body`. A method cannot see the locals of `__init__`."""
     function, name = _function(body), name_of(variable.node)
     if function is variable.scope or not name or not isinstance(function, FunctionNode):
         return True
@@ -250,7 +250,7 @@ def _locals(function: ast.AST) -> set[str]:
 
 
 def reads_of(value: Hoisted) -> tuple[Site, ...]:
-    """Where its loop or function takes up the graph."""
+    """Where the loop or function reads the values that the statements assign."""
     targets = (target for statement in value.statements for target in _targets(statement))
     mentions = {use for target in targets for use in _mentions(target)}
     reads = (origins.part_taken(read) for read in origins.variables_in(value.body) if read in mentions)
@@ -258,7 +258,7 @@ def reads_of(value: Hoisted) -> tuple[Site, ...]:
 
 
 def has_own_input(value: Hoisted) -> bool:
-    """Whether it is computed from other data than any that the loop reads."""
+    """Whether the value is computed from data that the loop does not read."""
     made = [target for statement in value.statements for target in _targets(statement)]
     reads = [read for statement in value.statements for read in origins.variables_in(statement)]
     inputs = [read for read in reads if not blocks.mentions(read.node, made)]
@@ -275,7 +275,7 @@ def moved_in(value: Hoisted) -> Fix | None:
     block = [body.at(node) for node in getattr(body.node, "body", ())]
     outside = [use for use in uses if not _is_in(use, block)]
     if statements[0].scope is _function(body):
-        # What follows a loop sees the value of its last pass.
+        # Uses after the loop see the last pass's value, so only other uses need the original statements.
         is_needed = any(use.scope is not body.scope or use.span < block[0].span for use in outside)
     elif any(name_of(target.node) in _locals(_function(body)) for target in targets):
         return None
@@ -312,7 +312,7 @@ def _is_whole_lines(statement: Site) -> bool:
 
 
 def _first_line(statement: Site) -> int:
-    """Of the comment that stands right above it."""
+    """The statement's first line, including any comment right above it."""
     block, line, lines = siblings(statement), statement.node.lineno, statement.file.lines
     index = block.index(statement.statement)
     limit = block[index - 1].end_lineno or line if index else 1
@@ -323,7 +323,7 @@ def _first_line(statement: Site) -> int:
 
 
 def detached(value: Hoisted, is_trained: bool) -> Fix | None:
-    """Cut each of the statements whose variable the loop reads."""
+    """Add `.detach()` to each of the statements whose variable the loop reads."""
     edits: list[Edit] = []
     names: list[str] = []
     leaves: list[str] = []
@@ -333,7 +333,7 @@ def detached(value: Hoisted, is_trained: bool) -> Fix | None:
             if len(targets) != 1 or code is None or isinstance(statement.node, ast.AugAssign):
                 return None
             if statement in value.differentiated:
-                # Without another name for the leaf, the derivative is with respect to this variable.
+                # The variable can become the leaf only if these statements also create the original one.
                 if not value.makes_leaf or value.differentiated != value.statements[:1]:
                     return None
                 edits += rewrites.suffixed(code, ".detach().requires_grad_()")

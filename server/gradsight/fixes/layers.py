@@ -50,7 +50,7 @@ def registered(target: Site, has_modules: bool) -> Fix | None:
 
 
 def _is_refused(target: Site, value: ast.AST, is_dict: bool) -> bool:
-    """Torch's containers take only modules or parameters, and only strings as keys."""
+    """Whether torch's containers would refuse it: they take only modules or parameters, and string keys."""
     nested = ast.List | ast.Tuple | ast.Dict | ast.ListComp | ast.DictComp | ast.Lambda
     items: list[ast.expr] = [*getattr(value, "elts", ()), *getattr(value, "values", ())]
     items += [value.elt] if isinstance(value, ast.ListComp) else []
@@ -74,7 +74,7 @@ def _is_refused(target: Site, value: ast.AST, is_dict: bool) -> bool:
 
 
 def wrapped_last(parameter: Site) -> Fix | None:
-    """`nn.Parameter(data) * 2` as `nn.Parameter(data * 2)`."""
+    """`nn.Parameter(data) * 2` becomes `nn.Parameter(data * 2)`."""
     whole, data = assigned_value(statement_of(parameter)), argument(parameter, 0, "data")
     node = parameter.node
     if whole is None or data is None or whole.node is node or not isinstance(node, ast.Call):
@@ -97,7 +97,7 @@ def as_parameter(target: Site) -> Fix | None:
 
 
 def made_a_leaf(computed: Site) -> Fix | None:
-    """The optimizer then trains the result, and no longer what it was computed from."""
+    """Append `.detach().requires_grad_()`, so that the optimizer trains the result instead of its source."""
     value = assigned_value(statement_of(computed))
     if value is None or value.node is not computed.node:
         return None
@@ -105,7 +105,7 @@ def made_a_leaf(computed: Site) -> Fix | None:
 
 
 def made_later(optimizer: Site, chain: tuple[Site, ...]) -> Fix | None:
-    """Behind the statement of its own block that makes the layer, if nothing in between needs it."""
+    """Move the optimizer after the statement that makes the layer, if nothing in between uses it."""
     statement = statement_of(optimizer)
     block, targets = siblings(statement), assigned(statement.node)
     around = {node for site in chain for node in (site.node, *site.file.ancestors(site.node))}
@@ -124,7 +124,7 @@ def made_later(optimizer: Site, chain: tuple[Site, ...]) -> Fix | None:
 
 
 def added_to(optimizer: Site, target: Site, is_tensor: bool = False) -> Fix | None:
-    """A further group, behind whichever of the two is made last in their block."""
+    """Insert `add_param_group` after the optimizer or the target, whichever is made later in their block."""
     first, second = statement_of(optimizer), statement_of(target)
     names = assigned(first.node)
     if len(names) != 1 or second.node not in siblings(first) or target.node not in assigned(second.node):
@@ -159,7 +159,7 @@ def really_frozen(target: Site, is_module: bool) -> Fix | None:
 
 
 def result_kept(call: Site) -> Fix | None:
-    """`layer(x)` alone on its line as `x = layer(x)`."""
+    """A bare `layer(x)` becomes `x = layer(x)`."""
     given, statement = argument(call, 0), call.statement
     if (
         given is None

@@ -64,7 +64,7 @@ def _clears_later(statement: Site, target: Site) -> bool:
 
 
 def hides_its_leaf(making: Site) -> bool:
-    """Whether no variable is left with the leaf: it is made in the same statement, or is assigned over."""
+    """Whether no variable holds the original leaf, as after `x = x.cuda()` or `x = Parameter(w).cuda()`."""
     definition = _definition(making)
     parts = (getattr(node, "arg", "") or getattr(node, "attr", "") for node in ast.walk(making.node))
     is_made_here = not {"requires_grad", "requires_grad_", "Parameter"}.isdisjoint(parts)
@@ -94,7 +94,7 @@ def retained(tensor: Site, making: Site, backward: Site | None) -> Fix | None:
 
 
 def _is_bound_at(tensor: Site, moment: Site) -> bool:
-    """Whether the code for a tensor means the same one at an earlier place in its function."""
+    """Whether the expression `tensor` already names the same tensor at the earlier place `moment`."""
     root = tensor.node
     while isinstance(root, ast.Attribute):
         root = root.value
@@ -105,7 +105,7 @@ def _is_bound_at(tensor: Site, moment: Site) -> bool:
 
 
 def required_in_time(tensor: Site, backward: Site) -> Fix | None:
-    """Before the first statement that uses the variable's last value."""
+    """Insert `requires_grad_()` before the first use of the variable's latest value."""
     if not isinstance(tensor.node, ast.Name) or backward.scope is not tensor.scope:
         return None
     end = backward.span.end.line
@@ -139,7 +139,7 @@ def sliced_afterwards(call: Site, tensor: Site) -> Fix | None:
 
 
 def cleared_to_none(read: Site) -> Fix | None:
-    """For `w.grad.zero_()`, which needs a gradient to be there."""
+    """`w.grad.zero_()`, which fails without a gradient, becomes `w.grad = None`."""
     statement = statement_of(read)
     if not isinstance(statement.node, ast.Expr) or callee_name(statement.node.value) != "zero_":
         return None

@@ -23,14 +23,14 @@ from gradsight.syntax.navigation import (
 
 
 class Leftovers(NamedTuple):
-    lists: tuple[Site, ...]  # where the loss reads each
+    lists: tuple[Site, ...]  # where the loss reads each list
     update: Site  # the backward, or the call that leads to it, in the same function
     kept: tuple[Site, ...]  # what is appended, if the lists look like a memory of earlier steps
     may_be_emptied: bool  # each step fills them before it reads them
 
 
 def growing_lists(sharing: Sharing) -> Leftovers | None:
-    """The lists that hold old nodes, and the others of the same loss that grow with them."""
+    """The lists that hold earlier steps' graphs, and any other growing lists that the same loss reads."""
     appends = sharing.entry.all(Append)
     old = dict.fromkeys(event.at.site for event in appends if event.value.node in sharing.nodes)
     holders = {_identity(owner) for site in old if (owner := receiver(site))}
@@ -49,7 +49,7 @@ def growing_lists(sharing: Sharing) -> Leftovers | None:
         if holders <= found.keys():
             lists = tuple(read for read in found.values() if not _is_renewed(read, files))
             is_sampled = any(_is_sampled(read) for read in reads if _identity(read) in holders)
-            # A list that is emptied after each single item would have no purpose.
+            # A list that gains one item per step is a history, so detach the item rather than empty the list.
             is_single = len(fresh) == 1 and fresh[0].at.loop is at.loop and not fresh[0].value.loss
             kept = (argument(site, 0) for site in old if is_sampled or is_single or not fresh)
             return Leftovers(lists, update, tuple(filter(None, kept)), bool(fresh) and not is_sampled)
@@ -90,7 +90,7 @@ def stored_detached(leftovers: Leftovers) -> Fix | None:
 
 
 def emptied(leftovers: Leftovers) -> Fix | None:
-    """At the end of the block, because what follows the step may still log them."""
+    """Clear the lists at the end of the block, because code after the step may still log them."""
     lists, update = leftovers.lists, statement_of(leftovers.update)
     last, block = blocks.last_of_pass(update), siblings(update)
     if not lists or not leftovers.may_be_emptied or isinstance(update.node, ast.Return):
@@ -103,7 +103,7 @@ def emptied(leftovers: Leftovers) -> Fix | None:
 
 
 def caches(sharing: Sharing) -> tuple[Site, ...]:
-    """Each `if` that makes the shared nodes only while the variable that keeps them is not yet filled."""
+    """Each `if` that computes the shared nodes only once, such as `if self.cache is None`."""
     files = {*flows.files_of(sharing.entry), *(node.site.file for node in sharing.nodes)}
     makers = origins.Makers(sharing.nodes, files)
     tests = flows.find(ast.If, "", files)
@@ -124,7 +124,7 @@ def _fills(branch: Site, makers: origins.Makers) -> bool:
         kept = left
     else:
         return False
-    # A state that is merely started here is also assigned elsewhere, and a lazy layer is called.
+    # It is no cache if the variable is assigned again later (a recurrent state) or is called (a lazy layer).
     others = (part for part in own_nodes(branch.scope) if node not in branch.file.ancestors(part))
     is_reused = any(
         (is_same_expression(part, kept) and not flows.is_read(branch.at(part)) and part.lineno > node.lineno)

@@ -18,35 +18,35 @@ from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import assigned, callee_name
 
 _COPIES = frozenset("detach data clone cpu cuda to float double half contiguous".split())
-# These say the same of the mean as of the elements.
+# These give the same answer for the mean as for the elements.
 _INDIFFERENT = frozenset("requires_grad grad_fn device dtype isnan isinf isfinite".split())
 _LINEAR = (ast.Add, ast.Sub, ast.Mult, ast.Div)
 _CARRIERS = (ast.UnaryOp, ast.IfExp, ast.NamedExpr, ast.Tuple, ast.List, ast.Dict, ast.keyword)
 
 
 class _Use(NamedTuple):
-    code: Site  # it gives the tensor
+    code: Site  # an expression whose value is the tensor
     callers: tuple[Site, ...]
 
 
 class _Known(NamedTuple):
     """What the trace shows about the code that a tensor may pass."""
 
-    ends: Set[ast.AST]  # it wants one number
-    followed: Set[ast.AST]  # calls whose bodies have uses of their own
-    copies: Set[ast.AST]  # calls that give it back
+    ends: Set[ast.AST]  # reads and backward calls that need a single number
+    followed: Set[ast.AST]  # calls that the trace went into, so the uses inside are known
+    copies: Set[ast.AST]  # calls that return the tensor or a copy of it
     fields: set[str]  # attributes from which it is read again
 
 
 class Uses:
-    """Those in one trace. Code that one entry shares with another gets the same edit."""
+    """The uses of unreduced losses in one trace. All entries count, since they share the edited code."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
 
     @cached_property
     def binds(self) -> list[Bind]:
-        """Only those of many values."""
+        """The assignments of tensors that may have more than one element."""
         return [
             bind
             for bind in self._trace.all(Bind)
@@ -55,7 +55,7 @@ class Uses:
 
     @cached_property
     def reads(self) -> list[Read]:
-        """Those that need one number and get many."""
+        """The reads that need one number and get many."""
         return [
             read
             for read in self._trace.all(Read)
@@ -75,7 +75,7 @@ class Uses:
 
     @cached_property
     def _products(self) -> dict[Tensor, list[Tensor]]:
-        """For each tensor, those that come of it and are named, read or differentiated."""
+        """For each tensor, the tensors computed from it that are assigned, read or differentiated."""
         found: dict[Tensor, list[Tensor]] = {}
         for tensor in dict.fromkeys([*(bind.value.tensor for bind in self.binds), *self._wanted_as_one]):
             for source in losses.sources(tensor):
@@ -83,13 +83,13 @@ class Uses:
         return found
 
     def may_reduce(self, site: Site) -> set[Tensor]:
-        """All that is made at `site`, if no code needs its elements. Otherwise nothing."""
+        """The tensors made at `site`, if no code needs their elements. Otherwise an empty set."""
         family = {tensor for tensor in self._products if tensor.site == site}
         return set() if self.need_elements(family, self._in_each_call(site)) else family
 
     @cached_property
     def _callers(self) -> dict[ast.AST, set[tuple[Site, ...]]]:
-        """By function, as far as its events show them."""
+        """The call stacks under which each function ran, as far as its events show them."""
         found: dict[ast.AST, set[tuple[Site, ...]]] = {}
         for event in (*self._trace.all(LossCall), *self._trace.all(Backward), *self.binds):
             found.setdefault(event.at.site.scope, set()).add(event.at.callers)
@@ -108,7 +108,7 @@ class Uses:
         return not self.need_elements(family, results)
 
     def is_logged(self, family: Collection[Tensor]) -> bool:
-        """As one number, by code that the trace may not cover."""
+        """Whether the code reads these tensors as one number, even in places that the trace did not reach."""
         return any(
             outputs.wants_number(node)
             for tensor in self._between(family)
@@ -127,7 +127,7 @@ class Uses:
     def need_elements(
         self, family: Collection[Tensor], unnamed: Iterable[_Use] = (), after: Site | None = None
     ) -> bool:
-        """Whether any code would do something else, if it got the mean of these instead.
+        """Whether any code would behave differently if it got the mean of these tensors instead.
 
         What happens inside the calls of the statement `after` does not count.
         """
@@ -161,7 +161,7 @@ def _is_reduced(mention: Site) -> bool:
 
 
 def mentions_of(tensor: Tensor) -> list[Mention]:
-    """The trace has those of a loss. For anything else, the reads of the variable that it is given to."""
+    """Where the tensor is used: from the trace for a loss, and else from the reads of its variable."""
     if tensor.loss or tensor.storage.mentions:
         return [mention for mention in tensor.storage.mentions if mention.tensor is tensor]
     targets = assigned(tensor.site.file.parents.get(tensor.site.node, tensor.site.node))
@@ -178,7 +178,7 @@ def mentions_of(tensor: Tensor) -> list[Mention]:
 
 
 def code_within(site: Site, tensors: Iterable[Tensor]) -> Site | None:
-    """The one part of `site` that gives the first of these tensors that stands there."""
+    """The expression within `site` for the first of `tensors` that is there. None if it is there twice."""
     inside = set(ast.walk(site.node))
     for tensor in tensors:
         if found := {mention.site for mention in mentions_of(tensor) if mention.site.node in inside}:
@@ -189,7 +189,7 @@ def code_within(site: Site, tensors: Iterable[Tensor]) -> Site | None:
 
 
 def _needs_elements(use: _Use, known: _Known, is_weighted: bool = False) -> bool:
-    """Follows the value outwards, to where it ends or gets a name."""
+    """Whether this use needs the elements. The value is followed until it is consumed or assigned."""
     parents = use.code.file.parents
     node: ast.AST = use.code.node
     while node not in known.ends:
@@ -220,7 +220,7 @@ def _needs_elements(use: _Use, known: _Known, is_weighted: bool = False) -> bool
             *outer, caller = use.callers
             if not isinstance(caller.node, ast.expr):
                 return True  # the caller is out of sight
-            # An item of what is returned has a use of its own.
+            # The items of a returned tuple, list or dict are checked where they are used.
             is_packed = isinstance(node, ast.Tuple | ast.List | ast.Dict)
             return not is_packed and _needs_elements(_Use(caller, tuple(outer)), known, is_weighted)
         else:
@@ -229,7 +229,7 @@ def _needs_elements(use: _Use, known: _Known, is_weighted: bool = False) -> bool
 
 
 def _is_followed(target: ast.expr, fields: set[str]) -> bool:
-    """An attribute that nothing in sight reads is kept for other code."""
+    """Whether the target's reads are tracked. An attribute with no read in sight may be for other code."""
     if isinstance(target, ast.Subscript):
         return isinstance(target.slice, ast.Constant) and isinstance(target.slice.value, str)
     return not isinstance(target, ast.Attribute) or target.attr in fields

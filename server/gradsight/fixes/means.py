@@ -34,7 +34,7 @@ _OVER_SAMPLES = {
 
 
 class Place(NamedTuple):
-    code: Site  # an expression; or the target of an assignment, which a new line then follows
+    code: Site  # the expression to reduce, or a variable to reduce on a new line
     others: tuple[Site, ...] = ()  # reads that need one number, and that reducing here does not mend
     is_target: bool = False
 
@@ -49,11 +49,11 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    places: list[Place] = field(default_factory=list)  # for a plain mean, the best first
+    places: list[Place] = field(default_factory=list)  # where a plain mean can go, the best first
     criterion: Site | None = None  # where `reduction=` may be changed, since nothing needs the elements
     divisor: Divisor | None = None
     counted_at: list[tuple[Place, str]] = field(default_factory=list)  # each with the code to divide by
-    by_term: list[tuple[Site, str]] = field(default_factory=list)  # the same, or empty for a plain mean
+    by_term: list[tuple[Site, str]] = field(default_factory=list)  # the same for each term; "" for a mean
     is_padded: bool = False  # a plain mean would count elements that are masked or ignored
     class_axis: int | None = None  # of an unreduced KL divergence
 
@@ -63,7 +63,7 @@ class Plan:
 
 
 def plan(uses: Uses, backward: Backward, root: Tensor, loss: Site | None) -> Plan:
-    """`loss` is the code that gives `root` to the backward."""
+    """How to reduce `root`. `loss` is the code that gives it to the backward."""
     chain = _chain(root)
     failing = _reads_to_mend(uses, backward, chain)
     first = chain[-1]
@@ -88,7 +88,7 @@ def plan(uses: Uses, backward: Backward, root: Tensor, loss: Site | None) -> Pla
 
 
 def _reads_to_mend(uses: Uses, backward: Backward, chain: list[Tensor]) -> list[Read]:
-    """Those of another backward's loss are left to its fix."""
+    """The reads that fail for the same cause, apart from those that the fix of another backward covers."""
     entry, site = backward.at.entry, backward.at.site
     events = (event for event in real_backwards(entry) if event.at.site != site)
     roots = (root.value for event in events for root in event.roots if root.gradient is None)
@@ -102,7 +102,7 @@ def _reads_to_mend(uses: Uses, backward: Backward, chain: list[Tensor]) -> list[
 
 
 def _places(uses: Uses, chain: list[Tensor], loss: Site | None, failing: list[Read]) -> list[Place]:
-    """An assignment comes before the backward where it also mends a read."""
+    """Where to reduce, the best first. An assignment is better than the backward if it also fixes a read."""
     found = [each for tensor in chain for each in _assignments(uses, tensor)]
     mended = {
         place: sum(losses.keeps_mean(read.value.tensor, family) for read in failing) + uses.is_logged(family)
@@ -120,7 +120,7 @@ def _places(uses: Uses, chain: list[Tensor], loss: Site | None, failing: list[Re
 
 
 def _gets_only(variable: Site, value: Site) -> bool:
-    """Whether nothing but the statement of `value` assigns to it."""
+    """Whether the statement of `value` is the only one that assigns to `variable`."""
     if not isinstance(variable.node, ast.Name) or variable.scope is not value.scope:
         return False
     stores = [variable.at(each.node).statement for each in variables.accesses(variable) if not each.reads]
@@ -128,7 +128,7 @@ def _gets_only(variable: Site, value: Site) -> bool:
 
 
 def _by_term(uses: Uses, total: Tensor, failing: list[Read]) -> list[tuple[Site, str]]:
-    """Where the terms of a sum count different elements, each has a mean of its own."""
+    """Each term of a sum with its own divisor, for terms that are masked differently."""
     terms, todo = [], [total]
     for tensor in todo:
         if (
@@ -151,7 +151,7 @@ def _by_term(uses: Uses, total: Tensor, failing: list[Read]) -> list[tuple[Site,
 
 
 def _chain(root: Tensor) -> list[Tensor]:
-    """The root, and what it is only a copy or a scaled or shifted form of."""
+    """The root, then each tensor that it is only a copy, or a scaled or shifted form, of."""
     chain = [root]
     while len(chain) < MAX_CHAIN and len(parts := losses.linear_parts(chain[-1])) == 1:
         chain.append(parts[0])
@@ -179,7 +179,7 @@ def _unmended(failing: list[Read], family: Collection[Tensor]) -> tuple[Site, ..
 
 
 def _assignments(uses: Uses, tensor: Tensor) -> Iterator[tuple[Place, set[Tensor]]]:
-    """Those that may take the mean, the latest first, each with all that it assigns."""
+    """The assignments that may reduce the tensor, the latest first, each with all that it assigns."""
     binds = [bind for bind in uses.binds if bind.value.tensor is tensor]
     if not tensor.loss and assigned(tensor.site.file.parents.get(tensor.site.node, tensor.site.node)):
         if family := uses.may_reduce(tensor.site):
@@ -195,7 +195,7 @@ def _assignments(uses: Uses, tensor: Tensor) -> Iterator[tuple[Place, set[Tensor
 
 
 def _is_read_before(uses: Uses, bind: Bind) -> bool:
-    """As in a helper that prints the loss and then returns it."""
+    """Whether the loss is read before this assignment, as by a helper that prints it and then returns it."""
     own = [read for read in uses.reads if losses.keeps_mean(read.value.tensor, [bind.value.tensor])]
     events = bind.at.entry.events
     return bool(own) and own[0] in events[: events.index(bind)]
@@ -204,7 +204,7 @@ def _is_read_before(uses: Uses, bind: Bind) -> bool:
 def _counted_at(
     uses: Uses, tensor: Tensor, divisor: Divisor, failing: list[Read]
 ) -> Iterator[tuple[Place, str]]:
-    """Where the tensor is made, if nothing needs its elements."""
+    """Divide right where the tensor is made, if nothing needs its elements."""
     if isinstance(tensor.site.node, ast.expr) and not tensor.storage.writes:
         if family := uses.may_reduce(tensor.site):
             yield from _dividing(Place(tensor.site, _unmended(failing, family)), divisor)
@@ -236,7 +236,7 @@ def _counted_means(found: Plan) -> Iterator[Fix]:
 
 
 def _with_count(place: Place, divisor: Divisor, count: str) -> rewrites.Edits:
-    """The other reads show the same mean, where it can be written there."""
+    """Reduce with `.sum() / count`. Other reads get the same if `count` is valid there, or else `.mean()`."""
     edits = list(rewrites.reduced_with(place.code, f".sum() / {count}"))
     for code in place.others:
         is_same = divisor.is_visible(code) and ast.dump(code.node) == ast.dump(place.code.node)
@@ -263,7 +263,7 @@ def fixes(found: Plan, prefers_sum: bool, is_gathered: bool) -> Iterator[Fix]:
 
 
 def by_criterion(found: Plan, function: str) -> Fix | None:
-    """Another `reduction=`, unless that has been proposed already."""
+    """Change the criterion's `reduction=`, unless `_counted_means` has proposed that already."""
     if found.criterion is None or not argument(found.criterion, None, "reduction"):
         return None
     if found.divisor and found.divisor.is_built_in:

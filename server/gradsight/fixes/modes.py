@@ -24,7 +24,7 @@ def _is_path(node: ast.AST) -> bool:
 
 
 def stretch_around(call: Site, module: Site | None, apart_from: tuple[Site, ...]) -> Site:
-    """The outermost loop or `with` around `call` that holds none of `apart_from`, nor a new `module`."""
+    """The outermost loop or `with` around `call` that has none of `apart_from`, and keeps `module` as is."""
     found, root = statement_of(call), module.node if module else None
     while isinstance(root, ast.Attribute):
         root = root.value
@@ -58,7 +58,7 @@ def evaluated(module: Site, stretch: Site, restores: bool) -> Fix | None:
 
 
 def following_grad_mode(train: Site, grad_switch: Site | None) -> Fix | None:
-    """For a loop that serves both phases, and tells them apart for `set_grad_enabled`."""
+    """`model.train()` becomes `model.train(flag)`, in a loop that has `set_grad_enabled(flag)`."""
     if grad_switch is None or callee_name(grad_switch.node) != "set_grad_enabled":
         return None
     flag, module = argument(grad_switch, 0, "mode"), receiver(train)
@@ -117,7 +117,7 @@ def entered(call: Site) -> Fix | None:
 
 
 def both_entered(call: Site) -> Fix | None:
-    """`with a, b:` for `with a and b:`."""
+    """`with a and b:` becomes `with a, b:`."""
     both = call.file.parents[call.node]
     if not isinstance(both, ast.BoolOp) or not isinstance(call.file.parents[both], ast.withitem):
         return None

@@ -12,7 +12,7 @@ from gradsight.syntax.text import Position
 
 
 def with_its_condition(code: Site) -> Site:
-    """Its statement, or the `if` that holds nothing else."""
+    """The statement of `code`, together with any `if` around it that holds nothing else."""
     statement = statement_of(code)
     while isinstance(parent := code.file.parents[statement.node], ast.If):
         if parent.body != [statement.node] or parent.orelse or rewrites.indent_of(code.at(parent)) is None:
@@ -22,7 +22,7 @@ def with_its_condition(code: Site) -> Site:
 
 
 def lines_of(statement: Site) -> list[str]:
-    """With their comments and without the statement's indentation. None, if they cannot stand elsewhere."""
+    """The statement's lines, dedented and with their comments. Empty if they cannot be moved."""
     indent = rewrites.indent_of(statement)
     if indent is None or blocks.has_long_string(statement):
         return []
@@ -31,7 +31,7 @@ def lines_of(statement: Site) -> list[str]:
 
 
 def means_the_same(code: Site, place: Site) -> bool:
-    """Whether its names are global in both functions, or are the `self` of two methods of one class."""
+    """Whether `code` would mean the same at `place`: its names are global, or the `self` of one class."""
     if code.scope is place.scope or code.file is not place.file:
         return code.scope is place.scope
     scopes, parents = (code.scope, place.scope), code.file.parents
@@ -51,10 +51,7 @@ def means_the_same(code: Site, place: Site) -> bool:
 def moved(
     statements: Sequence[Site], anchor: Site, is_after: bool, lead: Sequence[str] = ()
 ) -> rewrites.Edits:
-    """Put statements that follow each other next to `anchor`.
-
-    The lines of `lead` go in front of them.
-    """
+    """Move consecutive statements next to `anchor`, with the lines of `lead` in front of them."""
     first, last, lines = statements[0], statements[-1], statements[0].file.lines
     texts = [lines_of(statement) for statement in statements]
     holds_anchor = any(each.node in (anchor.node, *anchor.file.ancestors(anchor.node)) for each in statements)

@@ -17,13 +17,13 @@ from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.navigation import assigned_value, callee_name, is_same_expression, siblings
 
 MAX_CHOICES = 5
-MAX_READS = 200  # that are followed from one loss
-# The statements that may have given a variable its value, or else its name.
+MAX_READS = 200  # reads that are followed from one loss
+# A variable's name, followed by the statements that may have given it its value.
 Origin = tuple[ast.AST | str, ...]
 
 
 def variables_in(code: Site) -> Iterator[Site]:
-    """The names and attributes whose history, if they have one, goes into `code`."""
+    """The names and attributes whose graphs, if they have any, go into `code`."""
     todo: list[ast.AST] = [code.node]
     while todo:
         node = todo.pop()
@@ -43,7 +43,7 @@ def variables_in(code: Site) -> Iterator[Site]:
 
 
 def _uses(variable: Site) -> list[Site]:
-    """In its own scope, in the order of evaluation."""
+    """The uses of the variable in its own scope, in the order of evaluation."""
     if isinstance(variable.node, ast.Name):
         return [variable.at(access.node) for access in flows.accesses(variable) if not access.is_deferred]
     alike = flows.attributes_named(getattr(variable.node, "attr", ""), [variable.file])
@@ -93,7 +93,7 @@ def reads_behind(starts: Iterable[Site], ends: Collection[Origin] = ()) -> dict[
 
 
 def _code_of(backward: Backward, other: Backward) -> list[Site]:
-    """The calls and operations that are this backward's alone, and at which its loss takes shape."""
+    """The calls and operations that only `backward` has, from which to trace its loss back."""
     calls = [*backward.at.callers, backward.at.site]
     others = {*other.at.callers, other.at.site, *(node.site for node in other.reached)}
     borders = [
@@ -107,7 +107,10 @@ def _code_of(backward: Backward, other: Backward) -> list[Site]:
 
 
 def shared_reads(backward: Backward, other: Backward, shared: Collection[Node]) -> list[tuple[Site, ...]]:
-    """Where only `backward` reads a variable that both losses depend on: choices, the likeliest first."""
+    """Alternative sets of reads to detach, the likeliest first.
+
+    Each is a read that only `backward` depends on, of a variable that both losses use.
+    """
     theirs = reads_behind([*_code_of(other, backward), other.at.site])
     files = flows.files_of(backward.at.entry)
     common = {_as_seen_elsewhere(read, origin) for read, origin in theirs.items()} | set(theirs.values())
@@ -146,21 +149,21 @@ def part_taken(read: Site) -> Site:
 
 
 def _is_handed_on(read: Site, backward: Backward, other: Backward, makers: Makers) -> bool:
-    """The function that makes the shared value runs its own backward, and returns the value for the other."""
+    """Whether the function that makes the shared value runs `backward` on it, then returns it for `other`."""
     way, statements = [*backward.at.callers, backward.at.site], definitions(read)
     depth = next((index for index, call in enumerate(way) if call.scope is read.scope), 0)
     value = assigned_value(statements[0]) if depth and len(statements) == 1 else None
     if value is None or not makers.run_in(statements[0]):
         return False
     if any(makers.run_in(each) for behind in reads_behind([value]) for each in definitions(behind)):
-        return False  # it may come after the shared part
+        return False  # the value may be computed from the shared part, and not be it
     flow = flows.Flow([value], backward.at.callers[:depth], [read.file])
     calls = [call for call in (*other.at.callers, other.at.site) if call not in way]
     return any(node in flow.reached for call in calls for node in ast.walk(call.node))
 
 
 def _as_seen_elsewhere(read: Site, origin: Origin) -> Origin:
-    """Another method knows an attribute by its name alone."""
+    """Across methods, an attribute is identified by its name alone."""
     return origin[:1] if isinstance(read.node, ast.Attribute) else origin
 
 
@@ -179,7 +182,7 @@ def _may_carry(read: Site, makers: Makers, files: Collection[SourceFile]) -> boo
 
 
 class Makers:
-    """Tells the statements that may have made some nodes, themselves or through the functions they call."""
+    """Finds the statements that may have made `nodes`, directly or through the functions that they call."""
 
     def __init__(self, nodes: Iterable[Node], files: Iterable[SourceFile]) -> None:
         sites = {node.site for node in nodes}

@@ -1,4 +1,4 @@
-"""Fixes that take a write out of place. They only propose: analysing the result decides."""
+"""Fixes that replace an in-place write with an out-of-place one. A trial decides which are offered."""
 
 from __future__ import annotations
 
@@ -30,16 +30,17 @@ _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "*
 _SYMBOLS |= {ast.FloorDiv: "//", ast.BitOr: "|", ast.BitAnd: "&", ast.BitXor: "^"}
 _BINDS_TIGHTLY = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant)
 _GROUP = "out of place"
-MAX_NAMED = 2  # in a title
+MAX_NAMED = 2  # copies that a title names
 MAX_QUOTED = 30
 
 
 def fixes(
     write: WriteSite, keeping: Sequence[Fix] = (), own_copies: Sequence[Sequence[Copy]] = ()
 ) -> Iterator[Fix]:
-    """All that may work, for a write that the analysis sees.
+    """The candidate fixes for a write that the analysis sees.
 
-    `keeping` are fixes that keep its effect. `own_copies` spare the saves in the writing statement itself.
+    `keeping` are fixes that keep the write and clone what is saved. `own_copies` are the expressions to clone
+    for saves in the writing statement itself.
     """
     site, variable = write.site, _copyable_variable(write)
     rewritten = None
@@ -61,7 +62,7 @@ def fixes(
 
 
 def guess(write: WriteSite) -> Fix | None:
-    """For a write that only the probe has seen: the form that the syntax calls for, which is never safe."""
+    """The likeliest fix by syntax alone, for a write that only the probe saw. It is never marked safe."""
     fix = _likely_form(write)
     return fix and replace(fix, title=f"{fix.title} (check what else has the tensor)", safe=False, group="")
 
@@ -72,8 +73,8 @@ def _likely_form(write: WriteSite) -> Fix | None:
         is_for_effect = isinstance(site.file.parents[site.node], ast.Expr)
         return _switch_off(write, write.switch) if write.has_flag and not is_for_effect else None
     if variable is None or not _is_used_later(statement_of(site), variable):
-        return None  # then the write is for the sake of some other name
-    # In `levels[k] += x`, an item of a list can be replaced, and a slice of a tensor cannot.
+        return None  # the write must then be meant for an alias, which a copy would not update
+    # `xs[k] += y` may become `xs[k] = xs[k] + y` if `xs` is a list. For a tensor, that still writes in place.
     if isinstance(site.node, ast.AugAssign) and (
         site.node.target is variable.node or write.variable_holds == "container"
     ):
@@ -94,14 +95,14 @@ def _is_used_later(statement: Site, variable: Site) -> bool:
 
 
 def saving_copies(copies: Sequence[Copy]) -> Fix:
-    """Let the operations save tensors of their own, so that every write keeps its effect."""
+    """Clone what the operations save, so that the write can stay as it is."""
     names = list(dict.fromkeys(map(_named, copies)))
     title = f"Copy {' and '.join(names[:MAX_NAMED])}{' and more' * (len(names) > MAX_NAMED)} with `.clone()`"
     return _fix(title, *_clones(copies))
 
 
 def _named(copy: Copy) -> str:
-    """The start of a long chain of calls does not tell which of them is meant."""
+    """How a title names the copy. A long chain of calls is named by its last call."""
     name = callee_name(copy.site.node) if len(copy.site.text) > MAX_QUOTED else ""
     return f"the result of `{name}`" if name else copy.site.quoted(MAX_QUOTED)
 
@@ -111,8 +112,8 @@ def _clones(copies: Sequence[Copy]) -> tuple[rewrites.Edits, list[_Mark]]:
     marks = []
     for site, is_result in copies:
         edits += rewrites.suffixed(site, ".clone()")
-        # The original of a result is seen by its operation alone, whoever has called.
-        # An operator, though, may be given numbers.
+        # Cloning a call's result is right for any caller. Cloning an operator's is not: a caller may pass
+        # plain numbers.
         reached_by = "" if is_result and isinstance(site.node, ast.Call) else _depends_on_callers(site)
         marks.append(
             _Mark(edits[-1], edits[-1].text.index("clone"), "write" if is_result else "operand", reached_by)
@@ -139,13 +140,14 @@ def _fix(title: str, edits: Sequence[Edit], marks: Sequence[_Mark]) -> Fix:
 
 
 def _depends_on_callers(code: Site) -> str:
-    """The function around `code`, if a parameter goes into the code and calls to it name the function."""
+    """The enclosing function's name, if `code` depends on its parameters and it is called by name."""
     function = code.scope
     if not isinstance(function, ast.FunctionDef) or function.name in IMPLICIT_METHODS:
         return ""
     parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} - {"self"}
     names, size = _names(code.node), 0
-    # The result of a call is a tensor or not whatever its arguments are, and the audit checks whose it is.
+    # Assignments from calls are not followed: their type does not depend on the caller, and the audit checks
+    # their aliases.
     handed_on = [
         (set().union(*map(_names, assigned(node))), _names(node.value))
         for node in own_nodes(function)
@@ -169,7 +171,7 @@ def _switch_off(write: WriteSite, switch: Site) -> Fix:
     edits: rewrites.Edits = ()
     if given is not None and getattr(given.node, "value", None) is True:
         edits = rewrites.drop_argument(switch, given.node) or (rewrites.replace(given, "False"),)
-    # A layer is also called by code that did not run, under the name that its statement gives it.
+    # Code that did not run may call the layer too, so record the name that it is stored under.
     holder = next(iter(assigned(switch.statement)), None)
     is_layer = switch.node is not write.site.node
     name = getattr(holder, "attr", getattr(holder, "id", "")) if is_layer else _depends_on_callers(switch)
@@ -245,7 +247,7 @@ def _copy_before(statement: Site, variable: Site, copies: Sequence[Copy] = ()) -
 
 
 def _can_rebind(variable: Site) -> bool:
-    """Assigning to a function's global or closure variable would make it an unbound local."""
+    """False for a global or closure variable, which an assignment would turn into an unbound local."""
     scope, name = variable.scope, variable_name(variable)
     if not isinstance(variable.node, ast.Name) or not isinstance(scope, FunctionNode):
         return True

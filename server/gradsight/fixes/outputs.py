@@ -13,12 +13,12 @@ _FUNCTIONS = frozenset({"print", "str", "repr", "format"})
 _METHODS = frozenset("format info debug warning error".split())
 _CURVES = frozenset("log log_dict add_scalar add_scalars log_metric".split())
 _DECIMALS = re.compile(r"%[-+ .\d]*[efg]")
-# Of an array, these change nothing.
+# Methods and attributes that do not modify an array.
 _PURE = frozenset("mean sum min max std round item tolist flatten ravel squeeze argmax shape T".split())
 
 
 def _plots(call: ast.AST) -> bool:
-    """`writer.add_scalar("loss", loss)` and its kin, which want one number. `torch.log` has no label."""
+    """Whether the call plots one number, like `writer.add_scalar("loss", loss)` but not `torch.log(x)`."""
     if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute) or not call.args:
         return False
     is_labelled = isinstance(call.args[0], ast.Constant | ast.JoinedStr | ast.Dict)
@@ -26,7 +26,7 @@ def _plots(call: ast.AST) -> bool:
 
 
 def wants_number(node: ast.AST) -> bool:
-    """A plot, or a text with a format for numbers, as in `logger.info("%.4f", loss)`."""
+    """Whether the node plots a value or formats it as a number, as `logger.info("%.4f", loss)` does."""
     if isinstance(node, ast.FormattedValue):
         return node.conversion == -1 and bool(getattr(node.format_spec, "values", None))
     if not isinstance(node, ast.BinOp | ast.Call):
@@ -43,7 +43,7 @@ def shows(parent: ast.AST, value: ast.AST) -> bool:
     if isinstance(parent, ast.Call) and value is not parent.func:
         if not isinstance(parent.func, ast.Attribute):
             return callee_name(parent) in _FUNCTIONS
-        # `metric.error(a, b)` logs nothing: a message has a text.
+        # Require a literal text, because `metric.error(a, b)` logs nothing.
         has_text = any(isinstance(part, ast.Constant) for part in (parent.func.value, *parent.args[:1]))
         return (
             (parent.func.attr in _METHODS and has_text) or _plots(parent) or parent.func.attr == "set_postfix"

@@ -22,7 +22,7 @@ def subject(read: Read) -> Site | None:
     if read.by_numpy:
         return argument(site, 0)
     if read.how in ("bool", "format", "percent"):
-        # The site is the whole format where the value is not written out in it.
+        # If the value is not written out in the format, as in `fmt % args`, the site is the whole format.
         is_format = callee_name(node) == "format" or isinstance(getattr(node, "op", None), ast.Mod)
         is_whole = not isinstance(node, ast.expr) or (is_format and read.how != "bool")
         return None if is_whole else site
@@ -30,13 +30,13 @@ def subject(read: Read) -> Site | None:
         return site.at(node.value)
     if read.how in ("item", "numpy"):
         return receiver(site) or argument(site, 0)
-    # An optimizer reads what its closure returns, and `map` the items of its argument.
+    # The tensor is not always the argument: `step(closure)` reads the closure's result, and `map` the items.
     is_given = read.how != "closure" and callee_name(node) in _READ_THEIR_ARGUMENT
     return argument(site, 0, "metrics") if is_given else None
 
 
 def to_reduce(read: Read) -> Site | None:
-    """The code whose mean the read is after: `loss` in `if loss < best`."""
+    """The expression to average: `loss` in `if loss < best`."""
     code, tensor = subject(read), read.value.tensor
     if code is not None and tensor.dtype == "bool":
         return code_within(code, losses.linear_parts(tensor))
@@ -54,13 +54,13 @@ def item_for_index(site: Site, indexed: Site) -> Fix | None:
         if isinstance(indexed.node, ast.Attribute) and indexed.node.attr == "data":
             indexed = indexed.at(indexed.node.value)
     if indexed.span.start != site.span.start:
-        return None  # it stands in brackets
+        return None  # the indexed expression is in brackets
     edit = rewrites.between(site, indexed.span.end, site.span.end, text)
     return Fix("Read it with `.item()`" if text else "Drop the index", (edit,))
 
 
 def detached_for_numpy(given: Site) -> Iterator[Fix]:
-    """For a tensor or a list of them. The trial shows which it is."""
+    """Two fixes, one for a tensor and one for a list of them. The trial shows which applies."""
     if isinstance(given.node, ast.ListComp):
         yield rewrites.appending("Add `.detach()`", given.at(given.node.elt), ".detach()")
     elif isinstance(given.node, ast.Name | ast.Attribute | ast.Subscript | ast.Call):

@@ -54,11 +54,11 @@ def with_reduction(call: Site, reduction: str) -> Fix:
 
 
 def per_token(chosen_at: Site, calls: Sequence[Divergence]) -> Fix:
-    """The mean of KL divergences over all axes but that of the classes."""
+    """Sum KL divergence over the classes, and average it over all other axes."""
     axes = [-1 if call.axis is None else call.axis for call in calls]
     doubt = " (check that the classes are the last axis)" if any(c.axis is None for c in calls) else ""
     if isinstance(chosen_at.file, ConfigFile):
-        # With another config's "mean" or "sum", rows give what the whole did.
+        # Flattening to one row per token does not change the result under another config's "mean" or "sum".
         setting = _in_config(chosen_at, "batchmean")
         given = [argument(call.site, *place) for call in calls for place in enumerate(("input", "target"))]
         rows = [edit for code in filter(None, given) for edit in rewrites.suffixed(code, ".flatten(0, -2)")]
@@ -79,7 +79,7 @@ def _is_inline(criterion: Site) -> bool:
 
 
 def _in_config(setting: Site, reduction: str) -> Fix:
-    """The value keeps its quotes, or its lack of them."""
+    """Change the setting in a config file, keeping its style of quotes."""
     assert isinstance(setting.node, ast.Call)
     key, value = setting.node.keywords[0].arg, setting.at(setting.node.keywords[0].value)
     written = _WORD.fullmatch(value.text) if key else None
@@ -90,14 +90,14 @@ def _in_config(setting: Site, reduction: str) -> Fix:
 def without_legacy_arguments(
     call: Site, positions: Sequence[int], reduction: str, is_direct: bool
 ) -> Fix | None:
-    """`size_average=` and `reduce=`, which amount to `reduction`, give way to it.
+    """Replace `size_average=` and `reduce=` with the equivalent `reduction=`.
 
     `is_direct` says that the call can only be of a torch loss.
     """
     node = call.node
     if not isinstance(node, ast.Call) or not reduction or any(type(a) is ast.Starred for a in node.args):
         return None
-    # Positions are counted with the receiver left out, as they are written.
+    # The positions do not count `self`.
     positional = [node.args[index] for index in positions if index < len(node.args)]
     named = [key for key in node.keywords if key.arg in ("size_average", "reduce", "reduction")]
     values = [*positional, *(key.value for key in named)]

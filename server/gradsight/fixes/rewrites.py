@@ -39,18 +39,20 @@ def suffixed(site: Site, suffix: str) -> Edits:
     if isinstance(site.node, _ATOMS):
         return (after(site, suffix),)
     parent = site.file.parents.get(site.node)
-    if isinstance(parent, ast.Attribute) and suffix.startswith("."):  # it has its brackets already
+    # An expression like `(a + b).item()` has its brackets already.
+    if isinstance(parent, ast.Attribute) and suffix.startswith("."):
         start = name_span(site.at(parent)).start
         return (between(site, start, start, f"{suffix[1:]}."),)
     return before(site, "("), after(site, f"){suffix}")
 
 
 def reduced_with(site: Site, suffix: str) -> Edits:
-    """Append `.mean()` or `.sum() / n`, and bracket a quotient where it would come apart."""
+    """Append `.mean()` or `.sum() / n`, with brackets where operator precedence needs them."""
     edits, parent = suffixed(site, suffix), site.file.parents.get(site.node)
     if " / " not in suffix:
         return edits
-    if isinstance(parent, ast.Attribute) and not isinstance(site.node, _ATOMS):  # inside its own brackets
+    # An expression like `(a + b).item()` has the outer brackets already.
+    if isinstance(parent, ast.Attribute) and not isinstance(site.node, _ATOMS):
         return before(site, "("), after(site, f"){suffix}")
     operator = getattr(parent, "op", None)
     is_tight = isinstance(parent, ast.BinOp) and not isinstance(operator, ast.Add | ast.Sub)
@@ -140,7 +142,7 @@ def quote(file: SourceFile, text: str) -> str:
 
 
 def indent_of(statement: Site) -> str | None:
-    """None where the statement shares its line with another."""
+    """The statement's indentation. None if it shares its line with other code."""
     _, start, end = statement.span
     lead = statement.file.lines[start.line - 1][: start.column - 1]
     tail = statement.file.lines[end.line - 1][end.column - 1 :]
@@ -189,7 +191,7 @@ def move_after(statement: Site, anchor: Site) -> Edits:
         or not (placed := line_after(anchor, code))
     ):
         return ()
-    # Taking the line end before it also works for a last line that has none.
+    # Delete the newline before the line, since the file's last line may have none after it.
     start = Position(line - 1, len(statement.file.lines[line - 2]) + 1)
     return between(statement, start, Position(line, len(statement.file.lines[line - 1]) + 1)), *placed
 

@@ -20,7 +20,7 @@ def is_above(code: Site, other: Site) -> bool:
 
 
 def unscaled_first(clip: Site, call: Site) -> Fix | None:
-    """`call` is the `step` or `unscale_` that follows the clip."""
+    """Unscale before the clip. `call` is the `step` or `unscale_` that now follows it."""
     code, anchor = _unscaling(call), statement_of(clip)
     if code is None or clip.scope is not call.scope:
         return None
@@ -31,7 +31,7 @@ def unscaled_first(clip: Site, call: Site) -> Fix | None:
 
 
 def clipped_at_step(clip: Site, step: Site) -> Fix | None:
-    """For a clip on every pass of an accumulation, where `unscale_` may come only once."""
+    """Move a clip from each pass of an accumulation to the step, since `unscale_` may run only once."""
     if (code := _unscaling(step)) is None or callee_name(step.node) != "step":
         return None
     edits = moves.moved([moves.with_its_condition(clip)], statement_of(step), is_after=False, lead=[code])
@@ -59,7 +59,7 @@ def scaled(backward: Site, call: Site) -> Fix | None:
 
 
 def updated_after(step: Site) -> Fix | None:
-    """Behind the last of the steps that follow it, since one update serves all optimizers."""
+    """Insert `update()` after the scaler's last step in the block, since one update serves all optimizers."""
     scaler, statement = receiver(step), statement_of(step)
     if scaler is None:
         return None
@@ -78,7 +78,7 @@ def updated_after(step: Site) -> Fix | None:
 
 
 def updated_on_exit(test: Site, call: Site) -> Fix | None:
-    """In the branch that leaves the pass early."""
+    """Make the branch that skips the step call `update()` too."""
     branch, scaler = test.file.parents.get(test.node), receiver(call)
     if not isinstance(branch, ast.If) or scaler is None or test.scope is not call.scope:
         return None
@@ -91,7 +91,7 @@ def updated_on_exit(test: Site, call: Site) -> Fix | None:
 
 
 def unscaled_at_step(unscale: Site, step: Site, clip: Site | None) -> Fix | None:
-    """Once, when all gradients are there. A clip that runs as often as the `unscale_` goes with it."""
+    """Move `unscale_` to just before the step. A clip that runs as often as it does moves with it."""
     statement, anchor = moves.with_its_condition(unscale), statement_of(step)
     together, block = [statement], siblings(statement_of(unscale))
     if clip is not None and clip.scope is step.scope:

@@ -11,7 +11,7 @@ from gradsight.syntax.navigation import assigned, callee_name, siblings, stateme
 
 
 def _behind(training: Site, own: Site) -> Site:
-    """The statement to follow. A scaler's update stays next to its step."""
+    """The statement after which the scheduler should step. A scaler's `update()` stays next to its step."""
     statement = statement_of(training)
     block = siblings(statement)
     following = block[block.index(statement.statement) + 1 :][:1]
@@ -20,7 +20,7 @@ def _behind(training: Site, own: Site) -> Site:
 
 
 def moved_behind(step: Site, training: Site, title: str) -> Fix:
-    """`training` is an optimizer's step, or the loop or call that makes many."""
+    """Move the scheduler's step after `training`: an optimizer's step, or a loop or call that makes many."""
     statement = moves.with_its_condition(step)
     if statement.node in training.file.ancestors(training.node):
         statement = statement_of(step)

@@ -30,7 +30,7 @@ def fate_of(forwards: Forwards, forward: Forward) -> Fate:
     entry, way = forwards.entry, way_to(forward.at)
     flow = ValueFlow(forward.at.site, forward.at.callers, flows.files_of(entry))
     taking = {forward.at.site.node: forward.at.site, **flow.operations}
-    # The same lines may train on other passes, so only what happens before the next call is this one's.
+    # The same line may train on other passes, so look only at the events before its next call.
     is_shared = any(forwards.backwards[other] for other in forwards.all if other.at.site == forward.at.site)
     trains, scored_at = False, None
     for event in entry.events[forwards.position[forward] + 1 :]:
@@ -43,7 +43,7 @@ def fate_of(forwards: Forwards, forward: Forward) -> Fate:
         elif scored_at is None:
             scored_at = taker if _compares(event) else _scoring_call(event, flow)
     uses = list(flow.operations.values())
-    if not is_shared:  # its backward may wait for a later epoch
+    if not is_shared:  # also search the syntax: the backward may run only in a later epoch
         trains |= any(callee_name(use.node) in ("backward", "manual_backward") for use in uses)
     scored_at = scored_at or next(filter(_is_score, uses), None)
     return Fate(trains, scored_at, next(filter(_is_decision, uses), None))
@@ -56,7 +56,7 @@ def _compares(event: Event) -> bool:
 
 
 def _scoring_call(event: Event, flow: ValueFlow) -> Site | None:
-    """A function of the program's that reduces the result and something else to one number."""
+    """A call like `accuracy(out, y)`, of a user's function that reduces its arguments to one number."""
     if not (isinstance(event, Bind | Read) and event.value.loss and shapes.is_single(event.value.shape)):
         return None
     made_in = getattr(event.value.tensor.site.scope, "name", None)
@@ -67,7 +67,7 @@ def _scoring_call(event: Event, flow: ValueFlow) -> Site | None:
 
 
 def _is_error(difference: Site) -> bool:
-    """Whether only the size of a difference is used."""
+    """Whether only the magnitude of a difference is used, as in `(a - b) ** 2` or `abs(a - b)`."""
     user = difference.file.parents[difference.node]
     if isinstance(user, ast.BinOp):
         return isinstance(user.op, ast.Pow)

@@ -1,4 +1,4 @@
-"""What the trace says about two backward calls that go through one graph, and whom each of them trains."""
+"""What the trace says about two backward calls that share a graph, and which parameters each is for."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from gradsight.index.effects import Effect
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import callee_name
 
-# The trace looks through these, but they allow one backward for each forward.
+# The trace ignores these wrappers, but they allow only one backward for each forward.
 _ONE_PASS_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "fully_shard", "compile")
 _LOG_PROBABILITIES = ("log_prob", "log_softmax", "log")
 
@@ -36,7 +36,7 @@ def leaves_behind(nodes: Iterable[Node]) -> set[Tensor]:
 
 
 def built_on(nodes: Iterable[Node], backward: Backward) -> set[Node]:
-    """These, and those of its graph that depend on them."""
+    """`nodes`, and all nodes of the backward's graph that depend on them."""
     found = set(nodes)
     for node in reversed(backward.reached):  # oldest first
         if any(parent in found for _, parent in node.edges):
@@ -63,7 +63,7 @@ class Sharing:
 
     @cached_property
     def is_from_before_loop(self) -> bool:
-        """Both are in one loop, and each pass of it goes through the same older nodes."""
+        """Whether the two calls are passes of one loop, and the shared nodes were made before it."""
         first, second = self.earlier.at.loop, self.later.at.loop
         if first is None or second is None or first is second or first.loop != second.loop:
             return False
@@ -78,7 +78,7 @@ class Sharing:
 
     @property
     def is_trained_in_loop(self) -> bool:
-        """Whether the loop around the later one may step a leaf behind the shared nodes."""
+        """Whether the loop around the later backward may step a leaf behind the shared nodes."""
         loop = self.later.at.loop
         steps = [e for e in self.entry.all(Step) if loop and e.at.loop and e.at.loop.lies_in(loop.loop)]
         return may_yet_step(self.entry) or any(
@@ -105,12 +105,12 @@ class Sharing:
 
     @property
     def is_snapshot(self) -> bool:
-        """Each pass runs the same layer again, so the old result may be meant as a fixed target."""
+        """Whether the later pass reruns a shared layer, so the old result may be a fixed target."""
         fresh = (node for node in self.later.reached if node not in self.nodes)
         return not _uses_of_weights(self.nodes).isdisjoint(_uses_of_weights(fresh))
 
     def _trained_by(self, backward: Backward) -> set[Tensor] | None:
-        """What the steps that come next hold, less what is cleared before. None if that is not known."""
+        """The parameters that are stepped next, without those that are cleared first. None if unknown."""
         events, held, cleared = self.entry.events, set[Tensor](), set[Tensor]()
         for event in events[events.index(backward) + 1 :] if backward in events else ():
             if isinstance(event, Backward) and held:
@@ -122,14 +122,14 @@ class Sharing:
                     return None
                 held |= event.parameters.keys() - cleared
         if backward is self.later and not self.has_step_between:
-            # With all steps at the end, what is cleared just for this one shows whom it is for.
+            # If all steps come last, a `zero_grad()` between the calls shows what the later one is for.
             fresh = {leaf for e in self._between if isinstance(e, Clear) for leaf in e.parameters or ()}
             held &= fresh or held
         return held or None
 
     @cached_property
     def outsider(self) -> Backward | None:
-        """The one that is meant for other parameters than those behind the shared nodes."""
+        """The backward that should not train the shared part, like a GAN critic's on a fake image."""
         for backward in (self.earlier, self.later):
             held = None if derivatives.is_derivative(backward) else self._trained_by(backward)
             if held and held.isdisjoint(self.leaves) and not held.isdisjoint(backward.leaves):
@@ -140,7 +140,7 @@ class Sharing:
         )
 
     def _weighs_log_probability(self, policy: Backward, critic: Backward) -> bool:
-        """In a policy gradient the factor is a constant, here one that has its own loss and optimizer."""
+        """Whether `policy` is `log_prob * advantage`, and `critic` trains the advantage separately."""
         own = policy.leaves.keys() - self.leaves
         if not own or not critic.leaves or not critic.leaves.keys() <= self.leaves:
             return False
@@ -156,7 +156,7 @@ class Sharing:
         return is_factor and any(callee_name(node.site.node) in _LOG_PROBABILITIES for node in behind)
 
     def foreign_parts(self) -> list[tuple[Backward, Backward, set[Node]]]:
-        """Where two networks learn from each other: each, the other, and the nodes that only that trains."""
+        """For two networks that learn from each other: (backward, other, nodes that only `other` trains)."""
         pair, found = (self.earlier, self.later), []
         for backward, other in (pair, pair[::-1]) if self.has_step_between else ():
             held = self._trained_by(backward) or self.leaves
@@ -167,13 +167,13 @@ class Sharing:
 
     @property
     def is_outdated(self) -> bool:
-        """A weight behind the shared nodes takes a step between them. Torch may not notice that."""
+        """Whether a shared weight is stepped between the two calls, which torch may not notice."""
         steps = (event for event in self._between if isinstance(event, Step))
         return any(not self.leaves.isdisjoint(step.parameters or ()) for step in steps)
 
     @property
     def leaks(self) -> bool:
-        """With the graph kept, a step would apply the outsider's gradient to another network."""
+        """Whether, if the graph is kept, a step applies the outsider's gradient to shared weights."""
         events, pending = self.entry.events, set(self.leaves)
         for event in events[events.index(self.outsider) :] if self.outsider else ():
             if isinstance(event, Clear) and event.parameters is not None:
@@ -183,7 +183,7 @@ class Sharing:
         return False
 
     def doubt_about_both(self) -> str:
-        """What to check before running both passes as written. Nothing, if they are shown to be meant."""
+        """What the user must check before keeping both calls. Empty if both are shown to be meant."""
         pair = self.earlier, self.later
         for event in filter(derivatives.is_derivative, pair):
             flow = derivatives.flow_of(event)
@@ -207,17 +207,17 @@ class Sharing:
             return "check that the model's wrapper allows two backward passes"
         at = self.earlier.at
         if at.callers and at.callers[0].file is not at.site.file:
-            return "check the other scripts that run this code"  # they may give it other losses
+            return "check the other scripts that run this code"  # they may pass it other losses
         return ""
 
     def doubt_about_sum(self) -> str:
-        """A hook or a custom backward need not be linear, and would see one gradient instead of two."""
+        """What to check before merging the calls. A hook would then see one gradient instead of two."""
         if self.trace.has_gradient_hooks or any(callee_name(n.site.node) == "apply" for n in self.nodes):
             return "check the hooks and custom backward methods, which then run once"
         return self.doubt_about_both()
 
     def _are_rivals(self) -> bool:
-        """Each loss sends the shared value through one network again, as a critic's and a generator's do."""
+        """Whether both losses run one network on the shared value, as a GAN's two losses run the critic."""
         first, second = (built_on(self.nodes, each) - self.nodes for each in (self.earlier, self.later))
         is_same_code = (self.earlier.at.site, self.earlier.at.callers) == (
             self.later.at.site,
@@ -237,7 +237,7 @@ class Sharing:
         loop = self.later.at.loop
         if loop is self.earlier.at.loop or loop is None:
             return True
-        # Passes of one loop: they may be the terms of one loss, if no pass of it ever steps.
+        # Two passes of one loop belong to one step if the step comes only after that loop.
         has_step = any(step.at.loop and step.at.loop.lies_in(loop.loop) for step in self.entry.all(Step))
         is_followed = any(step.at.loop is loop.outer for step in self.entry.all(Step))
         return self.is_from_before_loop and is_followed and not has_step and not may_yet_step(self.entry)
@@ -260,7 +260,7 @@ class Sharing:
 
 
 def every_sharing(trace: Trace, freeing: Site) -> list[Sharing]:
-    """One for each way in which the backward at `freeing` frees what another needs. An edit changes all."""
+    """Every pair in which the backward at `freeing` frees what another needs. An edit affects them all."""
     pairs = {
         (clash.earlier.at.callers, event.at.site, event.at.callers, event.at.entry): (clash.earlier, event)
         for event in reversed(trace.all(Backward))

@@ -13,11 +13,11 @@ from gradsight.syntax.navigation import argument, callee_name, receiver
 from gradsight.syntax.text import Edit
 
 FLOOR = "1e-12"
-MARGIN = "1e-6"  # float32 tells 1 - 1e-6 from 1
+MARGIN = "1e-6"  # large enough that 1 - 1e-6 is not 1 in float32
 
 
 def code_of(formula: Formula, position: int, *names: str) -> Site | None:
-    """The code of an argument, counted as in the function form, in which the tensor comes first."""
+    """The code of an argument. Positions count as in `torch.clamp(x, lo)`, even for `x.clamp(lo)`."""
     site, node = formula.site, formula.site.node
     if isinstance(node, ast.BinOp):
         return site.at((node.left, node.right)[position]) if position < 2 else None
@@ -40,7 +40,7 @@ def raised_floor(bound: Site) -> Fix:
 
 
 def without_zeros(divisor: Site) -> Fix | None:
-    """The selection drops the elements in question, so any value will do there. A sign must stay."""
+    """Replace the divisor's zeros with 1. Those elements are masked out later; a clamp would change signs."""
     if any(isinstance(node, ast.Call) and callee_name(node) != "abs" for node in ast.walk(divisor.node)):
         return None
     suffix = f".masked_fill({rewrites.as_operand(divisor)} == 0, 1)"
@@ -51,7 +51,7 @@ def tightened(low: Site | None, high: Site | None) -> Fix:
     edits: list[Edit] = []
     for bound, sign in ((low, "+"), (high, "-")):
         if bound is not None:
-            is_sum = isinstance(bound.node, ast.BinOp)  # whose margin is lost in rounding
+            is_sum = isinstance(bound.node, ast.BinOp)  # such as `1 - 1e-12`, which rounds to 1
             text = ("-1" if sign == "+" else "1") if is_sum else rewrites.as_operand(bound)
             edits.append(rewrites.replace(bound, f"{text} {sign} {MARGIN}"))
     return Fix(f"Clamp {MARGIN} further in", tuple(edits))

@@ -38,7 +38,7 @@ def _is_literal(node: ast.AST) -> bool:
 
 
 def _over(softmax: Softmax, axis: int) -> rewrites.Edits:
-    """An axis that comes in a variable may be right for other callers."""
+    """Set `dim`. One that is given as a variable is left alone, since it may be right for other callers."""
     if softmax.dim is not None:
         return (rewrites.replace(softmax.dim, str(axis)),) if _is_literal(softmax.dim.node) else ()
     is_named = callee_name(softmax.site.node) in ("softmax", "log_softmax", "Softmax", "LogSoftmax")
@@ -66,7 +66,7 @@ def as_sigmoid(softmax: Softmax) -> Fix | None:
 
 
 def as_binary_loss(chosen_at: Site, calls: Sequence[Site]) -> Fix | None:
-    """Labels of shape `(N,)` and of shape `(N, 1)` both fit once all is flat."""
+    """Switch to BCE with logits. Flattening both sides fits labels of shape `(N,)` and `(N, 1)` alike."""
     edits, node = _renamed(chosen_at, _BINARY), chosen_at.node
     if not edits or not isinstance(node, ast.Call) or len(node.args) > 2 * (chosen_at in calls):
         return None

@@ -22,7 +22,7 @@ from gradsight.syntax.navigation import (
     siblings,
 )
 
-MAX_CHOICES = 4  # of forms for one set of variables, and of objects that may hold a state
+MAX_CHOICES = 4  # alternatives that are tried: of forms, and of objects that may hold a state
 _DETACHED = {
     "tensor": "{}.detach()",
     "tuple": "tuple(part.detach() for part in {})",
@@ -33,12 +33,12 @@ _DETACHED = {
 
 class Carried(NamedTuple):
     update: Site  # the statement that runs the backward, itself or through calls
-    forms: Mapping[str, Sequence[str]]  # for the code of each state, what it may be. The trial chooses.
-    totals: tuple[tuple[Site, Site], ...] = ()  # each with the zero that it starts from
+    forms: Mapping[str, Sequence[str]]  # each state's possible keys of `_DETACHED`; the trial picks
+    totals: tuple[tuple[Site, Site], ...] = ()  # running totals, each with its initial zero
 
 
 def seen_to_carry(backward: Site, holders: Mapping[str, str]) -> tuple[Carried, ...]:
-    """Without a trace. `holders` were seen to hold a graph, each as a "tensor" or a "tuple"."""
+    """Like `carried`, for the probe. `holders` maps the variables with a graph to "tensor" or "tuple"."""
     update = backward.at(backward.statement)
     region = _region(update)
     names = {ast.unparse(each.node): each for each in _fed_back(region) if _outlives_step(each, region)}
@@ -51,7 +51,7 @@ def seen_to_carry(backward: Site, holders: Mapping[str, str]) -> tuple[Carried, 
 
 
 def carried(sharing: Sharing) -> tuple[Carried, ...]:
-    """Choices, from the function of the backward out to its callers."""
+    """Alternative sets of variables to detach, from the function of the backward out to its callers."""
     nodes = built_on(sharing.nodes, sharing.later)
     makers, at = origins.Makers(nodes, flows.files_of(sharing.entry)), sharing.later.at
     found = []
@@ -86,7 +86,7 @@ def _region(update: Site) -> Site:
 
 
 def _fed_back(region: Site) -> list[Site]:
-    """Each target that its own assignment reads."""
+    """The variables that are computed from their own old value, as in `h = cell(x, h)`."""
     found = []
     for node in own_nodes(region.node):
         if isinstance(node, ast.stmt) and (value := assigned_value(region.at(node))):
@@ -106,7 +106,7 @@ def _outlives_step(target: Site, region: Site) -> bool:
 
 
 def _is_carried(target: Site, region: Site) -> bool:
-    """The next step does not begin by giving it a new value."""
+    """Whether the variable's value survives into the next step, and is not reset at its start."""
     return _outlives_step(target, region) and not any(
         isinstance(node, ast.Name | ast.Attribute)
         and isinstance(node.ctx, ast.Store)
@@ -146,7 +146,7 @@ def _forms(target: Site) -> list[str]:
 
 
 def _zero_of(target: Site, region: Site, backward: Backward) -> Site | None:
-    """Its first value, if no gradient depends on what it holds. Starting again is then as good as a cut."""
+    """The total's initial zero, if no gradient depends on its value, so that it can simply be reset."""
     statement = target.statement
     sums = [node for node in backward.reached if node.site.statement is statement and _adds_to(node, target)]
     if not sums or not all(map(_is_linear, built_on(sums, backward))):
@@ -178,7 +178,7 @@ def _is_linear(node: Node) -> bool:
 
 
 def _held_by_objects(nodes: set[Node], region: Site) -> Iterator[dict[str, list[str]]]:
-    """A method keeps the state on its object, which is one of those that the step calls."""
+    """States that a method keeps on `self`, as `model.hidden`, for each object that the step calls."""
     statements = {node.site.at(node.site.statement) for node in nodes}
     forms: dict[str, list[str]] = {}
     for method in {each.at(each.scope) for each in statements if isinstance(each.scope, ast.FunctionDef)}:
@@ -217,7 +217,10 @@ def cut(state: Carried) -> Iterator[Fix]:
 
 
 def _start_of_pass(update: Site, totals: Sequence[Site]) -> Site | None:
-    """Where the totals are first used, if every pass has a backward. What follows may then still log them."""
+    """Where to reset the totals: before their first use in a pass, so that later code can still log them.
+
+    None unless every pass has a backward.
+    """
     block = siblings(update)
     if block is not getattr(_region(update).node, "body", None):
         return None

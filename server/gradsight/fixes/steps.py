@@ -48,7 +48,7 @@ def step_after(backward: Site, optimizer: Site) -> Fix | None:
 
 
 def skipped_unless_tensor(backward: Site, loss: Site) -> Fix | None:
-    """Only in a `for` loop: a `while` loop may count its passes further down."""
+    """Insert a `continue` for a loss that is no tensor. Not in a `while` loop: it may skip the counter."""
     statement = statement_of(backward)
     loop, indent = backward.file.parents[statement.node], rewrites.indent_of(statement)
     if not isinstance(loop, ast.For) or statement.node not in loop.body or indent is None:
@@ -61,12 +61,13 @@ def skipped_unless_tensor(backward: Site, loss: Site) -> Fix | None:
 
 
 def stepped_later(early_step: Site, backward: Site, next_step: Site) -> Fix | None:
-    """Moving the step alone would add the backward's gradients to it, so that is limited too."""
+    """Move the early step after the backward, and pass `inputs=` so that its gradients stay the same."""
     step, anchor, owner = statement_of(early_step), statement_of(backward), receiver(next_step)
     block = siblings(step)
     if owner is None or anchor.node not in block or next_step.statement not in block:
         return None
-    if step.node.lineno > anchor.node.lineno or argument(next_step, 0) is not None:  # a gradient scaler's
+    # A step with an argument is `scaler.step(optimizer)`, which is not handled.
+    if step.node.lineno > anchor.node.lineno or argument(next_step, 0) is not None:
         return None
     key = rewrites.quote(step.file, "params")
     limit = rewrites.add_argument(

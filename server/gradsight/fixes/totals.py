@@ -17,7 +17,7 @@ def assigned_to(variable: Site, expression: Site) -> Fix:
 
 
 def continued(term: Site) -> Fix | None:
-    """A line that starts with a sign was meant to go on with the assignment above it."""
+    """Join a stray line such as `+ term` to the assignment above it."""
     first, block = term.node, siblings(statement_of(term))
     while isinstance(first, ast.BinOp):
         first = first.left
@@ -55,7 +55,7 @@ def accumulated(target: Site, has_total: bool, fits_in_place: bool) -> Iterator[
 
 
 def added_to_sum(term: Site, trained: Collection[str]) -> Fix | None:
-    """The first sum of other loss terms that follows in the same block, or else the one weighted term."""
+    """Add the term to the next sum of loss terms in its block, or else to the only weighted loss there."""
     block = siblings(statement_of(term))
     sums, products = list[ast.BinOp](), list[ast.BinOp]()
     for statement in block[block.index(term.statement) + 1 :]:
@@ -65,7 +65,7 @@ def added_to_sum(term: Site, trained: Collection[str]) -> Fix | None:
                 sums.append(total)
             elif isinstance(total.op, ast.Mult) and any(name_of(t) in trained for t in assigned(statement)):
                 products.append(total)
-    # Of several products, each may be a loss of its own.
+    # With several products, each may be a separate loss, so none is chosen.
     for total in sums[:1] or (products if len(products) == 1 else []):
         return Fix(f"Add {term.quoted()} to the sum", (rewrites.after(term.at(total), f" + {term.text}"),))
     return None

@@ -14,10 +14,10 @@ _METADATA = frozenset("shape size numel dim ndim dtype device len".split())
 
 
 class ValueFlow(Flow):
-    """It errs towards too much: the result of a call depends on each argument, and a method may keep one."""
+    """Follows values instead of graphs. To be safe, any call may return or keep any of its arguments."""
 
     def __init__(self, source: Site, callers: Stack, files: Iterable[SourceFile]) -> None:
-        self.operations: dict[ast.AST, Site] = {}  # that take the value, or something computed from it
+        self.operations: dict[ast.AST, Site] = {}  # those that take the value, or something computed from it
         super().__init__([source], callers, files)
 
     def _users(self, code: Site, stack: Stack) -> Iterator[tuple[Site, Stack]]:
@@ -44,7 +44,7 @@ class ValueFlow(Flow):
             yield user, stack
 
     def _bound(self, target: Site, stack: Stack, in_place: bool = False) -> Iterator[tuple[Site, Stack]]:
-        """A validation often reuses the variables of the training above it, in the same loop over epochs."""
+        """Skip reads of a newer value: a validation often reuses the variables of the training."""
         reads = super()._bound(target, stack, in_place)
         if not isinstance(target.node, ast.Name):
             return reads
@@ -52,7 +52,7 @@ class ValueFlow(Flow):
 
 
 def _has_new_value(read: Site, target: Site) -> bool:
-    """Whether each way from `target` round a loop to an earlier `read` passes an assignment."""
+    """Whether the variable is always reassigned before the loop comes round to the earlier `read`."""
     if read.scope is not target.scope or read.span.start >= target.span.start:
         return False
     around, shared = [read.node, *read.file.ancestors(read.node)], set(target.file.ancestors(target.node))

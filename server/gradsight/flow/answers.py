@@ -20,8 +20,8 @@ from gradsight.flow.updates import Fate, fates_after
 from gradsight.flow.uses import uses_of
 from gradsight.syntax.files import Site
 
-MAX_PASSES = 12  # of one backward. A graph that is carried from pass to pass makes each cost more.
-# Of two uses of a parameter, the one that comes first here decides. TRAINED stands for "reached".
+MAX_PASSES = 12  # passes of one backward that are read; a graph carried between them makes each dearer
+# If a parameter's uses differ in status, the first in this list wins. TRAINED here means "gets a gradient".
 _PRECEDENCE = (Status.TRAINED, Status.UNKNOWN, Status.CUT, Status.FROZEN)
 
 
@@ -31,7 +31,7 @@ class Use(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """Parameters with equal answers may form a group."""
+    """What the backward does to one parameter. Parameters with equal answers may form a group."""
 
     status: Status
     links: tuple[Link, ...]
@@ -47,14 +47,14 @@ class Answers:
     by_term: dict[str, dict[Tensor, Use]] = field(default_factory=dict)
     fates: dict[Tensor, Fate] = field(default_factory=dict)
     filled: set[Tensor] = field(default_factory=set)  # the leaves that `inputs=` does not leave out
-    passes: list[set[Tensor]] = field(default_factory=list)  # what each reaches
+    passes: list[set[Tensor]] = field(default_factory=list)  # the parameters that each pass reaches
     loops: set[LoopPass] = field(default_factory=set)  # in which parameters were used
     unseen: dict[Site, None] = field(default_factory=dict)  # where a graph goes out of sight
-    doubts: dict[str, None] = field(default_factory=dict)  # on the tape's edges
+    doubts: dict[str, None] = field(default_factory=dict)  # why some edges of the tape may be wrong
     assumed: set[Tensor] = field(default_factory=set)  # reached only if unknown code behaves as usual
     occasional: set[Tensor] = field(default_factory=set)  # reached for some data only
     since_frozen: set[Tensor] = field(default_factory=set)
-    lent: dict[Entry, set[Tensor]] = field(default_factory=dict)  # to code that is out of sight
+    lent: dict[Entry, set[Tensor]] = field(default_factory=dict)  # parameters given to code out of sight
 
     def add_passes(self, events: list[Backward]) -> None:
         for event in sampled([event for event in events if self.defaults.of(event.at.guard)], MAX_PASSES):
@@ -122,7 +122,7 @@ class Answers:
             _keep(found, leaf, Use(Status.FROZEN))
 
     def _may_be_reached_unseen(self, leaf: Tensor, entry: Entry) -> bool:
-        """Not if it never enters a graph, as a target network does not, and only code in sight has it."""
+        """Whether unseen code may give the leaf a gradient. A target network's never enters a graph."""
         if entry not in self.lent:
             self.lent[entry] = {tensor for escape in entry.all(Escape) for tensor in escape.parameters}
         is_followed = not any(cutoff.entry is entry for cutoff in self.trace.cutoffs)
@@ -130,7 +130,7 @@ class Answers:
         return leaf in self.trace.graphed or leaf in self.lent[entry] or is_stand_in or not is_followed
 
     def _unseen(self, arriving: dict[Node, Guard]) -> list[Site]:
-        """The operations at which a doubt begins, and those with no known history."""
+        """Where the graph goes out of sight: at a first doubtful edge, or at an unknown history."""
         verdicts: dict[Guard, bool] = {}
         doubtful: set[Node] = set()
         found = []
@@ -149,7 +149,7 @@ class Answers:
         return found
 
     def of_each(self) -> dict[Tensor, Answer]:
-        """Of every parameter that is used, and every other leaf that something updates."""
+        """The answer for every parameter that is used, and every other leaf that something updates."""
         found = {}
         for leaf, use in self.whole.items():
             fate = self.fates.get(leaf, Fate())
@@ -182,7 +182,7 @@ def passes_in(entry: Entry) -> dict[Site, list[list[Backward]]]:
 
 
 def conditions_of(events: Sequence[Backward], defaults: Defaults) -> list[str]:
-    """On the options that change what these reach, or what is stepped."""
+    """The conditions on those options that change what these backward calls reach, or what is stepped."""
     facts: dict[Guard, set[Hashable]] = defaultdict(set)
     for event in sampled(list(events), MAX_PASSES):
         for node, guard in event.reached.items():

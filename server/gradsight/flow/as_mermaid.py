@@ -20,8 +20,8 @@ _OUTLINES = {
     "unknown": "stroke:#bf8700,stroke-dasharray:2 3",
 }
 _ARROWS = {"cut": "-.-x", "frozen": "-.-", "unknown": "-.->"}
-# Even between quotes, Mermaid reads HTML, Markdown, maths, icons, directives and `direction LR`. So only
-# what is plainly harmless stays as it is: a list's marker at the start and `_` beside a word are not.
+# Even between quotes, Mermaid reads HTML, Markdown, maths, icons, directives and `direction LR`. So all but
+# plainly harmless characters are escaped, including a leading list marker and a `_` at a word's edge.
 _SPECIAL = re.compile(r"[^A-Za-z0-9 _.,=()/+-]|^[^A-Za-z]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|(?<=direction) ")
 
 

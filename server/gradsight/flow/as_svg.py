@@ -25,7 +25,7 @@ from gradsight.syntax.text import Span
 FONTS = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', 'Liberation Mono', monospace"
 FONT_SIZE, CELL, LINE = 12, 7.3, 16
 MARGIN, PADDING = 12, 8
-BOX_CELLS, LIST_CELLS, PROSE_CELLS = 22, 44, 56  # where lines break
+BOX_CELLS, LIST_CELLS, PROSE_CELLS = 22, 44, 56  # line widths, in characters
 MAX_ROW_LINES = 4  # the tooltip has the rest
 _COLOURS = {  # light, dark
     "page": ("#ffffff", "#1f1f1f"),
@@ -122,7 +122,7 @@ class _Sheet:
             )
             entry = (others.index(arrow.start) + 1) / (len(others) + 1)
             self._arrow(whole, arrow, frames[arrow.start], frames[arrow.end], entry)
-        for box in sorted(frames, key=frames.__getitem__):  # which is the order of the Tab key
+        for box in sorted(frames, key=frames.__getitem__):  # keyboard focus follows this order
             self._box(whole, box, rows[box], frames[box])
 
     def prose(self, parent: Element, caption: Caption, limit: int | None = None) -> None:
@@ -147,7 +147,7 @@ class _Sheet:
         self.bottom = max(self.bottom, frame.y + frame.height)
 
     def _arrow(self, parent: Element, arrow: Arrow, start: Frame, end: Frame, entry: float) -> None:
-        """`entry` is how far down the side of the end it arrives."""
+        """`entry` is where the arrow meets the end box's side, from 0 (top) to 1 (bottom)."""
         part = self._part(parent, f"arrow {arrow.kind}", arrow.tip, arrow.stop.span if arrow.stop else None)
         part.attrib |= {"data-start": self._ids[arrow.start], "data-end": self._ids[arrow.end]}
         part.attrib.pop("tabindex", None)  # a row of the box leads to the same place

@@ -27,11 +27,14 @@ MAX_TERMS_OF_TERMS = 400
 
 
 def flows_of(analysis: Analysis, path: Path) -> list[Flow]:
-    """Those that `path` runs, in any file, and those in it that its callers run. It must be watched."""
+    """The flows of the backward calls that `path` runs, and of those in it that its callers run.
+
+    The analysis must be watched.
+    """
     if (own := analysis.trace(path)) is None:
         return []
     flows = _flows_in(own, path, own.entries)
-    # For a backward that ran only with made-up arguments, a real caller knows better.
+    # If a backward ran only with stand-in arguments, prefer its flow under a real caller.
     wanted = {flow.span for flow in flows} - {site.span for site in passes_in(own.entries[0])}
     for script in analysis.roots(path)[1:] if wanted else ():
         if wanted and (trace := analysis.trace(script)):
@@ -42,12 +45,12 @@ def flows_of(analysis: Analysis, path: Path) -> list[Flow]:
 
 
 def _flows_in(trace: Trace, script: Path, entries: list[Entry]) -> list[Flow]:
-    """The first entry that reaches a backward counts."""
+    """The flows of each backward, from the first entry that reaches it."""
     flows: dict[Site, list[Flow]] = {}
     for entry in entries:
         for site, chains in passes_in(entry).items():
             if site not in flows:
-                # Of callers that exclude each other, those under the defaults are the ones to show.
+                # If options choose between callers, show those that run under the defaults.
                 defaults = Defaults(trace.logic, [event.at.guard for events in chains for event in events])
                 shown = [events for events in chains if any(defaults.of(e.at.guard) for e in events)]
                 flows[site] = list(
@@ -57,7 +60,7 @@ def _flows_in(trace: Trace, script: Path, entries: list[Entry]) -> list[Flow]:
 
 
 def _of_chain(trace: Trace, script: Path, events: list[Backward]) -> Flow:
-    """A loop over seeds or folds makes new networks, and has one picture if each round has the same."""
+    """The flow under one chain of callers. Of equal networks for each seed or fold, the first is shown."""
     rounds: list[tuple[set[Tensor], list[Backward]]] = []
     for event in events:
         reached = {leaf for leaf in event.leaves if leaf.is_parameter}
@@ -77,7 +80,7 @@ def _follows(event: Backward, earlier: list[Backward]) -> bool:
 
 
 def _told_apart(flows: list[tuple[list[Backward], Flow]]) -> Iterator[Flow]:
-    """A helper's backward has one picture for each caller that gives it another loss."""
+    """One flow for each caller of a helper that gives it a different loss, labelled with that caller."""
     distinct: list[tuple[tuple[Site, ...], Flow]] = []
     for events, flow in flows:
         if not any(flow == known for _, known in distinct):
@@ -95,7 +98,7 @@ def _told_apart(flows: list[tuple[list[Backward], Flow]]) -> Iterator[Flow]:
 
 
 def flow_of_loss(trace: Trace, script: Path, entry: Entry, loss: Snapshot) -> Flow | None:
-    """For hover: with the terms of `loss`, and the groups of the backward that it goes into, if one does."""
+    """For hover: the flow of the backward that `loss` goes into, if any, but with the terms of `loss`."""
     for events in (events for chains in passes_in(entry).values() for events in chains):
         for event in events:
             if loss.node in event.reached or any(_goes_into(loss, root.value) for root in event.roots):
@@ -104,7 +107,7 @@ def flow_of_loss(trace: Trace, script: Path, entry: Entry, loss: Snapshot) -> Fl
 
 
 def _goes_into(loss: Snapshot, root: Snapshot) -> bool:
-    """Also without a gradient."""
+    """Whether `loss` is a term of `root`, with or without a gradient."""
     todo = [root.tensor]
     for tensor in todo:
         if tensor is loss.tensor:
@@ -117,7 +120,7 @@ def _goes_into(loss: Snapshot, root: Snapshot) -> bool:
 def _flow(
     trace: Trace, script: Path, events: Sequence[Backward], part: tuple[Backward, Snapshot] | None = None
 ) -> Flow:
-    """`events` are the passes of one backward. With `part`, the terms are that value's at that pass."""
+    """The flow of one backward's passes. With `part`, the terms are those of that value on that pass."""
     first = events[0]
     code = loss_expression(first) if len(first.roots) == 1 else None
     blank = Flow(first.at.site.span, script, (code or first.at.site).text, (), ())

@@ -51,7 +51,7 @@ def of_term(term: Term, locate: Locate) -> list[Caption]:
 
 
 def of_group(group: Group, locate: Locate) -> list[Caption]:
-    """The status comes first."""
+    """The captions of a group, starting with its status."""
     is_cut = group.status is Status.CUT
     captions = [of_stop(group.cut, locate) if is_cut and group.cut else of_status(group.status)]
     if group.tensors is not None:
@@ -101,12 +101,12 @@ def stop_of(link: Link, group: Group) -> Stop | None:
 
 
 def norm_of(group: Group) -> float | None:
-    """A zero is no news where the status says that no gradient arrives."""
+    """The gradient norm to show. A zero is left out for a cut or frozen group, where it is obvious."""
     return group.gradient_norm or None if group.status in (Status.CUT, Status.FROZEN) else group.gradient_norm
 
 
 def share_of(link: Link, group: Group) -> float | None:
-    """Of the sum of the terms' norms. The group's own norm is less where terms pull against each other."""
+    """The link's share of the sum of all terms' norms. The group's own norm is smaller where terms cancel."""
     total = sum(each.gradient_norm or 0.0 for each in group.links)
     return link.gradient_norm / total if link.gradient_norm is not None and 0 < total < math.inf else None
 
@@ -117,7 +117,7 @@ def is_faint(link: Link, group: Group) -> bool:
 
 
 def _share(share: float) -> str:
-    """Never rounded to all or to nothing."""
+    """The share as text, never rounded to 0% or 100%."""
     if 0 < share < FAINT_SHARE:
         return f"1 part in {float(f'{1 / share:.2g}'):{',.0f' if share > 1e-12 else '.2g'}}"
     if 0.99 < share < 1:

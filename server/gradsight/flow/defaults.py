@@ -8,12 +8,12 @@ from copy import copy
 from gradsight.diagnostics.phrases import listed
 from gradsight.domain.guards import ASSUMED, FALSE, TRUE, UNSURE, Guard, Logic
 
-MAX_WEIGHED = 40  # options, each of which the conditions may leave out
+MAX_WEIGHED = 40  # options that are tested one by one, to leave the needless ones out of the conditions
 LIKELY = ASSUMED & ~UNSURE  # the runs on which code that is out of sight does only what it usually does
 
 
 class Defaults:
-    """Each option has its default, unless none of `wanted` would then happen."""
+    """Sets each option to its default, except where none of the runs in `wanted` would then happen."""
 
     def __init__(self, logic: Logic, wanted: Sequence[Guard]) -> None:
         self._logic = logic
@@ -41,14 +41,14 @@ class Defaults:
         return found
 
     def narrowed(self, runs: Guard) -> Guard:
-        """Those of `runs` that have this setting."""
+        """Those of `runs` on which the options have these values."""
         setting = TRUE
         for rank in sorted(self._values):
             setting &= self._logic.literal(rank, self._values[rank])
         return runs & setting
 
     def conditions(self, happens: Guard, facts: Mapping[Guard, set[Hashable]]) -> list[str]:
-        """Those on the options that change which of `facts` hold, if what they are about still `happens`."""
+        """Conditions on the options that, if flipped, would change `facts` but still allow `happens`."""
         logic = self._logic
         changed = {logic.names[rank] for rank, value in self._values.items() if value != logic.defaults[rank]}
         tested = {rank for guard in facts for rank in guard.ranks()} & self._values.keys()

@@ -13,7 +13,7 @@ from gradsight.flow.model import Flow, Group, Link, Status, Stop, Term
 from gradsight.syntax.printing import printable
 from gradsight.syntax.text import Span
 
-MAX_APART = 6  # with more groups than this, those with one answer share a box
+MAX_APART = 6  # with more groups than this, those with equal answers share a box
 TERMS, PARAMETERS, OPTIMIZERS = COLUMNS = ("terms", "parameters", "optimizers")
 
 
@@ -63,7 +63,7 @@ def diagram_of(flow: Flow, locate: Locate) -> Diagram:
     for groups in alike.values():
         first = groups[0]
         boxes.append(box := _group(first, locate) if len(groups) == 1 else _folded(groups, locate))
-        if len(alike) > MAX_APART and first.terms:  # the terms may be a screen away
+        if len(alike) > MAX_APART and first.terms:  # say which terms, as their boxes may be off screen
             box.rows.insert(1, Row(Caption(f"from {', '.join(first.terms)}")))
         for link in (link for link in first.links if link.term in terms):
             stop = captions.stop_of(link, first) if link.status is Status.CUT else None
@@ -79,7 +79,7 @@ def diagram_of(flow: Flow, locate: Locate) -> Diagram:
 
 
 def _answer(group: Group) -> Hashable:
-    """All that a shared box says of each of its groups."""
+    """The key by which groups share a box: all that the box would say about each."""
     links = tuple((link.term, link.status, link.cut, captions.is_faint(link, group)) for link in group.links)
     return group.status, group.cut, group.optimizers, group.moved, links
 
@@ -120,7 +120,7 @@ def _folded(groups: list[Group], locate: Locate) -> Box:
 
 
 def _news(link: Link, group: Group, locate: Locate) -> list[Caption]:
-    """What the group's own rows do not say already."""
+    """The link's captions, unless the group's own rows say the same."""
     facts = captions.of_link(link, group, locate)
     is_only_feeder = group.terms == [link.term] and group.gradient_norm is not None
     return [] if is_only_feeder or facts == captions.of_group(group, locate)[:1] else facts

@@ -24,7 +24,7 @@ _CHANGE_NO_GRAPH = LOGGING_METHODS | {"step", "zero_grad", "update", "save", "ba
 
 
 def in_sight(trace: Trace, event: Backward, answers: Answers) -> Iterator[str]:
-    """Those of the run and of its graph."""
+    """The gaps that come from code out of sight, in the run or in its graph."""
     entry = event.at.entry
     for cutoff in trace.cutoffs:
         if cutoff.entry is entry and not cutoff.ends_entry:
@@ -96,7 +96,7 @@ def _among(passes: Iterable[LoopPass | None], loops: set[Site]) -> Site | None:
 def of_the_rest(
     answers: Answers, each: dict[Tensor, Answer], names: Names, counter: Counter
 ) -> Iterator[str]:
-    """Parameters that seem to get no gradient, and might on a pass that was not run."""
+    """The gaps about parameters that seem to get no gradient, but might on a pass that was not analysed."""
     known = (value for value in names.found if isinstance(value, Tensor) and value.is_parameter)
     unused = {leaf for leaf in known if leaf not in each and not counter.is_absent(leaf)}
     if loop := _among(answers.loops, counter.sampling.skipping):
@@ -109,7 +109,7 @@ def of_the_rest(
 
 
 def _has_both(names: Names, holder: Value, unused: set[Tensor], each: dict[Tensor, Answer]) -> bool:
-    """Whether used and unused layers stand side by side in it."""
+    """Whether `holder` contains both used and unused parameters."""
     held = [leaf for _, part in names.members(holder) for leaf in (part, *names.parameters_in(part))]
     return not unused.isdisjoint(held) and not each.keys().isdisjoint(held)
 

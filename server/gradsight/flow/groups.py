@@ -1,4 +1,4 @@
-"""Grouping parameters into the largest modules that have one answer."""
+"""Grouping parameters into the largest modules whose parameters all fare alike."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Counter(NamedTuple):
         return leaf.is_parameter and self.of(leaf) == 0
 
     def sampled_loop(self, leaf: Tensor) -> Site | None:
-        """The loop that made it, if passes that were skipped make more like it."""
+        """The loop that made the leaf, if its skipped passes would make more parameters."""
         made = leaf.making and leaf.making.loop
         while made is not None:
             if made.number in self.sampling.passes and not (self.loop and self.loop.lies_in(made.loop)):
@@ -61,7 +61,7 @@ class Counter(NamedTuple):
 def parts_of(
     answers: Mapping[Tensor, Hashable], names: Names, counter: Counter, is_exact: bool
 ) -> list[Part]:
-    """In the order of `answers`. With `is_exact`, no module is a part if it may hold unknown layers."""
+    """The groups, in the order of `answers`. `is_exact` splits modules that may hold unknown layers."""
     held = {
         module: [leaf for leaf in names.parameters_in(module) if _counts(leaf, answers, counter, is_exact)]
         for module in names.modules
@@ -86,7 +86,7 @@ def parts_of(
 
 
 def _counts(leaf: Tensor, answers: Mapping[Tensor, Hashable], counter: Counter, is_exact: bool) -> bool:
-    """An unknown attribute that is never called is seldom a layer, though it has a stand-in for weights."""
+    """Whether the leaf counts for its module. An unknown attribute that is never called is seldom a layer."""
     if leaf in answers:
         return True
     return not counter.is_absent(leaf) and (
@@ -95,7 +95,7 @@ def _counts(leaf: Tensor, answers: Mapping[Tensor, Hashable], counter: Counter, 
 
 
 def _size(names: Names, module: Value, seen: set[Value]) -> int:
-    """Of two modules with the same parameters, the wrapper is larger."""
+    """The number of modules in it, so that a wrapper is preferred to the module that it wraps."""
     seen.add(module)
     inner = (part for _, part in names.members(module) if is_module(part) and part not in seen)
     return 1 + sum(_size(names, part, seen) for part in inner)

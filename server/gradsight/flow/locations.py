@@ -1,4 +1,4 @@
-"""Places as a reader of a flow is told them. Each front end knows its own folder and its notebooks."""
+"""Places as a reader sees them. Each front end supplies its own relative paths and notebook cells."""
 
 from __future__ import annotations
 

@@ -32,13 +32,13 @@ class Term:
     name: str
     span: Span
     weight: str = "1"  # as the code has it: "1", "-1", "0.5", "beta"
-    weight_value: str = ""  # of a weight that is no literal, where a constant, a flag or a config gives it
+    weight_value: str = ""  # the weight's value, if it is a variable whose value is known
     reduction: str = "unknown"  # "mean", "sum", "batchmean", "none", "masked mean" or "mixed"
     over: str = ""  # the shape or the axes that were reduced, such as "(B, 784)"
     grows_with_batch: bool | None = None
     has_gradient: bool | None = None
     cut: Stop | None = None
-    value: float | None = None  # from the probe: with its weight
+    value: float | None = None  # from the probe, including the weight
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,13 @@ class Group:
     status: Status
     links: tuple[Link, ...] = ()
     cut: Stop | None = None
-    optimizers: tuple[str, ...] = ()  # those that update it after this backward
+    optimizers: tuple[str, ...] = ()  # the optimizers that update it after this backward
     gradient_norm: float | None = None  # from the probe
-    moved: bool | None = None  # likewise
+    moved: bool | None = None  # from the probe: whether its weights changed
 
     @property
     def terms(self) -> list[str]:
-        """Those that give it a gradient."""
+        """The terms that give this group a gradient."""
         return [link.term for link in self.links if link.status in (Status.TRAINED, Status.NOT_OPTIMIZED)]
 
 
@@ -80,14 +80,14 @@ class Optimizer:
 @dataclass(frozen=True)
 class Flow:
     span: Span  # of the backward call
-    script: Path  # whose run this is
+    script: Path  # the script whose run this is
     loss: str  # the code that is differentiated
     terms: tuple[Term, ...]
     groups: tuple[Group, ...]
     optimizers: tuple[Optimizer, ...] = ()
     gaps: tuple[str, ...] = ()  # why the picture is not complete, each as a sentence with its place
     conditions: tuple[str, ...] = ()  # the config and the options' defaults under which it holds
-    caller: Span | None = None  # where one backward, in a helper, has a picture for each of its callers
+    caller: Span | None = None  # set if a helper's backward has a separate flow for each caller
 
     @property
     def is_complete(self) -> bool:

@@ -26,16 +26,16 @@ class Names:
         self._holdings, self._defaults, self._runs = holdings, defaults, runs
         self._members: dict[Value, list[tuple[str, Value]]] = {}
         self._inside: dict[Value, dict[Tensor, str]] = {}
-        self.found: dict[Value, str] = {}  # shortest first
+        self.found: dict[Value, str] = {}  # each value's name, shortest first
         self.depths: dict[Value, int] = {}
         lasting: list[tuple[str, Value]] = []
         passing: list[tuple[str, Value]] = []
         for scope, variables in holdings.variables:
             for name, held in variables.items():
                 present = self._present(held) if isinstance(name, str) else []
-                # A variable that is a parameter on some runs may be a result of it on the others.
+                # Skip a tensor if its variable differs between runs: it may be a parameter on only some.
                 for value in (v for v in present if len(present) == 1 or not isinstance(v, Tensor)):
-                    # What a loop has left in its variable has a better name elsewhere.
+                    # Loop variables are searched last: `model.layers[2]` is a better name than `layer`.
                     (passing if _is_loop_variable(scope, str(name)) else lasting).append((str(name), value))
         self._search(lasting, 0)
         self._search(passing, max(self.depths.values(), default=0) + 1)
@@ -53,7 +53,7 @@ class Names:
         return [option for guard, option in options(value) if self._defaults.of(guard) & self._runs]
 
     def members(self, value: Value) -> list[tuple[str, Value]]:
-        """Each with what is put after its holder's name."""
+        """The members of `value`, each with the suffix for its name, such as `.encoder` or `[0]`."""
         if value not in self._members:
             listed = self._listed(value)
             self._members[value] = [(suffix, part) for suffix, held in listed for part in self._present(held)]
@@ -68,7 +68,7 @@ class Names:
             if isinstance(key, str):
                 yield "" if key == ALL_WEIGHTS else f".{key}" if key.isidentifier() else _item(key), part
             elif isinstance(part, Tensor):
-                yield "", part  # the rest of an installed module
+                yield "", part  # the remaining weights of a model from an installed package
         yield from ((_item(key), part) for key, part in held.entries.items())
         present = [(at, part) for at, (there, part) in enumerate(held.items) if self._defaults.of(there)]
         start, end = held.gap or (len(held.items), len(held.items))
@@ -76,7 +76,7 @@ class Names:
             yield f"[{index if at < start else index - len(present) if at >= end else '…'}]", part
 
     def parameters_in(self, module: Value) -> dict[Tensor, str]:
-        """As torch counts them: not those in a plain list."""
+        """The module's parameters with their suffixes. As in torch, those in a plain list do not count."""
         if module not in self._inside:
             found = self._inside[module] = {}
             for suffix, member in self.members(module):
@@ -92,7 +92,7 @@ class Names:
         return [value for value in self.found if isinstance(value, Instance) and is_module(value)]
 
     def of(self, value: Value, made_at: Site | None) -> str:
-        """Where no variable leads to it, its code. An optimizer may be made only after the backward."""
+        """The value's name or, if no variable leads to it yet, the target or the code that makes it."""
         if value in self.found or made_at is None:
             return self.found.get(value, "?")
         statement = made_at.statement

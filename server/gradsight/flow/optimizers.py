@@ -32,12 +32,12 @@ class Holding(NamedTuple):
     feeds: list[Feed]
     unfed: list[str]
     is_complete: bool  # no other backward can feed it
-    is_real: bool  # the script itself makes it
+    is_real: bool  # the script makes it, not an uncalled function
     conditions: list[str]
 
 
 def holding_of(trace: Trace, entry: Entry, optimizer: Instance) -> Holding | None:
-    """None unless it is made in sight, with the options at their defaults where that happens at all."""
+    """What the optimizer holds under the options' defaults. None if it is not seen to be made then."""
     made = [event for event in trace.all(OptimizerMade) if event.optimizer is optimizer]
     rivals = [
         event.at.guard for event in trace.all(OptimizerMade) if made and event.at.site == made[0].at.site

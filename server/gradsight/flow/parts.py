@@ -1,4 +1,4 @@
-"""Taking a loss apart, along the recipes, down to the values that are no sum of terms."""
+"""Splitting a loss into its summands, by following the recipes that record how each value was computed."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import callee_name
 
 MAX_VISITS = 6000  # a loss that needs more stays in one piece
-MAX_USES = 16  # ... or one that reaches a sum with more weights
-MAX_DEPTH = 40  # of a look ahead
+MAX_USES = 16  # nor is a loss split if it has one sum with more weights than this
+MAX_DEPTH = 40  # operations that are looked through to classify a value
 AVERAGING = ("mean", "sum")
 _RESHAPING = frozenset("view reshape flatten ravel squeeze unsqueeze contiguous".split())
 _JOINING = ("stack", "cat", "concat")
@@ -36,12 +36,12 @@ class Stage(NamedTuple):
     """A value on the way from the loss down to a part."""
 
     value: Operand
-    code: Site | None = None  # as the stage above has it
-    factors: tuple[Factor, ...] = ()  # by which the stage above multiplies it
-    reduced_by: Recipe | None = None  # ... or the mean or sum that it takes of it
+    code: Site | None = None  # its expression in the operation above
+    factors: tuple[Factor, ...] = ()  # what the operation above multiplies it by
+    reduced_by: Recipe | None = None  # the mean or sum that the operation above takes of it
     above: Stage | None = None
     is_summand: bool = False
-    runs: Guard = TRUE  # on which the loss comes this way
+    runs: Guard = TRUE  # the runs on which the loss depends on it by this path
 
     @property
     def has_gradient(self) -> bool:
@@ -52,12 +52,12 @@ class Stage(NamedTuple):
 class Part:
     last: Stage
     runs: Guard
-    recipe: Recipe | None = None  # of the last stage
-    position: tuple[int, ...] = ()  # in the order of the code
+    recipe: Recipe | None = None  # how the last stage was computed
+    position: tuple[int, ...] = ()  # a sort key, for the order of the code
     is_cut: bool = False  # a stage above it has no gradient
     way: tuple[Hashable, ...] = ()  # the factors and reductions above it
     reductions: tuple[str, ...] = ()  # the means and sums above it
-    other_ways: tuple[Stage, ...] = ()  # by which other runs came to a stage, with the same weight
+    other_ways: tuple[Stage, ...] = ()  # merged paths of other runs, with the same weight
 
     def step(self, stage: Stage, index: int) -> Part:
         runs = self.runs & stage.runs & stage.value.there
@@ -78,7 +78,7 @@ class Part:
 
     @property
     def stages(self) -> list[Stage]:
-        """The part itself first, and the loss last."""
+        """The path from the part itself up to the loss."""
         found = [self.last]
         while above := found[-1].above:
             found.append(above)
@@ -91,7 +91,7 @@ class Splitter:
         self._is_term: dict[State, bool] = {}
 
     def parts(self, loss: Snapshot, runs: Guard) -> list[Part]:
-        """Newest value first, so that the ways by which different runs come to one are joined before it."""
+        """The loss's summands. Newer values go first, so that paths to a value merge before it is split."""
         whole = Part(Stage(Operand(loss.tensor, loss), runs=runs), runs, self.recipe_of(loss))
         found: list[Part] = []
         waiting: dict[State, list[Part]] = {whole.last.value.state: [whole]}
@@ -115,7 +115,7 @@ class Splitter:
         return [whole]
 
     def _opened(self, part: Part, found: list[Part]) -> list[Part]:
-        """What lies below a part. One with nothing below it goes into `found`."""
+        """The parts that `part` splits into. If it cannot be split, it is added to `found`."""
         variants = self._variants(part)
         opened = [part.step(stage, 2 + index) for index, stage in enumerate(variants)]
         own = part.runs & ~any_of(stage.runs for stage in variants)
@@ -132,7 +132,7 @@ class Splitter:
         return self.recipes.made.get((seen.tensor, seen.version))
 
     def _variants(self, part: Part) -> list[Stage]:
-        """A write on some runs only, or a tensor that stands for the results of several branches."""
+        """What the value is on other runs, after a conditional write or a merge of branches."""
         if (seen := part.last.value.seen) is None:
             return []
         recipe = self.recipe_of(seen)
@@ -154,7 +154,7 @@ class Splitter:
         return [(runs, self._by_node[node]) for runs, node in seen.node.edges if node in self._by_node]
 
     def _is_optional_item(self, value: Operand) -> bool:
-        """`sum()` widens an item that is there on some runs only. On the others it is nothing."""
+        """Whether `sum()` widened this item because only some runs have it. On others it adds nothing."""
         seen = value.seen
         if seen is None or seen.node is None or seen.grad is not UNSURE or isinstance(value.value, Unknown):
             return False
@@ -169,7 +169,7 @@ class Splitter:
     def _below(self, part: Part) -> list[Stage] | None:
         value, recipe = part.last.value, part.recipe
         if (seen := value.seen) and seen.grad and (seen.node is None or seen.node.leaf):
-            return None  # it was made to require grad, which does not join it to its history
+            return None  # a leaf: no gradient flows on to what it was computed from
         if recipe is None:
             source = self.source_of(value)
             return [Stage(source)] if source else None
@@ -186,7 +186,7 @@ class Splitter:
             return None
         first, second = recipe.operands
         if "sum" in part.reductions and first.seen and second.seen and first.seen.shape != second.seen.shape:
-            return None  # the smaller would count once for each element of the other
+            return None  # broadcasting would count the smaller one several times
         factors: tuple[Factor, ...] = (MINUS,) if recipe.operation == "sub" else ()
         if recipe.option is not None:
             if (alpha := factor_of(self.recipes, recipe, None)) is None:
@@ -216,7 +216,7 @@ class Splitter:
         return bool(seen and shapes.is_blank(seen.shape) and value.state not in self.recipes.made)
 
     def scaled(self, recipe: Recipe) -> Stage | None:
-        """The one operand of which the result is a multiple."""
+        """The operand that the result is a multiple or a reshape of, with its factor."""
         name, operands = recipe.operation, recipe.operands
         if name == "neg" or name in _RESHAPING:
             return Stage(operands[0], operand_code(recipe, 0), (MINUS,) if name == "neg" else ())
@@ -232,7 +232,7 @@ class Splitter:
         return Stage(operands[1 - at], operand_code(recipe, 1 - at), (factor,)) if factor else None
 
     def source_of(self, value: Operand) -> Operand | None:
-        """What a copy, a `.detach()` or an `.item()` has the numbers of."""
+        """The value that this one is a copy, a `.detach()` or an `.item()` of."""
         if value.seen is None:
             return self._read_from(value)
         tensor = value.seen.tensor
@@ -266,7 +266,7 @@ class Splitter:
         return noted or Snapshot.of(tensor)._replace(version=version)
 
     def inward(self, value: Operand) -> Iterator[tuple[Stage, Recipe | None]]:
-        """`value`, and each that it is a multiple or a copy of."""
+        """`value`, then each value that it is a multiple or a copy of."""
         stage: Stage | None = Stage(value)
         for _ in range(MAX_DEPTH):
             if stage is None:
@@ -283,7 +283,7 @@ class Splitter:
         return bool(recipe and recipe.operation in ("add", "sub") and self._adds_terms(recipe))
 
     def _adds_terms(self, recipe: Recipe, depth: int = 0) -> bool:
-        """Whether each side is a loss for each sample in its own right, unlike those of `pred - target`."""
+        """Whether both operands are losses themselves, unlike those of `pred - target`."""
         given = [operand for operand in recipe.operands if not isinstance(operand.value, Const)]
         return all(self._is_own_term(operand, depth) for operand in given)
 
@@ -302,14 +302,14 @@ class Splitter:
         first = recipe.operands[0].seen
         if recipe.operation in ("add", "sub"):
             return self._adds_terms(recipe, depth)
-        if recipe.operation in ("where", "mul"):  # a choice of terms, or one with a weight for each sample
+        if recipe.operation in ("where", "mul"):  # a choice between terms, or a term with per-sample weights
             live = [part for part in recipe.operands if part.seen and part.seen.grad & ~UNSURE]
             return bool(live) and all(self._is_own_term(part, depth) for part in live)
         is_distance = recipe.operation in ("pow", "square", "abs") and first and first.tensor.is_difference
         return recipe.operation in AVERAGING or bool(is_distance)
 
     def _is_constant(self, value: Operand) -> bool:
-        """A number that is added, or the zero that a sum starts from."""
+        """Whether it is a plain number that is added, such as the zero that a sum starts from."""
         if (seen := value.seen) is None or is_number(value.value):
             return not getattr(value.value, "cut", None)
         has_origin = seen.loss or seen.tensor.cut or seen.tensor.is_parameter or self.recipe_of(seen)
@@ -339,7 +339,7 @@ def _joined(uses: list[Part]) -> list[Part]:
 
 
 def _is_widened(seen: Snapshot) -> bool:
-    """It stands for more tensors than a variable can hold, and has the place of the first."""
+    """Whether the tensor replaces too many alternatives. Such a tensor has the site of the first of them."""
     edges = seen.node.edges if seen.node and not seen.version else []
     return bool(edges) and not seen.tensor.terms and edges[0][1].site == seen.tensor.site
 
@@ -356,7 +356,7 @@ def _is_scalar(value: Operand) -> bool:
 
 
 def _weight_rank(value: Operand) -> int:
-    """How much a factor looks like a weight. What gradient flows into is none, or its flow would be lost."""
+    """How much a factor looks like a weight, from 0 to 4. One with gradients is 0: it stays in the term."""
     seen = value.seen
     if seen is None or is_number(value.value):
         return 2 if getattr(value.value, "cut", None) else 4
@@ -368,7 +368,7 @@ def _weight_rank(value: Operand) -> int:
 
 
 def _fits_as_weight(weight: Operand, other: Operand) -> bool:
-    """A mask or an advantage is part of its term. Only a single number weights one."""
+    """Whether `weight` is a single number. A mask or a per-sample advantage is part of the term instead."""
     if _is_scalar(weight) or is_number(weight.value) or is_setting(weight.value):
         return True
     return bool(weight.seen and shapes.is_blank(weight.seen.shape)) and _is_scalar(other)

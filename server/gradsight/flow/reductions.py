@@ -25,7 +25,7 @@ class Step(NamedTuple):
     shape: Shape  # of what was reduced
     result: Shape
     axes: tuple[int, ...] | None = None  # None for all, and empty where they are not known
-    is_loss: bool = False  # a torch loss took it, so its input is a batch
+    is_loss: bool = False  # it reduces a torch loss, so its input is a batch
 
     @property
     def over(self) -> str:
@@ -47,13 +47,13 @@ class Step(NamedTuple):
 
 
 class Reduced(NamedTuple):
-    how: str  # before any divisor
+    how: str  # the reduction, ignoring any division
     steps: tuple[Step, ...] = ()  # the outermost first
-    batch: Dim = None  # the size of the batch, where a step takes it
-    grows: bool | None = None  # before any weight
+    batch: Dim = None  # the batch size, if it is known
+    grows: bool | None = None  # whether it grows with the batch, ignoring weights
 
     def divided(self, factors: list[Factor]) -> str:
-        """The reduction, where one of `factors` may count what was summed."""
+        """The reduction after `factors`: a sum that is divided by its count becomes a mean."""
         if self.how == "sum" and (counts := next(filter(self.counts, factors), None)):
             is_flat = bool(self.steps) and shapes.rank(self.steps[-1].shape) == 1
             return counts.makes or ("mean" if is_flat else "batchmean")
@@ -99,13 +99,13 @@ def reduced(splitter: Splitter, part: Part) -> Reduced:
     if outer and not inner and seen and shapes.is_single(seen.shape):
         return Reduced(seen.loss.reduction if seen.loss else "unknown")
     if outer and inner and shapes.is_single(inner[0].result):
-        steps = inner  # a scalar that was added to each sample
+        steps = inner  # the outer mean is of a scalar that was added to each sample
     found = Reduced(steps[0].how, steps, *_growth(splitter, steps))
     return found._replace(how=found.divided(factors), grows=found.grows_under(factors))
 
 
 def _within(splitter: Splitter, value: Operand, depth: int) -> tuple[tuple[Step, ...], list[Factor]]:
-    """The reductions that follow each other with nothing but factors between them."""
+    """The chain of reductions that produced `value`, and the factors between them."""
     way = list(splitter.inward(value))
     factors, recipe = [factor for stage, _ in way for factor in stage.factors], way[-1][1]
     if recipe is None or depth > MAX_DEPTH or (step := _step(recipe)) is None:

@@ -24,12 +24,12 @@ MAX_CODE = 40  # characters of a term that has no name
 
 @dataclass(eq=False)
 class Piece:
-    """A part, and the stage on its way that counts as the term."""
+    """A part of a loss, and which stage on its path counts as the term."""
 
     part: Part
     stages: list[Stage]
     reduced: Reduced
-    case: int  # which of the losses that are described together it is from
+    case: int  # the index of its loss, where several passes are described together
     level: int = 0
 
     @classmethod
@@ -80,7 +80,7 @@ def place_of(recipes: Recipes, stage: Stage) -> Site:
     if seen := stage.value.seen:
         return seen.tensor.site
     cut = getattr(stage.value.value, "cut", None)
-    assert cut is not None  # any other number is no part
+    assert cut is not None  # a number that was not cut from a tensor is never a part
     site: Site = cut.site
     return site
 
@@ -124,7 +124,7 @@ def _are_branches(first: Named, second: Named) -> bool:
 
 
 def _origin(recipes: Recipes, piece: Piece) -> Hashable:
-    """The same for each pass of a line, unless it files its results under different keys."""
+    """The key that groups pieces into terms: one term per line, unless its dict keys differ."""
     last, recipe = piece.part.last, piece.part.recipe
     names = recipes.names.get(last.value.state, [])
     key = next((name.word for name in names[:2] if name.is_key), None)
@@ -134,7 +134,7 @@ def _origin(recipes: Recipes, piece: Piece) -> Hashable:
 
 
 def _own_callers(recipes: Recipes, piece: Piece, recipe: Recipe) -> tuple[Site, ...]:
-    """Without those of the function that has the whole loss, which make no difference."""
+    """The recipe's call stack, without the outer calls that the whole loss shares."""
     made = (recipes.made.get(stage.value.state) for stage in reversed(piece.stages))
     outer = next(filter(None, made), recipe).callers
     scopes = [name.target.scope for name in recipes.names.get(piece.stages[-1].value.state, [])[-1:]]
@@ -172,7 +172,7 @@ class _Namer:
         return self._known[state]
 
     def _keys(self, stage: Stage) -> Iterator[Name]:
-        """Of `{"recon": ...}` and `dict(recon=...)`, also around a call that returns it."""
+        """Names from dict keys, as in `{"recon": value}` or `dict(recon=helper())`."""
         recipe = self._recipes.made.get(stage.value.state)
         if recipe is None and stage.value.seen is None:
             return
@@ -191,7 +191,7 @@ class _Namer:
     def candidates(self, term: Named, is_alone: bool) -> list[Name]:
         piece = term.pieces[0]
         own = self._own(piece)
-        # The variable that the terms are added up in names none of them.
+        # A variable that holds the total of several terms is no name for any one of them.
         totals = {
             (name.word, name.target.scope)
             for each in term.pieces
@@ -207,7 +207,7 @@ class _Namer:
             }
         names = [name for stage in own for name in self._names(stage)]
         found = [name for name in names if (name.word, name.target.scope) not in totals]
-        # What a helper calls its one result says less than what its caller does.
+        # Prefer the caller's name: in `kl = helper()`, it says more than the helper's own `loss`.
         while later := next((n for n in found if n.target.scope is not found[0].target.scope), None):
             if found[0].is_key or not _takes_whole_result(later) or (is_alone and term.repeats):
                 break
@@ -233,7 +233,7 @@ class _Namer:
             term.site = made if made.statement is name.target.statement else name.target
 
     def _code(self, piece: Piece) -> Site:
-        """As the sum has it, which for a helper's result is the call."""
+        """The term's expression as written in the sum. For a helper's result, that is the call."""
         code = place_of(self._recipes, piece.stage)
         for stage in self._own(piece)[piece.level :]:
             if stage.code and isinstance(stage.code.node, ast.Call | ast.Attribute | ast.Subscript):
@@ -281,7 +281,7 @@ def _is_loop_variable(target: Site) -> bool:
 
 
 def _is_returned(site: Site) -> bool:
-    """At once, or as the last value of the variable that its function ends by returning."""
+    """Whether the value is returned, directly or as the last assignment to the returned variable."""
     statement, scope = site.statement, site.scope
     if getattr(statement, "value", None) is not site.node and statement is not site.node:
         return False

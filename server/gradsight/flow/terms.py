@@ -18,8 +18,8 @@ from gradsight.flow.term_names import MAX_CODE, Named, Piece, name_terms
 from gradsight.syntax.files import Site
 
 T = TypeVar("T", bound=Hashable)
-MAX_COMPARED = 64  # pieces of one term
-MAX_WRITTEN = 3  # weights of one value
+MAX_COMPARED = 64  # pieces of one term that are compared
+MAX_WRITTEN = 3  # weights of one value that are written out
 _SPELLED = {
     "data": ".data",
     "frozen": "requires_grad=False",
@@ -32,26 +32,26 @@ _SPELLED = {
 
 class TracedTerm(NamedTuple):
     term: Term
-    # As each entered the sum: one for each pass of a loop that adds this term. Where `term.cut` is set, as it
-    # was before the cut.
+    # The term's value as it entered the sum, one for each loop pass that adds it. If `term.cut` is set, the
+    # value before the cut.
     values: tuple[Snapshot, ...]
     site: Site
-    runs: Guard  # on which the loss has it
-    overall: tuple[str, ...] = ()  # its reductions in the loss, where a divisor of the whole counts too
+    runs: Guard  # the runs on which the loss has this term
+    overall: tuple[str, ...] = ()  # its reductions, counting a division of the whole loss too
     steps: tuple[Step, ...] = ()  # its means and sums, the outermost first
-    inner_weight: str = "1"  # what the value of that name was already multiplied by
-    size: float | None = None  # of both weights together
+    inner_weight: str = "1"  # the factor inside the named value: `-0.5` in `kl = -0.5 * total`
+    size: float | None = None  # the inner weight times the outer one
     repeats: bool = False
     is_optional: bool = False  # some of the runs lack it
 
 
 def terms_of(trace: Trace, entry: Entry, loss: Snapshot, runs: Guard) -> list[TracedTerm]:
-    """On `runs`, in the order of the code."""
+    """The terms of `loss` on `runs`, in the order of the code."""
     return terms_among(trace, entry, [(loss, runs)])
 
 
 def terms_among(trace: Trace, entry: Entry, losses: list[tuple[Snapshot, Guard]]) -> list[TracedTerm]:
-    """Of one loss as it was on several passes, or on several branches."""
+    """The terms of one loss, given its values on several passes or branches."""
     trace.logic.overflows = 0
     try:
         return _terms(Splitter(trace.recipes, entry), losses)
@@ -71,7 +71,7 @@ def _terms(splitter: Splitter, losses: list[tuple[Snapshot, Guard]]) -> list[Tra
 
 
 def reductions_in(terms: list[TracedTerm]) -> set[str]:
-    """Those of the whole loss: `mixed` where terms of the same run differ."""
+    """The reductions of the whole loss: `mixed` if terms of the same run differ."""
     known = [(each.runs, how) for each in terms for how in each.overall if how != "unknown"]
     by_kind = {how: any_of(runs for runs, other in known if other == how) for _, how in known}
     is_one_term = len(terms) == 1
@@ -123,7 +123,7 @@ def _traced(named: Named, losses: list[tuple[Snapshot, Guard]]) -> TracedTerm:
 
 
 def _weight(pieces: list[Piece]) -> tuple[str, str]:
-    """As written, and its value if that says more. A value that enters twice has the sum of its weights."""
+    """The weight as written, and its value if that says more. Repeated uses add up their weights."""
     sums: list[list[Piece]] = []
     for piece in pieces:
         same = (uses for uses in sums[-MAX_COMPARED:] if _is_same_value(uses[0], piece))
@@ -149,14 +149,14 @@ def _is_same_value(first: Piece, second: Piece) -> bool:
 
 
 def _stop(piece: Piece) -> tuple[bool | None, Stop | None, Snapshot | None]:
-    """Whether gradient gets to the term and on from it, where it stops, and the value before that."""
+    """Whether gradient flows through the term, where it stops, and the term's value before that."""
     stages = piece.stages
     dead = next((at for at, stage in enumerate(stages) if not stage.has_gradient), None)
     if dead is None:
         is_sure = all(s.value.seen and (s.runs & KNOWN).implies(s.value.seen.grad) for s in stages)
         return (True if is_sure and piece.part.runs & KNOWN else None), None, piece.stage.value.seen
     seen, number = stages[dead].value.seen, stages[dead].value.value
-    # A later `+=` takes the cut off the tensor itself.
+    # A later `+=` clears `tensor.cut`, so look in the lineage too.
     cut = seen.tensor.cut or (seen.lineage and seen.lineage.cut) if seen else getattr(number, "cut", None)
     # Nothing is cut where all that a term uses is frozen.
     stop = stop_at(cut) if cut and cut.how != "frozen" else None

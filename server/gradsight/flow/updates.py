@@ -21,14 +21,14 @@ _TELLING = (Step, Clear, Escape, GradientAccess, Update)
 
 @dataclass
 class Fate:
-    """Of one leaf's gradient."""
+    """What happens to one leaf's gradient."""
 
-    optimizers: dict[Value | None, None] = field(default_factory=dict)  # None is an update by hand
-    doubt: str = ""  # why something may update it unseen
+    optimizers: dict[Value | None, None] = field(default_factory=dict)  # None for a hand-written update
+    doubt: str = ""  # why it may be updated out of sight
 
 
 def fates_after(event: Backward, arrivals: dict[Tensor, Guard], defaults: Defaults) -> dict[Tensor, Fate]:
-    """`arrivals` are the runs on which each leaf gets a gradient."""
+    """What happens to each leaf's gradient after `event`. `arrivals` has the runs on which each gets one."""
     watch, entry = _Watch(arrivals, defaults), event.at.entry
     following = entry.events[entry.events.index(event) + 1 :]
     for later in chain(event.framework_steps, following):
@@ -52,11 +52,11 @@ class _Watch:
         self.defaults = defaults
         self.fates = {leaf: Fate() for leaf in arrivals}
         self.pending = dict(arrivals)  # the runs on which the gradient is still there
-        self.read: set[Tensor] = set()  # a copy of it outlives a clear
+        self.read: set[Tensor] = set()  # leaves whose `.grad` was read, so that a copy may survive a clear
         self.perhaps_cleared: dict[Tensor, str] = {}
 
     def forget_the_updated(self) -> None:
-        """A step after a further backward is that one's, for a gradient that has had its own."""
+        """Stop following gradients that have been applied: later steps belong to the next backward."""
         self.pending = {leaf: runs for leaf, runs in self.pending.items() if not self.fates[leaf].optimizers}
 
     def see(self, event: Event, runs: Guard) -> None:

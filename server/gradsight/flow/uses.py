@@ -15,11 +15,11 @@ from gradsight.flow.defaults import Defaults
 
 @dataclass
 class Uses:
-    # Those that required grad at some use, each with the cut that is nearest to the value.
+    # The parameters that required grad at some use, each with the cut nearest to the value, if any.
     trainable: dict[Tensor, Cut | None] = field(default_factory=dict)
-    frozen: dict[Tensor, None] = field(default_factory=dict)  # at some use
+    frozen: dict[Tensor, None] = field(default_factory=dict)  # those that were frozen at some use
     gradients_of: set[Tensor] = field(default_factory=set)  # the leaves whose `.grad` went into it
-    doubts: dict[str, None] = field(default_factory=dict)  # of the operations that gradient gets to
+    doubts: dict[str, None] = field(default_factory=dict)  # about the operations that the gradient reaches
     loops: set[LoopPass] = field(default_factory=set)  # in which parameters were used
 
 

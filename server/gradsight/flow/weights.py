@@ -22,16 +22,16 @@ class Factor(NamedTuple):
     is_literal: bool = False
     divides: bool = False
     value: Value | None = None
-    makes: str = ""  # the kind of mean that this divisor makes of a sum
+    makes: str = ""  # the kind of mean that results, if this divides a sum by its count
     is_negated: bool = False
-    is_compound: bool = False  # it needs parentheses beside another
+    is_compound: bool = False  # it needs parentheses next to another factor
 
 
 MINUS = Factor("1", -1, is_literal=True, is_negated=True)
 
 
 def operand_code(recipe: Recipe, index: int) -> Site | None:
-    """None where the operation is not written out, as within `sum(...)`."""
+    """The code of an operand. None if the operation is not written out, as within `sum(...)`."""
     site, count = recipe.site, len(recipe.operands)
     match site.node:
         case ast.BinOp(left, _, right) | ast.AugAssign(left, _, right):
@@ -54,13 +54,13 @@ def _is_written_out(recipe: Recipe) -> bool:
 
 
 def factor_of(recipes: Recipes, recipe: Recipe, index: int | None) -> Factor | None:
-    """Of an operand, or without an index of `alpha=`. None if neither its code nor its value is known."""
+    """Operand `index` as a factor, or `alpha=` without an index. None if code and value are both unknown."""
     if index is None:
         code, value = argument(recipe.site, None, "alpha"), recipe.option
         number = _number(recipes, value)
     else:
         code, value = operand_code(recipe, index), recipe.operands[index].value
-        # A weight that is annealed has another value when the same term is computed again.
+        # An annealed weight changes from pass to pass, and then has no single value to show.
         term = _maker(recipes, recipe.operands[1 - index])
         passes = (given for given in recipes.factors[recipe.site, recipe.callers] if len(given) == 2)
         numbers = {_number(recipes, p[index].value) for p in passes if _maker(recipes, p[1 - index]) == term}
@@ -82,7 +82,7 @@ def factor_of(recipes: Recipes, recipe: Recipe, index: int | None) -> Factor | N
 
 
 def _maker(recipes: Recipes, term: Operand) -> Hashable:
-    """What tells it from the other terms that one line weights, as in `weights[key] * losses[key]`."""
+    """A key that tells apart the terms that one line weights, as in `weights[key] * losses[key]`."""
     recipe = recipes.made.get(term.state)
     key = next((name.word for name in recipes.names.get(term.state, ()) if name.is_key), None)
     return term.seen and term.seen.tensor.site, recipe and recipe.callers, key

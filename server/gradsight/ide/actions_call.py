@@ -24,7 +24,7 @@ _INPUTS = {
 
 
 def suggested_call(file: SourceFile, line: int) -> str | None:
-    """For the top-level class at a line."""
+    """A call that builds and runs the top-level class at `line`, such as `Net(4)(torch.randn(2, 4))`."""
     classes = (node for node in file.tree.body if isinstance(node, ast.ClassDef))
     found = next((node for node in classes if node.lineno <= line <= (node.end_lineno or 0)), None)
     if found is None:
@@ -48,7 +48,7 @@ def _guess(parameter: ast.arg) -> ast.expr:
 
 
 def _parameters(method: ast.FunctionDef | None) -> list[tuple[ast.arg, ast.expr | None, str]]:
-    """Each after `self`, with its default, and `name=` if it must be named."""
+    """Each parameter after `self`, with its default, and `name=` if it is keyword-only."""
     if method is None:
         return []
     given = method.args
@@ -61,7 +61,7 @@ def _parameters(method: ast.FunctionDef | None) -> list[tuple[ast.arg, ast.expr 
 
 
 def _input(maker: ast.FunctionDef | None, values: dict[str, ast.expr]) -> str:
-    """What the first layer that is made would take."""
+    """Code for an input that fits the first layer that `__init__` makes."""
     calls = [node for node in ast.walk(maker) if isinstance(node, ast.Call)] if maker else []
     for call in sorted(calls, key=lambda call: (call.lineno, call.col_offset)):
         if template := _INPUTS.get(callee_name(call)):

@@ -47,7 +47,7 @@ def hints(analysis: Analysis, path: Path) -> list[Hint]:
 
 
 def _is_assigned(target: Site) -> bool:
-    """In the head of a loop or a comprehension, a hint would be in the way."""
+    """False for the target of a loop or a comprehension, where a hint would be in the way."""
     around = (
         node for node in target.file.ancestors(target.node) if not isinstance(node, ast.Tuple | ast.List)
     )
@@ -55,7 +55,7 @@ def _is_assigned(target: Site) -> bool:
 
 
 def _label(seen: list[ObservedValue], traces: list[Trace]) -> str:
-    """Empty where the shape is unknown, since a hint is always in sight."""
+    """The hint's text. Empty if the shape is unknown, since "unknown" would only clutter the line."""
     values = snapshots(seen)
     if verdict_on(values) == "unknown":
         return ""

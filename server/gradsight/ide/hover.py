@@ -53,7 +53,7 @@ def hover(analysis: Analysis, path: Path, position: Position, on_tensors: bool =
 
 
 def _about_training(analysis: Analysis, path: Path, name: _Name, first: dict[Path, Trace]) -> Hover | None:
-    """`first` is filled with the traces that this needs."""
+    """The hover on a loss, a backward, a criterion or an optimizer. `first` gets the traces that it read."""
     found = None
     for script, trace in traces_of(analysis, path):
         first[script] = trace
@@ -87,12 +87,12 @@ def _on_unreached(analysis: Analysis, name: _Name) -> Hover | None:
 
 class _Name(NamedTuple):
     site: Site
-    span: Span  # of its last part
-    call: Site | None  # if it is what is called
+    span: Span  # of the last part, as `c` in `a.b.c`
+    call: Site | None  # the call, if the name is being called
 
 
 def _is_settled(found: Hover | None, name: _Name, traces: list[Trace]) -> bool:
-    """Whether to spare the analysis of further callers."""
+    """Whether the answer is final, so that no more callers need to be analysed."""
     if found is not None:
         return not found.is_unknown and not found.is_backward
     values = [observed.value for observed in observed_at(traces, name.site.node)]

@@ -25,7 +25,7 @@ def describe(analysis: Analysis, call: Site, events: list[Backward]) -> list[str
     if faults:
         fault = min(faults, key=lambda finding: finding.severity)
         return [f"backward: {'will' if fault.severity == 'error' else 'can'} fail", fault.message]
-    if not events or analysis.trace(call.file.path) is None:  # the rules may just have failed
+    if not events or analysis.trace(call.file.path) is None:  # with no trace, the rules may have crashed
         return None
     known = [event for event in events if _is_fully_known(event)]
     status = (

@@ -21,12 +21,12 @@ from gradsight.flow.terms import reductions_in, terms_of
 from gradsight.libraries.torch.operands import may_be_tensor
 
 MAX_CALLERS = 4  # files whose analysis an answer may wait for, beside that of the open file
-MAX_CALLER_STEPS = 100_000  # a few seconds; once the callers have taken that many, none is added
+MAX_CALLER_STEPS = 100_000  # a few seconds' worth; no more callers are analysed after that
 MAX_LATER_STEPS = 300_000
 
 
 def traces_of(analysis: Analysis, path: Path) -> Iterator[tuple[Path, Trace]]:
-    """The file's own, then those of the nearest files that run its code. Each is made when it is needed."""
+    """The file's own trace, then those of the nearest files that run its code, each made on demand."""
     if own := analysis.trace(path):
         yield path, own
     steps = 0
@@ -39,7 +39,7 @@ def traces_of(analysis: Analysis, path: Path) -> Iterator[tuple[Path, Trace]]:
 def traces_under_other_configs(
     analysis: Analysis, traces: dict[Path, Trace], is_reached: bool
 ) -> Iterator[Trace]:
-    """For a loss that the likeliest configs leave unknown."""
+    """Traces under further configs, for a loss that the likeliest configs leave unknown."""
     steps = 0
     for path, first in traces.items():
         later = analysis.later_traces(path, is_reached)
@@ -49,7 +49,7 @@ def traces_under_other_configs(
 
 
 def observed_at(traces: list[Trace], node: ast.AST) -> list[ObservedValue]:
-    """Without the runs on which an inferred type is wrong, of which nothing is known."""
+    """The values seen at `node`, without runs on which an inferred type is wrong and nothing is known."""
     seen = [observed for trace in traces for observed in trace.observed.get(node, ())]
     return [observed for observed in seen if observed.guard & ASSUMED] or seen
 
@@ -71,7 +71,7 @@ def verdict_on(values: list[Snapshot]) -> str:
 
 
 def shapes_of(values: list[Snapshot]) -> list[str]:
-    """One for each rank."""
+    """The shapes as text, merged into one for each rank."""
     by_rank: dict[int | None, shapes.Shape] = {}
     for value in values:
         rank = shapes.rank(value.shape)
@@ -90,7 +90,7 @@ def reductions_of(values: list[Snapshot]) -> list[str]:
 
 
 def reductions_by_terms(seen: list[ObservedValue], traces: list[Trace]) -> list[str]:
-    """A scalar's is that of its terms. Where they do not tell, it is that of the term that leads."""
+    """The reductions of these values. A scalar's comes from its terms, if they tell."""
     found: set[str] = set()
     for observed in seen:
         if (value := snapshot_of(observed)) is None:
@@ -108,7 +108,7 @@ def trace_of(entry: Entry, traces: list[Trace]) -> Trace:
 
 
 def snapshot_of(observed: ObservedValue) -> Snapshot | None:
-    """None for what is surely no tensor. An unknown value may have turned out to be one only later."""
+    """The value as a tensor, or None if it surely is none. An unknown may prove to be one only later."""
     value = observed.value
     if observed.snapshot is not None:
         return observed.snapshot
@@ -124,7 +124,7 @@ def snapshots(seen: list[ObservedValue]) -> list[Snapshot]:
 
 
 class Telling(NamedTuple):
-    """The values that say most about a place, and which runs those are, if not all."""
+    """The most informative values at a place, and the conditions under which they hold."""
 
     seen: list[ObservedValue]
     defaults: tuple[str, ...] = ()  # the options that have their defaults on these runs
@@ -132,7 +132,7 @@ class Telling(NamedTuple):
 
 
 def most_telling(seen: list[ObservedValue], traces: list[Trace]) -> Telling:
-    """Those of the entries that know the value, at least while the options have their defaults."""
+    """The values from the entries that know whether it is a scalar, at least under the defaults."""
     by_entry: dict[Entry, list[ObservedValue]] = {}
     for observed in seen:
         if snapshot_of(observed):

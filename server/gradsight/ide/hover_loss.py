@@ -1,4 +1,4 @@
-"""What hover says on a loss. It is never nothing: an unknown one names where sight was lost."""
+"""What hover says on a loss. It always answers: for an unknown one, it names where sight was lost."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def _told(site: Site, span: Span, telling: Telling, traces: list[Trace], *caveat
 
 
 def _as_passed(site: Site, span: Span, seen: list[ObservedValue], traces: list[Trace]) -> Hover | None:
-    """A parameter in a branch that no script takes, such as the one for mixed precision."""
+    """The hover from what callers pass, for a parameter in an untaken branch such as `if use_amp`."""
     parameter = _parameter(site)
     if parameter is None or any(observed.entry.function is None for observed in seen):
         return None
@@ -77,7 +77,7 @@ def _as_passed(site: Site, span: Span, seen: list[ObservedValue], traces: list[T
 
 
 def _goes_into_backward(site: Site, traces: list[Trace]) -> bool:
-    """There, or earlier as the same variable with a value that the later one is made of."""
+    """Whether the name goes into a backward, here or as part of a later value of the same variable."""
     places = losses_beside(site, traces)
     if site.node in places:
         return True
@@ -175,7 +175,7 @@ def _limits(telling: Telling, traces: list[Trace]) -> Iterator[str]:
 
 
 def _inferences(seen: list[ObservedValue]) -> list[str]:
-    """The calls that were followed on jedi's word, and whose results went into these values."""
+    """A line for each call that jedi's type inference resolved, and whose result is in these values."""
     entries = dict.fromkeys(observed.entry for observed in seen if observed.guard.implies(ASSUMED))
     events = [event for entry in entries for event in entry.all(InferredCall)]
     parts = _parts_of([observed.value for observed in seen]) if events else set()
@@ -194,9 +194,9 @@ def _advice(value: Snapshot, traces: list[Trace]) -> str:
 
 
 def _why_unknown(site: Site, seen: list[ObservedValue]) -> list[str]:
-    """The end of the first line, and any further lines."""
+    """Why the loss is unknown: the end of the hover's first line, then any further lines."""
     unknown = [observed for observed in seen if verdict_on(snapshots([observed])) == "unknown"]
-    # A run from a script's top has real arguments. Of the others, the later have come through more callers.
+    # Prefer a script's run, which has real arguments. Otherwise later values have come through more callers.
     real = [observed for observed in unknown if observed.entry.function is None]
     values = [observed.value for observed in real or reversed(unknown)]
     spots = (value.blind_spot for value in values if isinstance(value, Tensor | Unknown))

@@ -23,7 +23,7 @@ def describe(site: Site, traces: list[Trace]) -> list[str] | None:
     ]
     if not held:
         return None
-    # A helper may be given several optimizers. A real caller's count for more than a made-up one's.
+    # A helper may get several optimizers. Prefer those that a script makes to those of uncalled functions.
     real = [holding for holding in held if holding.is_real] or held
     told = list(dict.fromkeys(tuple(_lines(holding)) for holding in real))
     lines = [f"{title_of(site)}: {told[0][0]}", *told[0][1:]]

@@ -19,7 +19,7 @@ from gradsight.domain.trace import Trace
 from gradsight.ide.hover_phrases import either
 from gradsight.syntax.files import Site
 
-MAX_SHAPES = 2  # that are listed one by one
+MAX_SHAPES = 2  # more shapes than this are merged into one
 _UNKNOWN, _REST = "?", "…"
 
 Axis = tuple[str, str]  # its name and its size, either of which may be empty
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 def describe(site: Site, traces: dict[Path, Trace]) -> str | None:
-    """From the file's own analysis, or else from that of the first caller at hand that knows more."""
+    """The line, from the file's own analysis or else from the first analysed caller that knows more."""
     node, path = site.node, site.file.path
     best: list[str] = []
     for script, trace in traces.items():
@@ -58,7 +58,7 @@ def _around(site: Site) -> Iterator[ast.AST]:
 
 
 def _is_tensor(trace: Trace, seen: Sighting) -> bool:
-    """A use shows it only if the program has not asked what the value is."""
+    """Whether the value surely is a tensor. Its uses prove that only if the code never tests what it is."""
     if (value := seen.unproven) is None:
         return not seen.caveats & caveats.PRESENCE
     is_none = value.symbol.tests.get("none")
@@ -90,7 +90,7 @@ def _facts(trace: Trace, seen: list[Sighting]) -> list[str]:
 
 
 def _requires_grad(seen: Sighting) -> bool | None:
-    """The unseen caller of a function may have frozen the weights, or turned grad mode off."""
+    """None if unsure: the unseen caller of a function may have frozen weights, or turned grad mode off."""
     with suppress(TooComplex):
         if not seen.guard & seen.grad:
             return False
@@ -108,7 +108,7 @@ def _conditions(trace: Trace, seen: list[Sighting]) -> Iterator[str]:
 
 
 def _shapes(trace: Trace, seen: list[Sighting], has_sizes: bool) -> list[str]:
-    """One for each rank, with what the sightings of that rank agree on. With more ranks, one for all."""
+    """One shape for each rank, with the sizes that always agree. Too many ranks are merged into one."""
     by_rank: dict[int | None, list[Axis]] = {}
     for shape, names in dict.fromkeys((s.shape, tuple(s.names.items())) for s in seen):
         axes = _axes(trace, shape, dict(names), has_sizes)

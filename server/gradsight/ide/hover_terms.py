@@ -18,19 +18,19 @@ from gradsight.ide.hover_text import Table, code
 from gradsight.syntax.files import Site
 
 MAX_ROWS = 8
-MAX_GROUPS = 4  # in one cell
-MAX_CASES = 12  # passes and branches of one loss
+MAX_GROUPS = 4  # groups that one cell lists
+MAX_CASES = 12  # passes and branches of one loss that are read
 _NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 
 
 class Breakdown(NamedTuple):
     table: Table | None = None
-    notes: tuple[str, ...] = ()  # on the table
-    trains: str = ""  # of a scalar loss with one term
+    notes: tuple[str, ...] = ()  # shown below the table
+    trains: str = ""  # what the loss trains, if it is a scalar with one term
 
 
 def breakdown(site: Site, seen: list[ObservedValue], traces: list[Trace]) -> Breakdown:
-    """By one entry, and a script's if there is one."""
+    """The terms of the loss as one entry saw them, a script's if there is one."""
     known = [observed for observed in seen if observed.snapshot]
     if not known:
         return Breakdown()
@@ -38,7 +38,7 @@ def breakdown(site: Site, seen: list[ObservedValue], traces: list[Trace]) -> Bre
     trace = trace_of(entry, traces)
     losses = [(o.snapshot, o.guard) for o in known if o.entry is entry and o.snapshot][:MAX_CASES]
     terms = terms_among(trace, entry, losses)
-    # Branches that each have a loss of their own are no sum.
+    # Terms that never share a run are alternatives, not a sum.
     is_sum = any(a.repeats or (a is not b and a.runs & b.runs) for a in terms[:MAX_ROWS] for b in terms)
     is_scalar = all(shapes.is_single(loss.shape) for loss, _ in losses)
     if not is_sum and (len(terms) > 1 or not is_scalar or terms[0].term.has_gradient is False):
@@ -60,7 +60,7 @@ def breakdown(site: Site, seen: list[ObservedValue], traces: list[Trace]) -> Bre
 
 
 def _largest(terms: list[TracedTerm]) -> list[TracedTerm]:
-    """In the order of the code. Only a run shows values, so weights decide, after cuts and growth."""
+    """The terms that fit in the table, in code order. Cut and growing ones win, then large weights."""
     if len(terms) <= MAX_ROWS:
         return terms
 
@@ -128,7 +128,7 @@ def _trains(each: TracedTerm, drawn: list[TracedTerm], flow: Flow | None) -> str
 
 
 def _name_in(flow: Flow, term: Term, drawn: list[TracedTerm]) -> str | None:
-    """Fewer terms may need fewer words to tell them apart, so the flow may have other names."""
+    """The term's name in `flow`. That may differ, since a flow with fewer terms needs shorter names."""
     if not any(each.term is term for each in drawn):
         return None
     there = [other.name for other in flow.terms if other.span == term.span]
@@ -138,7 +138,7 @@ def _name_in(flow: Flow, term: Term, drawn: list[TracedTerm]) -> str | None:
 
 
 def _modules(names: list[str]) -> str:
-    """Many parts of one network are counted."""
+    """The names as text. Many parts of one network become, say, "5 parts of `model.encoder`"."""
     networks: dict[str, list[list[str]]] = {}
     for name in names:
         path = re.split(r"(?=[.\[])", name)

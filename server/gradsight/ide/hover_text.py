@@ -73,7 +73,7 @@ def _width(text: str) -> int:
 
 
 def _cell(text: str) -> str:
-    """A bar ends a cell even inside code. Renderers differ on one after a backslash, so that is no code."""
+    """Escape a table cell. `|` ends one even inside code, and renderers differ on a backslash before it."""
     parts = _CODE.split(" ".join(text.split()))
     return "".join(
         part.replace("|", "\\|") if index % 2 and "\\|" not in part else _MARKUP.sub(r"\\\g<0>", _plain(part))

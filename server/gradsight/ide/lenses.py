@@ -13,14 +13,14 @@ from gradsight.syntax.text import Span
 
 
 def backward_calls(analysis: Analysis, path: Path) -> list[Span]:
-    """One for each line."""
+    """The backward calls in the file, at most one for each line."""
     sites = [site for _, trace in traces_of(analysis, path) for site in backward_sites(trace)]
     spans = {site.span for site in sites if site.file.path == path}
     return sorted({span.start.line: span for span in sorted(spans, reverse=True)}.values())
 
 
 def backward_sites(trace: Trace) -> list[Site]:
-    """In any file."""
+    """The backward calls of a trace in any file, and the calls that pass a loss on to them."""
     sites = [event.at.site for event in trace.all(NonTensorBackward)]
     distinct = {(e.at.site, e.at.callers): e for e in trace.all(Backward) if not e.is_implied}
     return sites + [site for event in distinct.values() for site in (event.at.site, *_wrapper_calls(event))]

@@ -13,7 +13,7 @@ from gradsight.ide.hover_facts import is_loss, is_reached, observed_at, snapshot
 from gradsight.syntax.files import Site, own_nodes
 
 _LOSS_KEYWORDS = ("loss", "tensors", "tensor")  # of Accelerate and Lightning, of autograd, and of Fabric
-# Their result is the same loss: reduced, scaled or converted.
+# Methods whose result is still the same loss, only reduced, scaled or converted.
 _PASSING_ON = frozenset("mean sum div mul neg float to squeeze".split())
 
 
@@ -35,7 +35,7 @@ def _is_holder(node: ast.expr) -> bool:
 
 
 def _differentiated(call: Site, traces: list[Trace]) -> list[ast.expr]:
-    """`out.backward(gradient)` and `accelerator.backward(loss)` look alike, so the trace tells them apart."""
+    """The loss of the call. Only the trace tells `out.backward(grad)` from `accelerator.backward(loss)`."""
     match call.node:
         case ast.Call(ast.Attribute(receiver, "backward" | "manual_backward"), arguments, keywords):
             given = [*arguments, *(keyword.value for keyword in keywords if keyword.arg in _LOSS_KEYWORDS)]
@@ -52,14 +52,14 @@ def _differentiated(call: Site, traces: list[Trace]) -> list[ast.expr]:
 
 
 def _is_gradient(argument: ast.expr, traces: list[Trace]) -> bool:
-    """`None`, or a tensor that neither is a loss nor ever required grad."""
+    """Whether it looks like a gradient: a constant, or a tensor that is no loss and never required grad."""
     values = snapshots(observed_at(traces, argument))
     is_plain = not any(value.grad or value.loss or value.tensor.cut for value in values)
     return isinstance(argument, ast.Constant) or (bool(values) and is_plain)
 
 
 def _has_other_backward(owner: Value) -> bool:
-    """A flow's inverse or the reverse half of an RNN may be called `backward`, and differentiates nothing."""
+    """Whether the object's `backward` is unrelated to autograd, like a normalising flow's inverse."""
     if not isinstance(owner, Instance):
         return False
     member = owner.attributes.get("backward") or owner.cls.find("backward")

@@ -30,7 +30,7 @@ _VISION_PACKAGES = {"torchvision", "timm"}
 
 
 def offer_for(report: Report, analysis: Analysis, script: Path | None) -> str | None:
-    """The expression. None unless it would get the run further."""
+    """The `--batch` expression to suggest. None unless it would get the run further."""
     return batch_for(analysis, script) if script is not None and lacks_data(report) else None
 
 
@@ -68,7 +68,7 @@ def _expression(trace: Trace, has_images: bool, needs_layer: bool) -> str | None
         parts = list(parts_of(layout := layout_of(batch.value)))
         for part in parts:
             find_use(part, trace, losses)
-        # The loop that trains has both an input and a target.
+        # Prefer the training loop's batch, which has both an input and a target.
         merit = any(part.layer for part in parts), any(part.target for part in parts), batch.size is not None
         found += [(merit, batch, layout, parts)] if any(merit) else []
     if not found:
@@ -93,14 +93,14 @@ def _is_input(part: Part) -> bool:
 def _written(layout: Layout, samples: int) -> str:
     if isinstance(layout, dict):
         return "{" + ", ".join(f"{key!r}: {_written(part, samples)}" for key, part in layout.items()) + "}"
-    if isinstance(layout, list):  # as the default collation makes of a tuple
+    if isinstance(layout, list):  # the default collation turns a tuple into a list
         return "[" + ", ".join(_written(part, samples) for part in layout) + "]"
     if layout.shape is None:  # most often a label
         return f"torch.randint(2, ({samples},))"
     if layout.classes is not None:
         return f"torch.randint({layout.classes}, {layout.shape})"
     function = layout.target[2] if layout.target and not layout.layer else ""
-    # From 0 to 1 is a range that a logarithm, a root and a binary cross-entropy all take.
+    # Values from 0 to 1 are valid for a logarithm, a root and a binary cross-entropy alike.
     values = f"torch.rand({', '.join(map(str, layout.shape))})"
     return values + (".softmax(-1)" if function == "kl_div" else ".round()" if "binary" in function else "")
 

@@ -26,7 +26,7 @@ from gradsight.probe.shape_replay import (
 )
 
 SAMPLES = 4
-CHANNELS = 3  # where the first layer's are unknown
+CHANNELS = 3  # used if the first layer's channels are unknown
 LENGTH = 16  # of a sequence
 # The sides of images and the lengths of signals, likeliest first. The layers may rule some out.
 SIDES = (32, 28, 64, 224, 128, 256, 96, 84, 48, 112, 160, 227, 299, 384, 512, 1024)
@@ -39,10 +39,10 @@ _CLASS_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss")
 class Part:
     """One tensor of the batch."""
 
-    tensor: Tensor | None  # None if the analysis never saw it used as one
-    layer: Application | None = None  # the first that it reaches
-    reshape: Application | None = None  # the first on the way there
-    # If it is a target: what it has become by then, the prediction, and the loss ("" if hand-written).
+    tensor: Tensor | None  # None if the analysis never saw it used as a tensor
+    layer: Application | None = None  # the first layer that it reaches
+    reshape: Application | None = None  # the first reshape before that layer
+    # If it is a target: (the tensor as the loss gets it, the prediction, the torch loss's name or "").
     target: tuple[Tensor, Tensor, str] | None = None
     shape: Shape | None = None
     classes: int | None = None  # if it holds whole numbers, their bound
@@ -52,7 +52,7 @@ Layout = Part | list["Layout"] | dict[str, "Layout"]
 
 
 def layout_of(value: Value, depth: int = 0) -> Layout:
-    """As the dataset makes it, or else as the program takes it apart."""
+    """The batch's structure, as the dataset builds it or else as the program unpacks it."""
     value = next((option for _, option in options(value)), value)
     items: dict[object, Value] = {}
     if isinstance(value, Seq):
@@ -86,7 +86,7 @@ def parts_of(layout: Layout) -> Iterator[Part]:
 def find_use(part: Part, trace: Trace, losses: list[LossCall]) -> None:
     if part.tensor is None:
         return
-    copies = {part.tensor}  # and all else that is computed from it without a weight
+    copies = {part.tensor}  # grows to all that is computed from it without a weight
     for application in trace.applications.in_order:
         name, inputs = application.operation, application.inputs
         if copies.isdisjoint(inputs):
@@ -108,7 +108,7 @@ def find_use(part: Part, trace: Trace, losses: list[LossCall]) -> None:
 
 
 def samples_for(batch: Loaded, trace: Trace) -> int:
-    """A few, unless the program makes tensors of the size that it gave the loader."""
+    """The batch size to use: a small one, unless the program relies on the size that it gave the loader."""
     size = at_default(batch.size)
     if not isinstance(size, int) or size < 1:
         return SAMPLES
@@ -118,7 +118,7 @@ def samples_for(batch: Loaded, trace: Trace) -> int:
         if not data.isdisjoint(application.inputs):
             data.add(application.result)
             if application.operation in RESHAPES and wanted_shape(application)[:1] == (batch.size,):
-                # With `drop_last`, `x.size(0)` is that size too, and a smaller batch would do.
+                # To be safe: with `drop_last` this may be only `x.size(0)`, which would fit any size.
                 return size
             beside += [application.inputs] if application.operation in (*ARITHMETIC, "cat") else []
     others = (t for group in beside if not data.isdisjoint(group) for t in group if t not in data)
@@ -127,7 +127,7 @@ def samples_for(batch: Loaded, trace: Trace) -> int:
 
 
 def choose_shapes(parts: list[Part], samples: int, applications: list[Application]) -> None:
-    """The inputs first, since a target's shape follows from what the model makes of them."""
+    """Choose each part's shape, the inputs first: a target's shape follows from the model's output."""
     given: dict[Tensor, Shape] = {}
     for part in parts:
         if part.tensor is not None and part.layer is not None:
@@ -143,7 +143,7 @@ def choose_shapes(parts: list[Part], samples: int, applications: list[Applicatio
 
 
 def _choose_other(part: Part, tensor: Tensor, samples: int, inputs: list[Shape]) -> None:
-    """Only its own use shows anything, such as the axes that it is indexed along."""
+    """For a part that reaches no layer and no loss: guess from its uses, such as how it is indexed."""
     if shapes.rank(tensor.shape):
         part.shape = _allowed(tensor, samples, inputs)[0]
     elif (rank := shapes.least_rank(tensor.shape)) > 1:
@@ -157,7 +157,7 @@ def _number(dim: Dim, otherwise: int) -> int:
 
 
 def _inputs_for(layer: Application, reshape: Application | None, samples: int) -> list[Shape]:
-    """With the layouts that a transpose, an `unsqueeze` or a flattening on the way would need."""
+    """Candidate shapes for the layer's input, allowing for a transpose, `unsqueeze` or flatten before it."""
     fixed = input_axis(layer)
     if fixed is None:
         return [(samples, LENGTH), (samples,)]
@@ -171,14 +171,14 @@ def _inputs_for(layer: Application, reshape: Application | None, samples: int) -
         return [*plain, *last, *((samples, *side) for side in sides if channels == 1), *given]
     if not isinstance(width := fixed[1], int) or width < 1:
         return []
-    # What is flattened was most likely an image, and the program may ask for its axes.
+    # A flattened input was most likely an image, and the program may read its height and width.
     images = [(samples, c, side, side) for c in (1, 3) if c * (side := math.isqrt(width // c)) ** 2 == width]
     flattened = images if reshape else []
     return [*given, *flattened, (samples, width), (samples, LENGTH, width), (samples, width, LENGTH)]
 
 
 def _allowed(tensor: Tensor, samples: int, candidates: list[Shape]) -> list[Shape]:
-    """What the dataset or the program's own use shows of the shape goes before any guess."""
+    """The candidates that fit what is known of the tensor's shape. If none does, shapes built from that."""
     known = (samples, *map(at_default, tensor.shape[1:])) if shapes.rank(tensor.shape) else shapes.ANY
     fitting = [shape for shape in candidates if is_compatible(shape, known)]
     if fitting or shapes.rank(known) is None:
@@ -201,7 +201,7 @@ def _choose_input(
     size = size or (CHANNELS if layer.operation.startswith("conv") else None)
     candidates = _inputs_for(layer, part.reshape, samples)
     if layer.operation == "embedding" and is_beside_image and not shapes.least_rank(part.tensor.shape) > 1:
-        candidates.reverse()  # a class, more likely than a text
+        candidates.reverse()  # beside an image, a class is likelier than a text
     for shape in _allowed(part.tensor, samples, candidates):
         replay = Replay(applications, {**given, part.tensor: shape})
         found = shapes.size_at(replay.shape_of(layer.inputs[0]), axis)
@@ -223,7 +223,7 @@ def _choose_target(
         wanted = shapes.with_rank(wanted, 2)
         part.classes = _number(shapes.size_at(wanted, 1), 2)
         wanted = (*wanted[:1], *wanted[2:])
-    # An unknown size of a dense prediction is likeliest to be that of the input.
+    # In a per-pixel prediction, an unknown size is most likely that of the input.
     like = next((shape for shape in inputs if len(shape) == len(wanted) + (part.classes is not None)), ())
     own = (
         samples,

@@ -16,7 +16,7 @@ _CALL = "probe one module with --call"
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.I)
 _REFUSED_WRITE = r"Permission denied|[Rr]ead-?only (file|database)"
 _NEEDS_GPU = re.compile(r"\b(cuda|nvidia|nccl|gpus?)\b", re.I)
-_LACKS_ON_MPS = re.compile(r"(?<!allocated on )\bMPS\b")  # that one is a tensor left on the CPU
+_LACKS_ON_MPS = re.compile(r"(?<!allocated on )\bMPS\b")  # "allocated on MPS" means a tensor left on the CPU
 _NEEDS_LAUNCHER = re.compile(r"\b(LOCAL_RANK|RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT)\b")
 
 
@@ -56,7 +56,7 @@ def _or_batch(report: Report) -> str:
 
 
 def what_ended(report: Report, project: Project) -> str:
-    """The error of a run that did not go well, even one that it caught, without advice."""
+    """What ended a run that did not go well, without advice. That may be an error that the program caught."""
     if report.ending == "timeout":
         return f"It timed out after {report.request.timeout:g} s."
     if report.error is not None and report.ending == "crashed":
@@ -78,7 +78,7 @@ def lacks_data(report: Report) -> bool:
 
 
 def has_stand_ins(report: Report) -> bool:
-    """Whether they may be to blame. A trial has the batch that the probe had, so its error is the fix's."""
+    """Whether stand-in data may be to blame for an error. In a fix's trial, the fix is blamed instead."""
     return bool(report.stand_ins.is_used or report.stand_ins.datasets) and not report.request.trial
 
 

@@ -1,8 +1,8 @@
 """Whether two runs had the same gradients.
 
-What an optimizer steps is compared at each of its steps, and after the backward before that, since clipping
-would hide a factor. So a gradient that is cleared unused does not count. All else is compared at each
-backward.
+A parameter that an optimizer holds is compared at each step, and also after the backward before it, since
+clipping would hide a constant factor. So a gradient that is cleared unused does not count. Other tensors are
+compared at each backward.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from gradsight.probe.gradients import Moment, Sketch
 from gradsight.probe.report import Report
 
 Gradients = Literal["same", "differ", "unknown"]
-TOLERANCE = 1e-4  # of a gradient's norm; in half precision it is that dtype's eps
-_ROUNDINGS = 8  # times eps times the largest gradient: what cancellation can leave in a small one
-_DRIFT = 100  # times the tolerance: what steps can make of an earlier rounding
+TOLERANCE = 1e-4  # relative to a gradient's norm; in half precision, that dtype's eps
+_ROUNDINGS = 8  # an error up to this times eps times the largest gradient may be rounding
+_DRIFT = 100  # times the tolerance: how far steps may amplify an earlier rounding error
 _MOMENTS = {"backward": "backward", "grad": "`autograd.grad` call", "step": "optimizer step"}
 
 
@@ -130,7 +130,7 @@ def _steps(moments: list[Moment]) -> dict[str, list[tuple[int, int | None]]]:
 
 
 def _calls(moments: list[Moment], stepped: set[str]) -> list[tuple[int, tuple[str, int], set[str]]]:
-    """Each backward, with a number for its place, and the gradients that no step judges."""
+    """Each backward: its index, a key for its place, and the gradients that are not compared at a step."""
     last_step = max((index for index, moment in enumerate(moments) if moment.kind == "step"), default=-1)
     numbers: dict[str, int] = {}
     return [

@@ -24,7 +24,7 @@ from gradsight.syntax.notebooks import is_notebook
 from gradsight.syntax.text import Span, UnreadableSource
 
 BackwardStatus = Literal["ran", "raised", "not run"]
-MAX_NAMED = 6  # of each status, in the summary
+MAX_NAMED = 6  # calls of each status that the summary names
 _HEADINGS = {"ran": "Backward calls that ran", "raised": "That raised", "not run": "That did not run"}
 
 
@@ -36,9 +36,9 @@ class BackwardCall(NamedTuple):
 @dataclass(frozen=True)
 class Coverage:
     script: Path | None = None
-    summary: str = ""  # all of it, in words
+    summary: str = ""  # this coverage in words
     calls: tuple[BackwardCall, ...] = ()
-    # With the lines of the callers. A path is a real one, since a file may have several.
+    # By real path and line, including the lines of callers. Links can give one file several paths.
     statuses: Mapping[tuple[str, int], BackwardStatus] = field(default_factory=dict)
 
     def status_at(self, lines: Lines) -> BackwardStatus:
@@ -48,13 +48,13 @@ class Coverage:
 
 
 def coverage_of(report: Report, analysis: Analysis, script: Path | None, crashes: list[Finding]) -> Coverage:
-    """`crashes` are those that the run showed."""
+    """`crashes` are the run's findings that raised."""
     project, statuses = analysis.project, dict[tuple[str, int], BackwardStatus]()
     for backward in report.backward_calls:
         for place in (*backward.stack, *backward.returns, *backward.inner):
             statuses[os.path.realpath(place.path), place.line] = "raised" if backward.has_raised else "ran"
     known = {site.span for site in _known_calls(report, analysis, script)} if report.device else set()
-    # What is no tensor, or no scalar, fails before the run can tell whose backward it is.
+    # A backward on a non-tensor or a non-scalar fails before the run records it, so take it from the finding.
     for span in known & {span for finding in crashes for span in (finding.span, *failing_backwards(finding))}:
         statuses[os.path.realpath(span.path), span.start.line] = "raised"
     spans = {(span.path, span.start.line): span for span in sorted(known, reverse=True)}
@@ -67,12 +67,12 @@ def coverage_of(report: Report, analysis: Analysis, script: Path | None, crashes
 
 
 def trace_of(analysis: Analysis, script: Path) -> Trace | None:
-    """An analysis that watches no file drops its traces."""
+    """The script's trace. It is analysed again if `analysis` watches no file, and so kept no trace."""
     return analysis.trace(script) or Analysis(analysis.project.with_texts({}), [script]).trace(script)
 
 
 def _known_calls(report: Report, analysis: Analysis, script: Path | None) -> Iterator[Site]:
-    """Those that the analysis reaches from the script, and the plain ones in the files that ran."""
+    """The backward calls that the analysis reaches, and any plain `.backward()` in the files that ran."""
     project = analysis.project
     if script is not None and (trace := trace_of(analysis, script)):
         yield from (site for site in backward_sites(trace) if not project.is_installed(site.file.path))
@@ -116,7 +116,7 @@ def _summary(report: Report, project: Project, script: Path | None, calls: Itera
 
 
 def relative(path: Path, folder: Path) -> str:
-    """Several scripts of a project often have one name."""
+    """The path from `folder`. A bare name would not do: a project often has several `train.py`."""
     return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
 
 

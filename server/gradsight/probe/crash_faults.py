@@ -1,4 +1,4 @@
-"""The calls that torch refused, from what `probe_runtime/refusals/` sends to the rules' own faults.
+"""Turns the torch errors that `probe_runtime/refusals/` reports into the rules' own faults.
 
 A builder gives None where the rule's message would not be known to be true. The crash is then a plain one.
 """
@@ -53,7 +53,7 @@ _is_clip = calling("clip_grad_norm_", "clip_grad_value_")
 class _Kind(NamedTuple):
     rule: Rule[Any]
     fault: Callable[[LocatedFault], Fault | None]
-    wanted: Wanted | None = None  # which code of its line it is at
+    wanted: Wanted | None = None  # picks the fault's node among those on its line
 
 
 def finding_of(report: Report, project: Project, reported: ReportedFault) -> Finding | None:
@@ -73,18 +73,18 @@ def _may_be_the_stand_ins(report: Report, reported: ReportedFault) -> bool:
 
 
 def _beside(site: Site, wanted: Wanted) -> list[Site]:
-    """In the order of the text of its function."""
+    """The expressions in the function of `site` that match `wanted`, in source order."""
     nodes = (node for node in own_nodes(site.scope) if isinstance(node, ast.expr) and wanted(node))
     return sorted(map(site.at, nodes), key=lambda each: each.span)
 
 
 def _next(site: Site, wanted: Wanted) -> Site | None:
-    """A call that the crash kept from running."""
+    """The first match after `site`, found by syntax because the crash kept it from running."""
     return next((each for each in _beside(site, wanted) if site.span < each.span), None)
 
 
 def _seen_from(site: Site, stack: list[Site | None]) -> Site | None:
-    """The call of a stack that is in the function of `site`."""
+    """The frame of `stack` that lies in the same function as `site`."""
     return next((each for each in stack if each and each.scope is site.scope), None)
 
 
@@ -106,7 +106,7 @@ def _loss_target(seen: LocatedFault) -> Fault:
 
 def _layer_input(seen: LocatedFault) -> Fault | None:
     facts, built_at = seen.facts, seen.link("built", calling(seen.facts["layer"]))
-    if built_at is None:  # a copy, or one that was unpickled
+    if built_at is None:  # the layer was copied or unpickled
         return None
     misfit = LayerMisfit(
         facts["problem"],
@@ -245,7 +245,7 @@ def _of_same_scaler(site: Site, method: str) -> Wanted:
 
 
 def _skip(unscale: Site, step: Site) -> Site | None:
-    """A test after the `unscale_` that ends the pass, or puts the step off for what was just measured."""
+    """The `if` test after `unscale_` that skips the step, such as one on the gradient norm."""
     block, measured = siblings(statement_of(unscale)), set[str]()
     for node in block[block.index(unscale.statement) :]:
         if step.span < unscale.at(node).span:
@@ -264,7 +264,7 @@ def _scaler_order(seen: LocatedFault) -> Fault | None:
     if breach is Breach.UNSCALED_BACKWARD and backward and not calling("update")(site.node):
         return grad_scaler_misuse.OutOfOrder(backward, seen.verdict, breach, site, seen.reported.error)
     if breach in (Breach.UNSCALED_BACKWARD, Breach.UNSCALED_TOO_EARLY):
-        # Either an `unscale_` raises before any backward, or the step does after one that found nothing.
+        # Either `unscale_` raised before any backward, or `step` did after an `unscale_` found no gradients.
         if breach is Breach.UNSCALED_TOO_EARLY and other is not None:
             site, other = other, backward
         else:

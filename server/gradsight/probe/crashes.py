@@ -22,7 +22,7 @@ def uncaught_error(report: Report, project: Project) -> Finding | None:
         return None
     places = list(dict.fromkeys(error.stack))[: 1 + MAX_CALLERS]  # a recursion repeats them
     sites = list(filter(None, (site_at(project, place) for place in places)))
-    # The parser steps over a broken line, so the mark would be on another.
+    # The parser skips a line with a syntax error, so the underline would land on another line.
     if not sites or "SyntaxError" in error.types:
         return None
     quoted = shorten(error.message, MAX_QUOTED, placeholder="…").removesuffix(".") or error.types[0]

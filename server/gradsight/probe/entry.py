@@ -36,18 +36,18 @@ def request_for(
     call: str | None = None,
     forces_args: bool = False,
 ) -> Request:
-    """For a file, or the name of a module, with the project's unsaved texts. May raise UnreadableSource."""
+    """The request for a file or a module's name, with any unsaved texts. May raise UnreadableSource."""
     project, probe, roots = analysis.project, settings.probe, list(settings.src)
     script, module = (target, None) if isinstance(target, Path) else (None, target)
     unsaved = {path: text for path, text in project.unsaved.items() if not is_notebook(path)}
-    # The configured arguments are the entry's, if there is one.
+    # If an `entry` is configured, the configured arguments are for that script only.
     takes_args = forces_args or (not call and (probe.entry in (None, script) or script is None))
     if script is not None:
         roots += [root for root in project.import_roots(script) if not (root / "__init__.py").exists()]
         if is_notebook(script):
             notebook = project.file(script).notebook
             unsaved[script] = as_script(notebook) if notebook else ""
-        elif levels := _relative_levels(project, script):  # then it runs only as a module
+        elif levels := _relative_levels(project, script):  # relative imports work only with `python -m`
             root = script.parents[min(levels, len(script.parents) - 1)]
             while (root / "__init__.py").exists() and root != root.parent:
                 root = root.parent
@@ -75,7 +75,7 @@ def _relative_levels(project: Project, path: Path) -> int:
 
 
 def statement_at(project: Project, path: Path, line: int) -> Lines:
-    """Any line of a call stands for all of it. Of a statement with a block, only the header counts."""
+    """All lines of the statement at `line`. Of a statement with a block, only the header counts."""
     site = site_at(project, Place(path, line, line))
     if site is None:
         return Lines(path, line, line)

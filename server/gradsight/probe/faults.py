@@ -51,7 +51,7 @@ class _Kind(Generic[F]):
 
     rule: Rule[F]
     fault: Callable[[LocatedFault], F]
-    wanted: Wanted | None = None  # which code of its line it is at; by default, the call of its operation
+    wanted: Wanted | None = None  # picks the fault's node on its line; by default, its operation's call
 
     def report(self, seen: LocatedFault) -> Finding:
         return self.rule.report(self.fault(seen))
@@ -71,14 +71,14 @@ def finding_of(project: Project, reported: ReportedFault, fallback: Place) -> Fi
     returned = None if is_backward(site.node) else seen.link("returned")
     if returned is None or not isinstance(returned.node, ast.expr):
         return kind.report(seen)
-    # Where a framework calls backward, the line that started it all is of little help.
+    # If a framework calls backward, underline the returned loss and not the `trainer.fit` line.
     finding = kind.report(replace(seen, site=returned, is_returned_loss=True))
     start = Related(site.span, "its backward runs from here", Role.CALLER)
     return finding if site.span == finding.span else replace(finding, related=(*finding.related, start))
 
 
 def _in_no_file(project: Project, reported: ReportedFault, fallback: Place) -> Finding | None:
-    """A fault in the expression of `--call`, or in a library's own thread, shown where it has a link."""
+    """The finding for a fault outside the user's files, as in `--call`. It is shown at a related place."""
     places = (*chain(*reported.links.values()), fallback)
     site = next(filter(None, (site_at(project, place) for place in places)), None)
     if site is None:
@@ -128,7 +128,7 @@ def _non_tensor(seen: LocatedFault) -> backward_on_non_tensor.NonTensorLoss:
 
 
 def _item_calls(number: Site) -> tuple[Site, ...]:
-    """A run cannot follow a Python number, so they are looked for in what is assigned to its variable."""
+    """The `.item()` calls that feed `number`, found by syntax because a run cannot trace a float."""
     sources = [number]
     for node in own_nodes(number.scope):
         if isinstance(node, ast.stmt) and number.at(node).span < number.span:
@@ -147,7 +147,7 @@ def _read(seen: LocatedFault) -> invalid_scalar_read.InvalidRead:
 
 
 def _what_is_read(site: Site, how: str) -> Site | None:
-    """None where something inside a call reads the tensor, as in `max(a, b)`."""
+    """The code for the tensor that is read. None if the read happens inside a call, as in `max(a, b)`."""
     if how == "bool":
         return site if _is_tested_itself(site.node) else None
     if how == "format" and isinstance(site.node, ast.FormattedValue | ast.JoinedStr):

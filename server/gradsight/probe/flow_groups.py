@@ -11,24 +11,24 @@ from gradsight.flow.model import Group, Link, Status
 from gradsight.probe.flow_terms import Locator, MeasuredTerm, stop_of
 from gradsight.probe.measurements import Cause, Leaf, Measurement, Name
 
-TOLERANCE = 0.01  # for the sum of the terms' gradients, as a share of their norms. TF32 has three digits
+TOLERANCE = 0.01  # how far the terms' gradients may miss the total; TF32 has only three digits
 _NO_SUM: Cause = ("something that makes them differ from the real gradient, such as a module's hook", None)
 
 
 class MeasuredGroup(NamedTuple):
     group: Group
-    obstacles: list[Cause]  # that kept its terms from being measured
+    obstacles: list[Cause]  # what kept its terms from being measured
 
 
 class _Answer(NamedTuple):
     status: Status
-    links: tuple[tuple[int, Status], ...]  # by term
+    links: tuple[tuple[int, Status], ...]  # (the term's index, its status)
     optimizer: int | None
     is_left_out: bool
 
 
 def measured_groups(measured: Measurement, terms: list[MeasuredTerm], locate: Locator) -> list[MeasuredGroup]:
-    """A tensor that is no parameter counts only if something trains it: most are inputs."""
+    """The groups of a measured backward. A non-parameter counts only if it is updated: most are inputs."""
     rows: list[_Row] = [(name, None, None) for name in measured.unused]
     for number, leaf in enumerate(measured.leaves):
         if leaf.is_parameter or (leaf.outcome and leaf.outcome.is_updated):
@@ -44,7 +44,7 @@ def measured_groups(measured: Measurement, terms: list[MeasuredTerm], locate: Lo
     for (pattern, answer), members in alike.items():
         size = sum(len(leaves) for _, leaves in members)
         covered = sum(_pattern(name[: len(pattern)]) == pattern for name, _, _ in rows) if members[1:] else 0
-        if size == covered and patterns.count(pattern) == 1:  # the same part of every layer
+        if size == covered and patterns.count(pattern) == 1:  # merge, as into `layers[*].attention`
             span_of, members = members[0][0], [(pattern, [leaf for _, leaves in members for leaf in leaves])]
         else:
             span_of = ()
@@ -104,7 +104,7 @@ def _answer(leaf: Leaf, terms: list[MeasuredTerm]) -> _Answer | None:
 
 
 def _square(leaf: Leaf, parts: frozenset[int]) -> float | None:
-    """Of the norm of one term's gradient."""
+    """The squared norm of the gradient that one term gives the leaf."""
     if parts.issuperset(leaf.parts):
         return leaf.square
     if not parts.isdisjoint(leaf.left_out):
@@ -133,7 +133,7 @@ def _filled(
         residual = math.sqrt(sum(leaf.residual or 0 for leaf in leaves))
         if residual > max(TOLERANCE, 8 * measured.eps) * sum(filter(None, norms.values())):
             obstacles = [_NO_SUM]
-    if obstacles or answer.is_left_out:  # a share needs them all
+    if obstacles or answer.is_left_out:  # shares make sense only if every term was measured
         norms = {}
     links = []
     for index, status in answer.links:

@@ -1,4 +1,4 @@
-"""The terms of a measured loss: the analysis's where they are the same code, and else the run's own."""
+"""The terms of a measured loss. Those that the analysis also found get its names."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def measured_terms(
 
 
 def _twins(parts: list[Part], own: list[Term], static: Sequence[Term], locate: Locator) -> dict[int, Term]:
-    """A helper that is called twice gives two terms at one place. Their names or their order tell which."""
+    """The analysis's term for each part, by place. Terms at one place are told apart by name or by order."""
     spans = [_spans([step.stack[0] for step in part.steps], locate) for part in parts]
     twins: dict[int, Term] = {}
     for span in dict.fromkeys(term.span for term in static):
@@ -92,7 +92,7 @@ def _spans(places: list[Place], locate: Locator) -> set[Span]:
 
 
 def _with_numbers(twin: Term, parts: list[Part], locate: Locator) -> Term:
-    """The analysis may have assumed other options than the run had, so what the run saw wins."""
+    """The analysis's term with the run's numbers, which win: the run may have had other options."""
     has_gradient = any(part.has_gradient for part in parts)
     cut = None if has_gradient else twin.cut or stop_of(parts[0].cut, locate)
     term = replace(twin, value=sum(part.value for part in parts), has_gradient=has_gradient, cut=cut)
@@ -163,7 +163,7 @@ def _text_of(key: ast.AST | None) -> str:
 
 
 def _as_added(step: Step, part: Part, locate: Locator) -> Site | None:
-    """For a helper's result, the call."""
+    """If the part was computed inside a helper: the helper's call, as it stands in the sum."""
     depth = len(part.added)
     is_inside = 0 < depth < len(step.stack) and step.stack[len(step.stack) - depth + 1 :] == part.added[1:]
     return locate(step.stack[-depth]) if is_inside else None
@@ -178,7 +178,7 @@ def _operand(part: Part, parts: list[Part], locate: Locator) -> Site | None:
     sides = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.target, node.value]
     if part.is_tensor:
         return site.at(sides[part.operand])
-    # Torch sees `2 + loss` as `loss + 2`, so the number is the side that the other parts do not show.
+    # Torch sees `2 + loss` as `loss + 2`, so the number is the side that no other part accounts for.
     others = [other for other in parts if other is not part]
     places = [place for other in others for step in other.steps for place in step.stack]
     made = list(filter(None, map(locate, places + [place for other in others for place in other.around])))
@@ -194,7 +194,7 @@ def _operand(part: Part, parts: list[Part], locate: Locator) -> Site | None:
 
 
 def _is_literal(part: Part, locate: Locator) -> bool:
-    """As the `1e-8` in `loss + 1e-8` is."""
+    """Whether the part is a literal, like the `1e-8` in `loss + 1e-8`."""
     site = None if part.is_tensor else _operand(part, [], locate)
     return site is not None and isinstance(site.node, ast.Constant)
 

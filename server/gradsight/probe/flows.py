@@ -20,14 +20,14 @@ from gradsight.project.files import Project
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import argument, receiver
 
-MAX_NAMED = 3  # groups, in a sentence
+MAX_NAMED = 3  # groups that one sentence names
 
 
 def flows_of_run(report: Report, analysis: Analysis, script: Path | None) -> tuple[list[Flow], list[str]]:
-    """With notes on the numbers that were left out."""
+    """The measured flows, and notes on the numbers that could not be measured."""
     project = analysis.project
     by_stack: dict[object, Measurement] = {}
-    for measured in report.measurements.values():  # of several processes, the first
+    for measured in report.measurements.values():  # if several processes report one stack, keep the first
         by_stack.setdefault(tuple(measured.stack), measured)
     static = _static_flows(analysis, script) if script and by_stack else []
     locate = functools.cache(functools.partial(site_at, project))
@@ -67,7 +67,7 @@ def _flow(
     optimizers = tuple(Optimizer(name, site.span if site else None) for name, site in places.items())
     unknown = _listed([group for group, _ in groups if group.status is Status.UNKNOWN])
     gaps = [f"The run ended before it showed whether anything updates {unknown}."] if unknown else []
-    # A number has no history that the run could follow. The analysis has, for a term that it knows.
+    # The run cannot trace a plain number back, but the analysis can if it knows the term.
     numbers = [term for term, parts in terms if not all(measured.parts[part].is_tensor for part in parts)]
     known = {term.name for term in twin.terms} & {term.name for term in numbers}
     gaps += (
@@ -83,7 +83,7 @@ def _flow(
 
 
 def _with_cut(groups: list[Group], static: Sequence[Group], terms: set[str]) -> tuple[Group, ...]:
-    """With what the analysis says that `terms` use."""
+    """Add the analysis's cut links for `terms`, which are plain numbers that the run could not trace."""
     found = {group.name: group for group in groups}
     for other in static:
         links = tuple(link for link in other.links if link.term in terms and link.term not in other.terms)
@@ -102,7 +102,7 @@ def _overlap(*names: str) -> bool:
 def _twin(
     measured: Measurement, call: Site, static: list[Flow], locate: Locator, is_only: bool
 ) -> Flow | None:
-    """Where a framework runs the backward, the analysis has it at the `return` of the loss."""
+    """The analysis's flow for this backward. Under a framework it lies at the `return`, so match by terms."""
     places = [place for part in measured.parts for step in part.steps for place in step.stack]
     spans = {site.span for site in map(locate, places) if site}
 
@@ -126,7 +126,7 @@ def _loss(call: Site, measured: Measurement) -> str:
 
 
 def _renamed(group: Group, all_: list[MeasuredGroup], static: Sequence[Group]) -> Group:
-    """A module may have several names. The analysis's is used for the one that is made by the same code."""
+    """Give the group the analysis's name for the same module, since a module may have several names."""
 
     def is_same(other: Group) -> bool:
         return (other.span, other.tensors) == (group.span, group.tensors)

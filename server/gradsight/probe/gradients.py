@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 
 class Sketch(NamedTuple):
-    """Random projections of a gradient. Two are about as far apart as their gradients, by a common factor."""
+    """Random projections of a gradient, which roughly preserve the distances between gradients."""
 
     shape: list[int]
     values: list[float]  # empty if it could not be read
@@ -15,15 +15,15 @@ class Sketch(NamedTuple):
 
 
 class Moment(NamedTuple):
-    """After a backward or an `autograd.grad`, or as an optimizer steps."""
+    """The gradients after a backward or an `autograd.grad`, or at an optimizer's step."""
 
     kind: Literal["backward", "grad", "step"]
     process: str
     place: str
-    seed: int  # torch's
+    seed: int  # torch's random seed
     eps: float  # of the coarsest dtype that was saved so far
-    gradients: dict[str, Sketch | None]  # by a key that another run gives the same tensor
-    names: dict[str, str]  # for those keys, where a module has one
+    gradients: dict[str, Sketch | None]  # by a key that is the same in every run
+    names: dict[str, str]  # the parameter's name for each key, if it has one
 
     @classmethod
     def of(cls, event: dict[str, Any]) -> Moment:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 class Place(NamedTuple):
-    """An instruction of the user's. Python before 3.11 gives no columns, which count bytes from 0."""
+    """A bytecode instruction's position. Columns count bytes from 0, and are None before Python 3.11."""
 
     path: Path
     line: int

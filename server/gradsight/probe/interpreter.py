@@ -38,7 +38,7 @@ def find_interpreter(chosen: str | None, folder: Path, start: Path | None = None
 
 def _environments(*starts: Path) -> Iterator[Path]:
     virtual, conda = (os.environ.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX"))
-    # Conda activates `base` in every shell, so that one is nobody's choice for this project.
+    # Conda activates `base` in every shell, so it says nothing about this project and is tried last.
     is_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"
     yield from (Path(prefix) for prefix in (virtual, None if is_base else conda) if prefix)
     for start in starts:
@@ -53,7 +53,7 @@ def _environments(*starts: Path) -> Iterator[Path]:
 
 
 def _is_shared(folder: Path) -> bool:
-    """Anybody may put an interpreter in a folder such as /tmp."""
+    """Whether it is writable by all, like /tmp. Anybody could plant an interpreter there."""
     try:
         return os.name != "nt" and folder.stat().st_mode & 0o1002 == 0o1002
     except OSError:

@@ -41,7 +41,7 @@ class LocatedFault:
     def links(self, role: str, wanted: Wanted | None = None) -> list[Site | None]:
         places = self.reported.links.get(role, [])
         if role == "made" and places == self.reported.stack[:1] and self._is_handed_on:
-            # A library scales the loss before its backward, which the run sees at the user's `trainer.fit`.
+            # A library scaled the loss, so the run puts it at `trainer.fit`. Use the hook's `return` instead.
             places = self.reported.links["returned"]
         return [site_at(self.project, place, wanted) for place in places]
 
@@ -54,7 +54,7 @@ class LocatedFault:
 
     @property
     def backward(self) -> BackwardSite:
-        """For a fault that a backward raised."""
+        """The backward call that raised this fault."""
         function, index, roots = (
             function_name(self.facts["function"]),
             self.facts["index"],
@@ -67,6 +67,6 @@ class LocatedFault:
             )
         if function == "backward" and (given is None or self.facts["has_gradient"]):
             return BackwardSite(self.site, function, receiver(self.site), index, roots)
-        # `Tensor.backward` ran, but the user's call gives it the loss, as `accelerator.backward(loss)` does.
+        # The loss is an argument of the user's call, as in `accelerator.backward(loss)`.
         function = "wrapper" if function == "backward" else function
         return BackwardSite(self.site, function, for_root(given, index, roots), index, roots)

@@ -15,8 +15,8 @@ class Step(NamedTuple):
     """An operation on the way from the sum down to one part."""
 
     stack: list[Place]  # the innermost first
-    weight: float  # of its result
-    is_whole: bool  # its result is a scalar, and lacks no divisor that makes it a mean
+    weight: float  # the weight of its result in the loss
+    is_whole: bool  # its result is a scalar, with no division by a count still to come
 
 
 class Part(NamedTuple):
@@ -24,7 +24,7 @@ class Part(NamedTuple):
 
     steps: list[Step]  # the outermost first; none without a graph
     added: list[Place]  # the stack of the operation that adds it
-    operand: int  # of that operation
+    operand: int  # which operand of that operation it is
     around: list[Place]  # the operations that it shares with other parts
     weight: float | None  # None if it varies between the passes of a loop
     value: float
@@ -44,24 +44,24 @@ class Outcome(NamedTuple):
 class Leaf:
     name: Name
     is_parameter: bool
-    parts: list[int]  # that give it a gradient
-    stops: dict[int, Cause | None]  # by part; None where it is frozen
+    parts: list[int]  # those that give it a gradient
+    stops: dict[int, Cause | None]  # why a part gives it none; None if it is frozen
     left_out: dict[int, Cause]  # the parts whose own gradient is not known, and what was in the way
-    square: float | None  # of the norm of its gradient
-    residual: float | None  # likewise, of that minus the sum of the parts' gradients
-    products: dict[tuple[int, int], float]  # of the gradients of two parts
+    square: float | None  # the squared norm of its gradient
+    residual: float | None  # the squared norm of that gradient minus the sum of the parts' gradients
+    products: dict[tuple[int, int], float]  # the dot product of each two parts' gradients
     outcome: Outcome | None = None
 
 
 @dataclass
 class Measurement:
     stack: list[Place]
-    is_argument: bool  # the loss is, as in `accelerator.backward(loss)`, if the call has arguments
+    is_argument: bool  # a call with arguments is given the loss, as in `accelerator.backward(loss)`
     parts: list[Part]
     leaves: list[Leaf]
     eps: float  # of the coarsest dtype that a part's gradient passed
-    modules: dict[Name, Place | None]  # to where each was made
-    unused: list[Name]  # their other parameters
+    modules: dict[Name, Place | None]  # each module, with where it was made
+    unused: list[Name]  # their parameters that the loss does not use
     optimizers: dict[int, Cause]  # the name and place of each
 
     @classmethod

@@ -17,7 +17,7 @@ _MISSING_ATTRIBUTE = re.compile(r"'NoneType' object has no attribute '(\w+)'")
 
 
 def is_source(read: Site, callers: tuple[Site, ...], crash: Site, error: str) -> bool:
-    """`read` gave None. `callers` led to it, the outermost first."""
+    """Whether the None from `read` caused `error` at `crash`. `callers` led to `read`, outermost first."""
     suspects = list(_suspects(crash, error))
     use = use_of(read, callers)
     if use is not None and use.error and use.site in suspects:
@@ -34,7 +34,7 @@ def _suspects(crash: Site, error: str) -> Iterator[Site]:
             found = [node.value]
         elif isinstance(node, ast.Call) and (node is crash.node or type(crash.node) in _WHOLE_STATEMENTS):
             found = [*node.args, *(keyword.value for keyword in node.keywords)]
-            # A method that None lacks is looked up before its arguments are.
+            # In `x.add(y)`, a missing `add` is about `x`, so the arguments are no suspects.
             found = [] if missing and callee_name(node) == missing[1] else found
         elif missing:
             continue
@@ -57,7 +57,7 @@ def _sides(node: ast.BinOp | ast.AugAssign | ast.Compare) -> tuple[ast.expr, ast
 
 
 def _sources(code: Site, hops: int) -> Iterator[Site]:
-    """The code whose value it has or holds, through variables and lists."""
+    """`code`, and the expressions that its value may come from, through variables and lists."""
     yield code
     node = code.node
     parts: list[ast.expr] = []
@@ -74,7 +74,7 @@ def _sources(code: Site, hops: int) -> Iterator[Site]:
 
 
 def _assigned_to(name: Site) -> Iterator[ast.expr]:
-    """By the nearest assignment above, and by `append` since."""
+    """The values that the name gets from the nearest assignment above, and from any `append` since."""
     parents = name.file.parents
     for around in name.file.ancestors(name.node):
         for loop in getattr(around, "generators", ()):

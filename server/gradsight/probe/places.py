@@ -29,7 +29,7 @@ def is_write(node: Located) -> bool:
 
 
 def site_at(project: Project, place: Place, wanted: Wanted | None = None) -> Site | None:
-    """`wanted` chooses among the code of a line, where the interpreter gave no columns."""
+    """The code at `place`. If Python gave no columns, `wanted` picks among the nodes of the line."""
     try:
         file = project.file(place.path)
     except UnreadableSource:
@@ -37,7 +37,7 @@ def site_at(project: Project, place: Place, wanted: Wanted | None = None) -> Sit
     around = _around(file.tree, place.line)
     same_end = [n for n in around if (n.end_lineno, n.end_col_offset) == (place.end_line, place.end_column)]
     exact = [node for node in same_end if (node.lineno, node.col_offset) == (place.line, place.column)]
-    # Of a method call over several lines, Python gives the part from the method's name on.
+    # For a method call over several lines, Python's position starts at the method's name.
     tails = [node for node in same_end if isinstance(node, ast.Call | ast.Attribute)]
     simple = [node for node in around if not hasattr(node, "body") or isinstance(node, ast.expr)]
     chosen = [node for node in simple if wanted is not None and wanted(node)]
@@ -50,7 +50,7 @@ def site_at(project: Project, place: Place, wanted: Wanted | None = None) -> Sit
 
 
 def line_name(project: Project, path: Path, line: int) -> str:
-    """For a message. A notebook runs as one text, but its reader counts lines by cell."""
+    """A line's name in a message. A notebook runs as one text, but its user counts lines by cell."""
     try:
         notebook = project.file(path).notebook if is_notebook(path) else None
     except UnreadableSource:
@@ -78,7 +78,7 @@ def _first_line(node: ast.AST, otherwise: int) -> int:
 
 
 def _header(node: Located) -> Located:
-    """Python 3.11 places the test of a condition at its whole statement."""
+    """The header of an `if`, `for` or the like, since Python 3.11 reports the whole statement for it."""
     if isinstance(node, ast.If | ast.While | ast.Assert | ast.IfExp):
         return node.test
     if isinstance(node, ast.For):

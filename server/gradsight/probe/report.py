@@ -19,11 +19,11 @@ Ending = Literal["stopped", "finished", "crashed", "unprepared", "died", "timeou
 class ReportedLoss(NamedTuple):
     place: Place
     shape: tuple[int, ...]
-    value: float  # of many, their mean
+    value: float  # the mean, if there are many
     reduction: str
     requires_grad: bool
     function: str  # "mse_loss", "backward", or "" where the program computes it
-    is_argument: bool  # of its backward, as in `accelerator.backward(loss)`, if that has arguments
+    is_argument: bool  # a backward with arguments is given it, as in `accelerator.backward(loss)`
 
 
 class ReportedFault(NamedTuple):
@@ -35,11 +35,11 @@ class ReportedFault(NamedTuple):
 
 
 class ReportedBackward(NamedTuple):
-    """Sent when one first runs from these places, and again whenever it ends otherwise."""
+    """Sent when a backward first runs from this stack, and again whenever `has_raised` changes."""
 
     stack: list[Place]  # the innermost first
-    returns: list[Place]  # of the hooks that gave a framework its loss
-    inner: list[Place]  # of the backward calls that it led to, as in a custom Function
+    returns: list[Place]  # the `return` of each hook that gave a framework its loss
+    inner: list[Place]  # nested backward calls, as in a custom Function
     has_raised: bool
 
 
@@ -49,7 +49,7 @@ class Error(NamedTuple):
     types: list[str]  # its class, then the bases
     message: str
     stack: list[Place] = []  # noqa: RUF012
-    chain: str = ""  # with the messages of its causes
+    chain: str = ""  # the message, with those of its causes
 
 
 @dataclass
@@ -62,18 +62,18 @@ class Report:
     device: str = ""
     torch: str = ""
     simulated_replicas: int = 0
-    backwards: int = 0  # that completed
+    backwards: int = 0  # those that completed
     backward_calls: list[ReportedBackward] = field(default_factory=list)
     steps: int = 0
     skipped_steps: int = 0  # by a gradient scaler
     is_evaluation: bool = False  # it computed losses with grad mode off, and made no optimizer
-    went_on: bool = False  # beyond the first steps, for an error that the analysis expects
+    went_on: bool = False  # it ran beyond the first steps, as the analysis expects an error
     moments: list[Moment] = field(default_factory=list)  # only in the trial of a fix
     losses: dict[tuple[Place, str], ReportedLoss] = field(default_factory=dict)
     measurements: dict[str, Measurement] = field(default_factory=dict)  # by process and place
     faults: list[ReportedFault] = field(default_factory=list)
-    evidence: set[tuple[str, Path, int]] = field(default_factory=set)  # that a rule's bug is at a line
-    line_numbers: dict[Path, set[int]] = field(default_factory=dict)  # that called torch
+    evidence: set[tuple[str, Path, int]] = field(default_factory=set)  # (rule, file, line) of signs of a bug
+    line_numbers: dict[Path, set[int]] = field(default_factory=dict)  # the lines that called torch
     notes: list[str] = field(default_factory=list)
     own_errors: list[str] = field(default_factory=list)  # tracebacks of the runtime's own faults
     output: str = ""  # the end of what the program printed
@@ -91,14 +91,14 @@ class Report:
     def _counts(self, fault: ReportedFault) -> bool:
         """An error may be caught on purpose. It counts if it ended the program, or kept it from training."""
         if not fault.error:
-            # A NaN that the program looked for is its own affair, if it then trains on.
+            # A NaN that the program tests for is no fault if the program then trains on.
             has_given_up = self.error is not None or not self.backwards
             return not fault.facts.get("is_read") or (
                 has_given_up and fault.facts["backward"] > self.backwards
             )
         if self.error is not None and fault.error in self.error.chain:
             last = next(other for other in reversed(self.faults) if other.error == fault.error)
-            return fault is last or fault.kind == "overwritten"  # which names every write at once
+            return fault is last or fault.kind == "overwritten"  # one such error reports every write
         return not self.backwards and bool(fault.facts.get("in_backward")) and self.error is None
 
     @property

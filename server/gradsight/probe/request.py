@@ -48,7 +48,7 @@ class Request:
     timeout: float = DEFAULT_TIMEOUT
     import_roots: tuple[Path, ...] = ()  # searched after the interpreter's own
     unsaved: Mapping[Path, str] = field(default_factory=dict, hash=False)
-    expects_crash: bool = False  # then a run that goes well for two steps goes a little further
+    expects_crash: bool = False  # if so, the run goes on a little beyond its two steps
     # In the trial of a fix the run is seeded, and sends its gradients. "as written" is the reference.
     trial: Literal["", "fixed", "as written"] = ""
     measures_flow: bool = True

@@ -40,7 +40,7 @@ class Observed(NamedTuple):
     finding: Finding
     severity: Severity  # as the settings have it
     fixes: list[Fix]
-    static: Finding | None  # the analysis's finding that this one confirms, at the same span
+    static: Finding | None  # the analysis's finding that this one confirms
 
 
 class Marked(NamedTuple):
@@ -54,7 +54,7 @@ class ObservedLoss(NamedTuple):
     name: str  # the variable, or else the code
     name_span: Span | None  # of the variable, where it is assigned or given to backward
     shape: tuple[int, ...]
-    value: float  # at the first pass; of many, their mean
+    value: float  # on the first pass; the mean, if there are many
     reduction: str  # "mean", "sum", "batchmean", "none", "masked mean", "mixed" or "unknown"
     requires_grad: bool
     is_backward: bool
@@ -85,7 +85,7 @@ class Result:
 def result_of(
     report: Report, analysis: Analysis, settings_of: Callable[[Path], Settings] = lambda _: Settings()
 ) -> Result:
-    """`analysis` is of the texts that ran. Call it on the analysis's thread."""
+    """`analysis` must be of the texts that ran. Call this on the analysis's thread."""
     project = analysis.project
     script = report.script or report.request.script
     for text in report.own_errors:
@@ -112,7 +112,7 @@ def result_of(
     flows, left_out = flows_of_run(report, analysis, script)
     has_crashed = any(finding.severity == "error" for finding in twins)
     verdict, reason = _verdict(report, project, observed, coverage, has_crashed)
-    # Only now, since it may as well be the fault of an argument or of the data.
+    # Added after the verdict, so that it fails no run: an argument or the data may be to blame.
     if not _is_explained(report, twins) and (crash := uncaught_error(report, project)):
         observed += [Observed(*kept, [], None) for kept in reported([crash], project, settings_of)]
     batch = offer_for(report, analysis, script)
@@ -144,7 +144,7 @@ def _static_findings(report: Report, analysis: Analysis, script: Path | None) ->
 
 
 def _is_of_this_run(finding: Finding, report: Report, analysis: Analysis, script: Path | None) -> bool:
-    """A file that is only imported may be a script too, with findings that come from its `__main__`."""
+    """False for a finding that comes from the `__main__` block of a file that this run only imported."""
     own = analysis.outcome(script).findings if script and not report.request.call else []
     is_own = any((other.span, other.rule) == (finding.span, finding.rule) for other in own)
     return is_own or not is_script(analysis.project, analysis.script_of(finding))
@@ -173,7 +173,7 @@ def _findings(report: Report, project: Project, script: Path | None) -> list[Fin
 
 
 def _causes(findings: list[Finding]) -> list[Finding]:
-    """One cause gives one finding, so what follows from another is left out."""
+    """Drop the findings that only follow from another, so that one cause gives one finding."""
     rules = {finding.rule for finding in findings}
     return [finding for finding in findings if rules.isdisjoint(RULES[finding.rule].follows_from)]
 
@@ -222,11 +222,11 @@ def _notes(report: Report) -> list[str]:
 
 def _losses(report: Report, project: Project) -> list[ObservedLoss]:
     found: dict[Span, ObservedLoss] = {}
-    # Of several at one place, the one that names torch's function knows best.
+    # Sort torch's own loss functions last, so that they replace other reports at the same place.
     for loss in sorted(report.losses.values(), key=lambda loss: bool(loss.function)):
         site = site_at(project, loss.place, calling(loss.function))
         observed = site and _observed_loss(site, loss)
-        if observed is not None and (loss.function or observed.name_span):  # not each part of a formula
+        if observed is not None and (loss.function or observed.name_span):  # skip unnamed partial results
             found[observed.span] = observed
     return [found[span] for span in sorted(found)]
 

@@ -28,7 +28,7 @@ _EXIT_SECONDS = 30.0
 _ROOM_FOR_TEMPORARY = 103 - len("/gs-12345678/t/torch-shm-dir-123456/manager.sock")
 
 Listener = Callable[[str], object]
-Variables = dict[str, str | None]  # that a program sets, or removes, above `import torch`
+Variables = dict[str, str | None]  # environment variables set, or removed, above `import torch`
 
 
 def _make_scratch() -> str:
@@ -46,8 +46,8 @@ class _Process:
         self.python, self.folder, self.environment = python, folder, dict(os.environ)
         self.on_output: Listener | None = None
         self.output = ""
-        self.variables = variables  # with which it loads torch
-        self.wanted_variables: Variables | None = None  # if it ended because the program sets others
+        self.variables = variables  # those in force when it loads torch
+        self.wanted_variables: Variables | None = None  # set if it ended to restart with other variables
         self.scratch = _make_scratch()
         Path(self.scratch, "variables").write_text(json.dumps([variables, may_restart]))
         self._events = open(os.path.join(self.scratch, "events"), "a+b")  # noqa: SIM115
@@ -62,7 +62,7 @@ class _Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                # Out of reach of a signal for gradsight's whole group, which it has to outlive.
+                # A signal to gradsight's process group must not kill the supervisor, which cleans up.
                 start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
@@ -138,7 +138,7 @@ class Prober:
     def __init__(self, standby: bool = False, standby_seconds: float = STANDBY_SECONDS) -> None:
         self._wants_standby, self._standby_seconds = standby, standby_seconds
         self._standby: tuple[_Process, threading.Timer] | None = None
-        self._variables: dict[Path | str | None, Variables] = {}  # by script or module, as last seen
+        self._variables: dict[Path | str | None, Variables] = {}  # the latest, by script or module
         self._closed = threading.Event()
         self._lock = threading.Lock()
 
@@ -208,7 +208,7 @@ class Prober:
 
     def _process_for(self, request: Request, may_restart: bool) -> _Process:
         variables = self._variables_of(request)
-        # A trial needs its seed for hashes from the start.
+        # A trial cannot use the standby, since PYTHONHASHSEED must be set before Python starts.
         if may_restart and not request.trial and (ready := self._take_standby()) is not None:
             if ready.fits(request, variables):
                 return ready

@@ -25,19 +25,19 @@ def is_script(project: Project, path: Path) -> bool:
 
 
 def runs_itself(project: Project, path: Path) -> bool:
-    """Whether it is a script that trains. So is a notebook, and what cannot be read: its run will say why."""
+    """Whether to probe the file itself: a script that trains, a notebook, or an unreadable file."""
     file = parsed(project, path)
     return file is None or is_notebook(path) or (_is_script(project, file) and _trains(project, file))
 
 
 def scripts_reaching(project: Project, path: Path) -> list[Path]:
-    """The nearest first, and the file itself last: a library's own `__main__` is mostly a demonstration."""
+    """The scripts that import the file, nearest first, then the file itself, often only a demo."""
     importers = roots_of(project, path)[1 : MAX_IMPORTERS + 1]
     return [other for other in (*importers, path) if is_script(project, other)]
 
 
 def likeliest(project: Project, scripts: list[Path]) -> list[Path]:
-    """Tests count only if there is nothing else, and so do scripts that do not train."""
+    """The best candidates: other scripts before tests, and then those that train before those that do not."""
     ranks = {script: (_is_test(script), not _trains(project, project.file(script))) for script in scripts}
     return [script for script in scripts if ranks[script] == min(ranks.values())]
 
@@ -92,7 +92,7 @@ def _is_script(project: Project, file: SourceFile) -> bool:
     called = set(map(callee_name, for_effect))
 
     def is_run(definition: ast.stmt) -> bool:
-        """A class is, by a call of one of its methods."""
+        """A called function always counts as run, and a class only if one of its methods is called."""
         if isinstance(definition, ast.ClassDef):
             return any(isinstance(node, ast.FunctionDef) and node.name in called for node in definition.body)
         return isinstance(definition, ast.FunctionDef)

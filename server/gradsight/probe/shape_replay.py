@@ -19,7 +19,7 @@ ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 def at_default(dim: Dim) -> Dim:
-    """A number where the size is an option's, and None where it is unknown."""
+    """The size as a number, with an option at its default. None if it is unknown."""
     if isinstance(dim, Symbol):
         return dim.default if type(dim.default) is int else None
     return dim if isinstance(dim, int | Rest) else None
@@ -37,7 +37,7 @@ def _differ(left: Dim, right: Dim) -> bool:
 
 
 def wanted_shape(application: Application) -> Shape:
-    """Of a `view` or a `reshape`."""
+    """The shape that a `view` or a `reshape` asks for."""
     call = application.call
     return shape_argument(call.args[1:] or list(call.kwargs.values()), call.more_args) if call else ANY
 
@@ -83,7 +83,7 @@ def _result(application: Application, inputs: list[Shape]) -> Shape:
         return inputs[0]
     if name in RESHAPES:
         wanted = tuple(map(at_default, wanted_shape(application)))
-        # An unknown first size is nearly always the batch's own.
+        # An unknown first size is nearly always the batch size.
         return reshaped(
             inputs[0], (shapes.size_at(inputs[0], 0), *wanted[1:]) if wanted[:1] == (None,) else wanted
         )
@@ -100,7 +100,7 @@ def _accepts(application: Application, inputs: list[Shape], result: Shape) -> bo
         return has_rank and is_sequence and not _differ(shapes.size_at(first, fixed[0]), fixed[1])
     if name in RESHAPES and (count := shapes.count(first)) is not None:
         wanted = tuple(map(at_default, wanted_shape(application)))
-        # `view(-1, 320)` of images takes any size that divides, and makes further samples of it.
+        # `view(-1, 320)` does not raise on images of the wrong size, but changes the number of samples.
         if wanted[:1] == (-1,) and len(wanted) == 2 and len(first) == 4 and wanted[1] != first[-1]:
             return wanted[1] is None or result[0] == first[0]
         divisor = math.prod(dim for dim in wanted if isinstance(dim, int) and dim > 0)

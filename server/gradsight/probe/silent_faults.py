@@ -1,4 +1,4 @@
-"""The faults that raise nothing, from what `probe_runtime/silent/` sends to the rules' own types."""
+"""Turns the silent faults that `probe_runtime/silent/` reports into the rules' own faults."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _backward(seen: LocatedFault) -> Site:
 
 
 def _definition(site: Site) -> Site | None:
-    """The function whose first line a place is, which may be a decorator's."""
+    """The function definition at or around `site`, which may be on a decorator's line."""
     around = (site.node, *site.file.ancestors(site.node))
     return next((site.at(node) for node in around if isinstance(node, FunctionNode)), None)
 
@@ -127,7 +127,7 @@ def _scaler(seen: LocatedFault) -> Fault:
 
 
 def _update_beside(site: Site, scaling: Site) -> Site | None:
-    """The fix of a plain step adds an `update` only if there is none."""
+    """The scaler's `update()` in the same function, so that a fix does not add a second one."""
     scaler = receiver(scaling)
     for node in own_nodes(site.scope):
         if isinstance(node, ast.Call) and callee_name(node) == "update":
@@ -138,7 +138,7 @@ def _update_beside(site: Site, scaling: Site) -> Site | None:
 
 
 def only_measures(seen: LocatedFault) -> bool:
-    """A clip at a high limit whose norm is kept. The run knows the limit, and the code shows the use."""
+    """Whether the clip only measures the norm: its limit is high, and the code uses its result."""
     is_kept = not isinstance(seen.site.file.parents.get(seen.site.node), ast.Expr)
     return is_kept and bool(seen.facts.get("clip_limit", 0) >= UNLIKELY_LIMIT)
 
@@ -215,7 +215,7 @@ def _wrong_derivative(seen: LocatedFault) -> Fault:
     )
 
 
-# For each kind: its rule, its fault, and which code of its line it is at.
+# For each kind: its rule, the function that builds its fault, and the test that picks its node on the line.
 KINDS: dict[str, tuple[Rule[Any], Callable[[LocatedFault], Any], Wanted | None]] = {
     "stray-weight": (parameter_not_optimized.RULE, _stray_weight, None),
     "wrong-network": (parameter_not_optimized.RULE, _wrong_network, None),

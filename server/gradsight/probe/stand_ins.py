@@ -13,7 +13,7 @@ class StandIns:
     are_needed: bool = False  # the run ended since a dataset could not be opened
     is_used: bool = False  # the program was given the batch, or something that follows from it
     datasets: dict[str, None] = field(default_factory=dict)  # the classes whose constructors did not run
-    attributes: dict[str, None] = field(default_factory=dict)  # of those, that were made up
+    attributes: dict[str, None] = field(default_factory=dict)  # their attributes that were made up
 
     def take(self, event: dict[str, Any]) -> None:
         self.are_needed |= event["event"] == "no data"

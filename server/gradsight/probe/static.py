@@ -45,7 +45,7 @@ def expects_later_fault(analysis: Analysis, script: Path, settings: Settings) ->
 
 
 def _shows_late(finding: Finding) -> bool:
-    """Not a rule's lesser form, such as a scheduler that steps first."""
+    """Whether the fault shows only late. A rule's milder findings, like an early scheduler step, do not."""
     rule = RULES[finding.rule]
     return rule.shows_late and finding.severity == rule.level
 
@@ -69,7 +69,7 @@ def twin_of(observed: Finding, static: list[Finding]) -> Finding | None:
 
 
 def status_of(finding: Finding, report: Report, project: Project, coverage: Coverage) -> Status:
-    """For a finding that has no observed twin."""
+    """The status of a static finding for which the run reported no matching fault."""
     if not has_run(finding, report, project):
         return "not reached"
     rule = RULES[finding.rule]
@@ -93,7 +93,7 @@ def has_run(finding: Finding, report: Report, project: Project) -> bool:
 
 
 def _ran(statement: Site, report: Report) -> bool:
-    """The run tells only of lines that called torch. The others follow from their neighbours."""
+    """Whether the statement ran. Only lines that call torch are recorded; others go by their neighbours."""
     lines = report.line_numbers.get(statement.file.path, set())
 
     def called_torch(node: ast.stmt) -> bool:

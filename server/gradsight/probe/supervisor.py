@@ -122,7 +122,7 @@ def main(scratch: str, command: list[str]) -> None:
 
     def pass_input_on() -> None:
         while chunk := os.read(0, 1 << 16):
-            # In a thread, since a program that does not read must not keep the lifeline from being watched.
+            # Only queue it, so that a program that never reads cannot hide that stdin has closed.
             pending.append(chunk)
             has_input.release()
         over.set()

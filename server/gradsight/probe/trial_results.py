@@ -22,7 +22,7 @@ _BRIEFLY = {"same": "same gradients", "differ": "other gradients", "unknown": "g
 class Trial(NamedTuple):
     runs: bool | None  # None if that was not found out
     gradients: Gradients
-    reason: str  # whole sentences, which also say the other two
+    reason: str  # whole sentences, which also state `runs` and `gradients`
     caveat: str = ""  # what a summary must not leave out
 
     def as_json(self) -> dict[str, object]:
@@ -37,7 +37,7 @@ class Trial(NamedTuple):
 
 
 def trials_of(plan: TrialPlan, runs: TrialRuns, project: Project) -> dict[Edits, Trial]:
-    """For every fix of the plan's subjects. Call it on the analysis's thread."""
+    """The trial of every fix in the plan. Call this on the analysis's thread."""
     owners: dict[Edits, list[Subject]] = {}
     for subject in plan.subjects:
         for fix in subject.fixes:
@@ -67,7 +67,7 @@ def _trial(edits: Edits, owners: list[Subject], plan: TrialPlan, runs: TrialRuns
     if any(fault.error for fault in run.counted_faults) or _crashes_anew(run, reference):
         others = [s.finding for s in plan.subjects if s not in owners]
         return _failure(run, [each.finding for each in owners], others, project)
-    # To get past the probe's error is something, even in a program that has no backward.
+    # Getting past the probe's error counts as running, even in a program that has no backward.
     if not run.is_complete or not (run.backwards or run.is_evaluation or probe.ending == "crashed"):
         return _open(f"Inconclusive: {why_inconclusive(run, project)}")
     if _stopped_early(run, probe):
@@ -93,13 +93,13 @@ def _trial(edits: Edits, owners: list[Subject], plan: TrialPlan, runs: TrialRuns
 
 
 def _stopped_early(run: Report, probe: Report) -> bool:
-    """Beyond the first steps a clock stops a run, perhaps before the step at which the probe's failed."""
+    """Whether the time limit for extra steps stopped `run` before the step at which the probe failed."""
     is_late = probe.went_on and not probe.is_complete
     return is_late and run.ending == "stopped" and run.backwards <= probe.backwards
 
 
 def _in_the_users_lines(run: Report, lines: LineMap) -> Report:
-    """The reader sees the text without the fix."""
+    """Map the run's line numbers back to the text without the fix, which is what the user sees."""
 
     def moved(stack: list[Place]) -> list[Place]:
         return [place._replace(line=lines.before(place.path, place.line)) for place in stack]
@@ -111,7 +111,7 @@ def _in_the_users_lines(run: Report, lines: LineMap) -> Report:
 
 
 def _crashes_anew(run: Report, reference: Report) -> bool:
-    """Missing data, or an unknown error that the program has without the fix too, says nothing of the fix."""
+    """Whether the fix causes a crash. Missing data, or an error that the reference has too, is no sign."""
     if run.ending != "crashed" or run.error is None or is_set_up_at_fault(run):
         return False
     before = reference.error
@@ -134,7 +134,7 @@ def _failure(run: Report, own: list[Finding], others: list[Finding], project: Pr
 
 
 def _compared(run: Report, reference: Report, repeat: Report | None, project: Project) -> Comparison:
-    # An error that the program catches has cost the reference some of its maths.
+    # If the reference caught an error, it skipped part of the computation and cannot be compared.
     caught = {fault.kind for fault in reference.faults if fault.error} - {fault.kind for fault in run.faults}
     if caught or not reference.is_complete:
         how = what_ended(reference, project).removesuffix(".")

@@ -40,14 +40,14 @@ class TrialPlan(NamedTuple):
     subjects: list[Subject]
     reference: Request
     trials: dict[Edits, Request]
-    left_out: list[Edits]  # for the limit
+    left_out: list[Edits]  # those beyond MAX_TRIALS
 
 
 @dataclass
 class TrialRuns:
     reference: Report | None = None
     trials: dict[Edits, Report] = field(default_factory=dict)
-    repeat: Report | None = None  # of the reference, if some gradients differed from its
+    repeat: Report | None = None  # a second run of the reference, if some gradients differed
 
 
 def subjects_of(result: Result, analysis: Analysis) -> list[Subject]:
@@ -93,14 +93,14 @@ def _texts(project: Project, paths: Iterable[Path], edits: Edits) -> dict[Path, 
 
 
 def run_trials(plan: TrialPlan, run: Run) -> TrialRuns:
-    """It reads nothing of the project, so any thread may call it. To cancel, `run` raises."""
+    """Run the plan, on any thread: it does not read the project. To cancel, make `run` raise."""
     runs = TrialRuns()
     if not plan.trials:
         return runs
     reference = runs.reference = run(plan.reference, "the maths as written")
     for number, (edits, request) in enumerate(plan.trials.items(), 1):
         runs.trials[edits] = run(request, f"fix {number} of {len(plan.trials)}")
-    # Last, so that a seed from the clock cannot be the same in both and another in between.
+    # Repeat the reference last: if a seed from the clock changed for a trial, it has changed by now too.
     if reference.is_complete and any(
         t.is_complete and compare(reference, t).gradients == "differ" for t in runs.trials.values()
     ):

@@ -33,7 +33,7 @@ def overwritten(seen: LocatedFault) -> OverwrittenSave:
     ]
     variable, backward = written_variable(write.site), seen.link("backward", is_backward)
     saved = [_saved_code(save, facts, variable) for save, facts in saves]
-    # A copy helps only if it spares every operation that saved the tensor.
+    # Cloning helps only if it covers every operation that saved the tensor.
     is_spared = bool(saved) and all(saved) and len(saved) == seen.facts["savers"]
     found = (
         Copy(site, save.is_result) for (save, _), sites in zip(saves, saved, strict=True) for site in sites
@@ -99,7 +99,7 @@ def _was_just_named(write: Site, saver: Site) -> bool:
 
 
 def _next_step(backward: Site | None) -> Site | None:
-    """The run ended before it, so it is looked for in the backward's block."""
+    """The step after the backward, found by syntax because the run ended before it."""
     if backward is None or callee_name(backward.node) != "backward":
         return None
     block = siblings(statement_of(backward))

@@ -76,14 +76,14 @@ _ERRORS = {
 
 @dataclass(frozen=True)
 class FailedBackward(Fault):
-    """What the probe saw."""
+    """A backward that raised in the probe's run."""
 
     loss: Site | None
 
 
 @dataclass(frozen=True)
 class WrongGradients(Fault):
-    """Its site is the `return` statement."""
+    """A custom `backward` returns gradients that torch refuses. The site is its `return` statement."""
 
     function: str
     refusal: Refusal
@@ -97,7 +97,7 @@ class WrongDerivative(Fault):
 
     function: str
     position: int  # of the argument
-    share: float  # of the true gradient, by which it is off
+    share: float  # the error, relative to the true gradient
     applied_at: Site | None
 
 
@@ -118,7 +118,7 @@ def detect(trace: Trace) -> Iterator[WrongGradients]:
     for (event, backward), verdict in tally.verdicts():
         if backward.is_implied:
             if verdict.runs and any(trace.logic.options_changed_on(verdict.runs)):
-                continue  # a set-up of the class that nothing in sight asks for
+                continue  # it needs arguments that no caller in sight passes
             verdict = verdict.given(Premise.DIFFERENTIATED, "its result is differentiated")
         fails_at = None if backward.is_implied else backward.at.site
         yield WrongGradients(
@@ -172,7 +172,7 @@ def fixes(fault: BadBackward) -> Iterator[Fix]:
         yield rewrites.appending("Transpose the gradient", fault.site.at(items[refusal.position]), ".t()")
     elif refusal.lacks_only_nones:
         missing = fault.refusal.arguments - fault.refusal.gradients
-        # A lone value may have brackets of its own, which the statement's end lies behind.
+        # For `return (x)`, insert after the whole statement, and so outside the brackets.
         last = fault.site.at(items[-1]) if isinstance(returned, ast.Tuple) else fault.site
         yield Fix(
             f"Return None for {_counted(missing, 'more argument')} (check the order of the others)",

@@ -63,11 +63,11 @@ class NonTensorLoss(Fault):
     receiver: Site | None
     type_name: str
     cut_at: Site | None = None  # where the tensor became a Python value
-    item_calls: tuple[Site, ...] = ()  # that took it and the other terms of its sum out of the graph
-    loss_keys: tuple[object, ...] = ()  # under which a tuple, list or dict holds losses
+    item_calls: tuple[Site, ...] = ()  # the `.item()` calls in the statement that made the number
+    loss_keys: tuple[object, ...] = ()  # the indices or keys of the losses, in a tuple, list or dict
     holds_only_losses: bool = False
     is_dict: bool = False
-    is_returned: bool = False  # to Lightning, which would call backward
+    is_returned: bool = False  # it is returned to Lightning, which calls backward on it
     is_placeholder: bool = False  # a constant for a batch without a loss: other passes have a tensor
 
 
@@ -109,7 +109,7 @@ def _keys_of_losses(container: Value) -> list[object]:
         items = [(k.value, container.entries[h]) for h, k in container.keys.items() if isinstance(k, Const)]
     tensors = {key: [t for _, v in options(item) if (t := tensor_behind(v))] for key, item in items}
     losses = {key: {t for t in found if t.loss and t.grad} for key, found in tensors.items()}
-    # A total often comes with its terms, for the log. To add them all up would count those twice.
+    # A total is often returned beside its own terms, for logging. Summing them all would count those twice.
     terms = {
         key: {term.tensor for t in found if shapes.is_single(t.shape) for term in signed_terms(t)} - {*found}
         for key, found in tensors.items()

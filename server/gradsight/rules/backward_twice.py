@@ -68,26 +68,26 @@ UNTRACED = "check that both losses are meant to train all that they reach"
 class SecondBackward(Fault):
     loss: Site | None
     shared: Site | None  # the operation whose buffers are gone
-    earlier: BackwardSite | None  # which freed them
-    is_same_step: bool  # and `earlier` is another call, not an earlier pass of this one
-    may_retain: bool  # the graph is of this step, so keeping it does not keep every old one
+    earlier: BackwardSite | None  # the backward that freed them
+    is_same_step: bool  # both calls belong to one training step
+    may_retain: bool  # `retain_graph=True` would keep only this step's graph, not all old ones
     holders: Mapping[str, str] | None = (
         None  # the variables that the probe saw hold a graph, and in what form
     )
     is_traced: bool = False  # false for a fault that only the probe saw
-    carried: tuple[states.Carried, ...] = ()  # choices of the variables that take the graph to the next step
+    carried: tuple[states.Carried, ...] = ()  # alternative sets of variables that carry the graph
     taken_up_at: Site | None = None  # the one operation of this pass that uses a value of the old graph
-    derivatives: tuple[Site, ...] = ()  # the calls of `autograd.grad` whose results go into a loss
-    outsider: Site | None = None  # the loss that is meant for other parameters than the shared ones
-    outsider_reads: tuple[tuple[Site, ...], ...] = ()  # choices of where it takes up the shared values
-    hoisted: tuple[hoists.Hoisted, ...] = ()  # choices of what to compute on each pass
-    lists: leftovers.Leftovers | None = None  # that still hold what earlier steps appended
+    derivatives: tuple[Site, ...] = ()  # `autograd.grad` calls whose results go into a loss
+    outsider: Site | None = None  # the loss that is not meant to train the shared part
+    outsider_reads: tuple[tuple[Site, ...], ...] = ()  # alternative sets of reads to detach for it
+    hoisted: tuple[hoists.Hoisted, ...] = ()  # alternative values to recompute on each pass
+    lists: leftovers.Leftovers | None = None  # lists that still hold what earlier steps appended
     caches: tuple[Site, ...] = ()  # each `if` that computes the shared part only once
-    is_computed_once: bool = False  # the shared part, before the loop or on its first pass
-    is_old_prediction: bool = False  # of a network that has taken a step since
-    may_be_trained: bool = True  # the leaves behind the shared part
+    is_computed_once: bool = False  # the shared part is computed before the loop or on its first pass
+    is_old_prediction: bool = False  # the shared value comes from a network that has been stepped since
+    may_be_trained: bool = True  # the leaves behind the shared part may be meant to train
     doubt_about_both: str = (
-        UNTRACED  # what to check before both passes run. Empty if they are shown to be meant
+        UNTRACED  # what to check before retaining the graph. Empty if both calls are shown to be meant
     )
     doubt_about_sum: str = UNTRACED
 
@@ -106,7 +106,7 @@ def detect(trace: Trace) -> Iterator[SecondBackward]:
 
 
 def _has_known_weights(clash: Refreed) -> bool:
-    """What a module that is out of sight computes needs no graph if the module is frozen."""
+    """Whether a known leaf lies behind the freed node. An unknown module may be frozen, with no graph."""
     return any(node.leaf for node in reach([(clash.guard, clash.node)]))
 
 
@@ -130,11 +130,11 @@ def _fault(trace: Trace, event: Backward, clash: Refreed, verdict: Verdict) -> S
         doubt_about_both=next(filter(None, map(Sharing.doubt_about_both, alike)), ""),
         doubt_about_sum=next(filter(None, map(Sharing.doubt_about_sum, alike)), ""),
     )
-    # One helper may also run the backward for each of two losses.
+    # One helper function may also run the backward for each of two losses.
     if is_same_step or (earlier.at.loop is event.at.loop and earlier.at.callers != event.at.callers):
         return _of_two_losses(fault, sharing, alike)
     if earlier.at.site != site and _encloses(event, earlier) and sharing.outsider:
-        return _of_two_losses(fault, sharing, alike)  # the last of a critic's steps, and the generator's
+        return _of_two_losses(fault, sharing, alike)  # a GAN: the critic's last step, then the generator's
     if sharing.is_trained and not sharing.is_snapshot:
         fault = replace(fault, caches=leftovers.caches(sharing))
     if sharing.is_from_before_loop:
@@ -149,7 +149,7 @@ def _of_two_losses(fault: SecondBackward, sharing: Sharing, alike: list[Sharing]
         choices = [origins.shared_reads(*part) for part in sharing.foreign_parts()]
         return replace(fault, outsider_reads=_together(choices))
     own = _outsider_reads(sharing)
-    # A helper that runs the backward for each of two critics needs the cure for both.
+    # A helper function that runs the backward for each of two critics needs both fixed at once.
     others = [each for each in alike if each.later.at.site == fault.site and each.outsider]
     others = [each for each in others if each.later.at.callers != sharing.later.at.callers]
     return replace(
@@ -168,7 +168,7 @@ def _outsider_reads(sharing: Sharing) -> list[tuple[Site, ...]]:
 
 
 def _together(choices: list[list[tuple[Site, ...]]]) -> tuple[tuple[Site, ...], ...]:
-    """The first choice of each as one, then the second, and so on."""
+    """Merge lists of alternatives by position: all the first ones together, then all the second ones."""
     return tuple(tuple(dict.fromkeys(chain(*reads))) for reads in zip(*choices, strict=False))
 
 
@@ -177,10 +177,10 @@ def _of_value_before_loop(fault: SecondBackward, sharing: Sharing) -> SecondBack
     if not sharing.may_be_trained:
         return replace(fault, is_computed_once=True, may_be_trained=False, hoisted=tuple(values))
     if sharing.is_trained and sharing.outsider and not sharing.is_trained_in_loop:
-        # As where a critic takes several steps on one sample.
+        # For example, a critic takes several steps on one generated sample.
         reads = tuple(filter(None, map(hoists.reads_of, values)))
         return replace(fault, is_computed_once=True, outsider=fault.loss, outsider_reads=reads)
-    # Computed again, an old prediction would equal the new one.
+    # An old prediction that serves as a target must not be recomputed: it would equal the new one.
     is_target = sharing.is_snapshot and sharing.has_step_between
     return replace(fault, is_computed_once=True, hoisted=tuple(values), is_old_prediction=is_target)
 
@@ -193,7 +193,7 @@ def _encloses(earlier: Backward, later: Backward) -> bool:
 
 
 def _start_of_loop(event: Backward) -> int:
-    """The age of the pass of the outer loop, before which a value counts as computed once for all steps."""
+    """When the current pass of the outer loop began. Older values count as computed once for all steps."""
     outer = event.at.loop and event.at.loop.outer
     return outer.number if outer else 0
 
@@ -202,7 +202,7 @@ def _taken_up_at(event: Backward, earlier: Backward) -> Site | None:
     new = [node for node in event.reached if node.order > earlier.first_node]
     takes_up = [node for node in new if any(p.edges and p.order < earlier.first_node for _, p in node.edges)]
     sites = {node.site for node in takes_up}
-    # Where the same line also runs on new values, a cut there would shorten this pass's own graph.
+    # If the same line also runs on new values, detaching there would cut this pass's own graph too.
     if len(sites) != 1 or any(node.site in sites and node not in takes_up and node.holds for node in new):
         return None
     return sites.pop()
@@ -245,7 +245,7 @@ def fixes(fault: SecondBackward) -> Iterator[Fix | None]:
 
 
 def _derivative_in_loss(fault: SecondBackward) -> tuple[Site, ...]:
-    """For a fault without a trace, as far as the code around the two calls shows."""
+    """The `autograd.grad` calls that feed the loss, found by syntax for a fault from the probe."""
     if fault.is_traced or not fault.earlier or fault.earlier.function != "autograd.grad":
         return ()
     return derivatives.written_into(fault.earlier.call, fault.site)
@@ -253,10 +253,10 @@ def _derivative_in_loss(fault: SecondBackward) -> tuple[Site, ...]:
 
 def _computed_once(fault: SecondBackward) -> Iterator[Fix | None]:
     if fault.may_be_trained and not fault.is_old_prediction:
-        # Where both passes are shown to be meant, computing the value again would only cost time.
+        # If both backward calls are known to be intended, retaining the graph is cheaper than recomputing.
         yield from map(hoists.moved_in, fault.hoisted if fault.doubt_about_both else ())
         return
-    # A cut would leave nothing to take the derivative with respect to.
+    # A value that `autograd.grad` differentiates by must be recomputed, not detached.
     differentiated = [value for value in fault.hoisted if value.differentiated]
     yield from map(hoists.moved_in, differentiated)
     yield from (hoists.detached(value, fault.is_old_prediction) for value in fault.hoisted)

@@ -42,8 +42,8 @@ _TORCH_LOSSES = {name for spec in SPECS for name in (spec.module, spec.function)
 
 @dataclass(frozen=True)
 class DeprecatedArguments(Fault):
-    reduction: str  # what they amount to; empty if that is unknown
-    positions: tuple[int, ...]  # of those passed by position
+    reduction: str  # the equivalent `reduction`; empty if that is unknown
+    positions: tuple[int, ...]  # the positions of those that are not passed by name
     is_direct: bool = False  # the call can only be of a torch loss
 
 
@@ -54,7 +54,7 @@ def detect(trace: Trace) -> Iterator[DeprecatedArguments]:
 
 
 def _is_direct(call: Site) -> bool:
-    """A variable may hold another callee on other runs, which knows only the old arguments."""
+    """Whether the call names a torch loss. A variable might hold another callee that has no `reduction=`."""
     if callee_name(call.node) == "__init__":
         owner = next((n for n in call.file.ancestors(call.node) if isinstance(n, ast.ClassDef)), None)
         return owner is not None and len(owner.bases) == 1

@@ -63,13 +63,13 @@ _NOTES = {
 
 @dataclass(frozen=True)
 class DetachedLoss(Fault):
-    """The backward raises."""
+    """The whole loss is cut off, so the backward raises."""
 
     loss: Site | None
     cut: Cut | None
-    ran_without_grad_at: Site | None = None  # the probe sees this, and not where grad mode was switched off
-    derivatives: tuple[Site, ...] = ()  # the calls of `autograd.grad` that this loss needs a graph of
-    optimizer: Site | None = None  # where the only one is made, if the parameters are frozen
+    ran_without_grad_at: Site | None = None  # the probe sees this operation, not the `no_grad` itself
+    derivatives: tuple[Site, ...] = ()  # the `autograd.grad` calls that need `create_graph=True`
+    optimizer: Site | None = None  # if the parameters are frozen: where the only optimizer is made
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def detect(trace: Trace) -> Iterator[Detached]:
 
 
 def _mended_with(trace: Trace, cut: Site) -> tuple[Site, ...]:
-    """If it is a call of `autograd.grad`: all those that the same loss needs a graph of."""
+    """If `cut` calls `autograd.grad`: all such calls that need `create_graph=True` for the same loss."""
     call = next((event for event in trace.all(Backward) if event.at.site == cut), None)
     return derivatives.differentiated_with(call) if call else ()
 
@@ -147,7 +147,7 @@ def _faults(trace: Trace) -> Iterator[Detached]:
 
 
 def _made_a_leaf_again(trace: Trace, entry: Entry) -> Iterator[NewLeaf]:
-    """A cut value was given `requires_grad`, and nobody looks at the gradient that it collects."""
+    """Values that were cut off and then given `requires_grad`, though nothing uses their gradient."""
     accessed = {event.leaf for event in entry.all(GradientAccess)}
     if not entry.all(Step) or not (entry.complete and entry.finished) or None in accessed:
         return
@@ -172,14 +172,15 @@ def _dead_terms(trace: Trace, entry: Entry) -> Iterator[DetachedTerm]:
         cut, addition = event.cut, event.at.site
         is_meant = cut.how == "frozen" or event.total in estimates or _is_baseline(event)
         is_meant = is_meant or _has_had_backward(event)
-        # A condition may switch a term off on purpose, but not by means of argmax or a comparison.
+        # A `detach` or the like under a condition may switch a term off on purpose. An argmax or a comparison
+        # is a mistake on any branch.
         context = event.at.context if cut.how in _DELIBERATE else event.at.guard
         if not is_meant and (verdict := judge(trace, event.at.guard, context)):
             yield DetachedTerm(addition if cut.how == "no_grad" else cut.site, verdict, cut, addition)
 
 
 def _is_dead(call: LossCall) -> bool:
-    """Its prediction is cut off, and its target requires no grad or is a batch of the training loop."""
+    """Whether the prediction is cut off, and the target needs no grad or is a training batch."""
     prediction, *others = call.inputs
     cut, runs = prediction.tensor.cut, call.at.guard
     if cut is None or cut.how == "frozen" or prediction.grad & runs:
@@ -194,7 +195,7 @@ def _is_dead(call: LossCall) -> bool:
 
 
 def _dead_losses(trace: Trace, entry: Entry) -> Iterator[DetachedLoss | DetachedTerm]:
-    """A torch loss that would require grad only if an unknown weight or target without a history did."""
+    """Torch losses with a cut-off prediction, which seem to require grad only through an unknown operand."""
     tally = Tally[LossCall](trace)
     for call in entry.all(LossCall):
         tally.add(call.at, call.at.guard if call.inputs and _is_dead(call) else FALSE, call)
@@ -231,7 +232,7 @@ def _is_sum(tensor: Tensor) -> bool:
 
 
 def _has_no_history(tensor: Tensor, losses: Container[Site]) -> bool:
-    """It requires grad only if an unknown value that went into it does."""
+    """Whether the tensor could require grad only through an unknown value, with no leaf or call behind it."""
     if tensor.node is None or tensor.grad & ~UNSURE:
         return False
     history = reach([(TRUE, tensor.node)])
@@ -258,7 +259,7 @@ def _is_baseline(event: DeadTerm) -> bool:
 
 
 def _has_had_backward(event: DeadTerm) -> bool:
-    """A value that is detached after its own backward, as the old part of a running average is."""
+    """Whether the term was detached after its own backward, like the old part of a running average."""
     parts = (term.tensor for term in signed_terms(event.total) if term.tensor.cut is event.cut)
     sources = [(part, part.detached_from.node) for part in parts if part.detached_from]
     return any(

@@ -63,9 +63,9 @@ class MissingGradient(Fault):
     cause: Site | None  # where it was computed, made or cleared
     error: str = ""  # empty where the None is only stored
     use: Site | None = None
-    backward: Site | None = None  # as seen from the function of the read
-    is_derivative: bool = False  # it is an input of `autograd.grad`
-    is_input: bool = False  # no weight goes into it, so it may be meant as a leaf
+    backward: Site | None = None  # the backward, or the call in the read's function that leads to it
+    is_derivative: bool = False  # the tensor is an input of `autograd.grad`
+    is_input: bool = False  # the tensor is no activation, so it may be meant as a leaf
     reordered: tuple[Site, Site] | None = None  # two statements, of which the first belongs after the second
 
 
@@ -113,9 +113,9 @@ def _of_read(trace: Trace, gradients: Gradients, event: EmptyGradientRead) -> Mi
 
 
 def _may_be_meant(gradients: Gradients, read: EmptyGradientRead, absence: Absence, use: NoneUse) -> bool:
-    """Of a None that raises nothing here. Code that goes over all the weights is often ready for one."""
+    """Whether a None that raises nothing may be expected, as in code that loops over all the weights."""
     if absence.reason is Reason.CLEARED or (absence.reason is Reason.EARLY and absence.backward is not None):
-        # Printing a gradient before and after is how one shows what a backward or a `zero_grad()` does.
+        # A tutorial prints a gradient before and after a backward or a `zero_grad()`, to show the change.
         return use.is_handed_on or gradients.is_shown_later(read)
     return absence.reason is Reason.EARLY or read.value.tensor.is_parameter
 

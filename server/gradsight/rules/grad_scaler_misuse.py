@@ -85,12 +85,12 @@ class OutOfOrder(Fault):
     breach: Breach
     other: Site | None  # the backward or the scaler's call with which it clashes
     error: str = ""
-    call: Site | None = None  # what leads to a clip in the function of `step`
+    call: Site | None = None  # the clip, or the call that leads to it, in the function of `step`
     step: Site | None = None  # the scaler's next step, or for a clip the call that unscales
     scaling: Site | None = None  # the last call of `scale`
-    clip: Site | None = None  # the next one after an `unscale_`
+    clip: Site | None = None  # the next clip after an `unscale_`
     skip: Site | None = None  # the test that lets a pass end without an update
-    update: Site | None = None  # the next one
+    update: Site | None = None  # the next call of `update`
 
 
 def detect(trace: Trace) -> Iterator[OutOfOrder]:
@@ -110,7 +110,7 @@ def _of_scaler(trace: Trace, entry: Entry, scaler: Scaler, calls: list[ScalerCal
         groups[repeat.event.at.site, repeat.breach] = [repeat]
     reported = set[Breach]()
     for slips in groups.values():
-        # After one error the machine goes on, though the program does not.
+        # An error would end the program, so it counts only if it is the first fault.
         if reported and slips[0].breach in ERRORS:
             continue
         if (fault := _judged(trace, scaler, slips, calls)) is not None:
@@ -134,7 +134,7 @@ def _is_real(trace: Trace, slip: Slip, calls: list[ScalerCall]) -> bool:
 
 
 def _may_be_another(slip: Slip) -> bool:
-    """What is unknown may be a different optimizer on each pass of a loop over several."""
+    """Whether the unknown optimizer may be a different one each time, as in `for opt in optimizers`."""
     again, first = slip.event, slip.earlier
     if not isinstance(again, ScalerCall) or not isinstance(again.optimizer, Unknown) or first is None:
         return False
@@ -142,7 +142,7 @@ def _may_be_another(slip: Slip) -> bool:
 
 
 def _never_updated(entry: Entry, calls: list[ScalerCall]) -> Slip | None:
-    """A step in a loop comes again, also where the passes that were analysed have only one."""
+    """A `step` in a loop with no `update` anywhere. It repeats, even if only one analysed pass has it."""
     made, steps = calls[0], [call for call in calls if call.method == "step"]
     if not steps or not entry.complete or any(call.method in ("update", "set_scale") for call in calls):
         return None
@@ -184,7 +184,7 @@ def _opaque(trace: Trace, guard: Guard) -> set[int]:
 
 
 def _is_tied(trace: Trace, slip: Slip, scaler: Scaler) -> bool:
-    """False if an unknown test of its own leads to the call, which may mean that the scaler is off."""
+    """False if a plain step lies under an unknown test of its own, which may mean that the scaler is off."""
     known = _opaque(trace, scaler.enabled) | (
         _opaque(trace, slip.earlier.at.guard) if slip.earlier else set()
     )
@@ -192,12 +192,12 @@ def _is_tied(trace: Trace, slip: Slip, scaler: Scaler) -> bool:
 
 
 def _by_data(trace: Trace, slip: Slip, runs: Guard, context: Guard) -> tuple[Verdict | None, Site | None]:
-    """A test of the gradients, which skips the step and the update with it."""
+    """For a second `unscale_`: the verdict, and the test (say for NaN) that skips step and update."""
     first = slip.earlier
     if first is None or (backward := _backward_before(first)) is None:
         return None, None
     if not _opaque(trace, first.at.guard) <= _opaque(trace, backward.at.guard):
-        return None, None  # a test that leads to `unscale_` may agree with the one that leads to the update
+        return None, None  # the test before `unscale_` may be the same as the one before the update
     own = runs.ranks() - first.at.guard.ranks()
     for assumption in trace.assumptions.values():
         for holds, side in ((assumption.holds, assumption.guard), (not assumption.holds, ~assumption.guard)):

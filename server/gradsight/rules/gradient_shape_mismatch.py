@@ -49,7 +49,7 @@ class MismatchedGradient(Fault):
     shape: Shape  # of the output
     gradient_shape: Shape
     gradient_made_at: Site | None = None
-    is_constant: bool = False  # every run of this backward has the same shape, and a gradient that fits it
+    is_constant: bool = False  # all runs have this shape, and a gradient that fits it once reshaped
 
 
 def _differs(root: Root) -> bool:
@@ -116,7 +116,7 @@ def fixes(fault: MismatchedGradient) -> Iterator[Fix | None]:
         if fault.gradient_made_at is not None:
             yield gradients.reshaped(fault.gradient_made_at, fault.shape, order or "its other uses")
             if not gradients.is_of_ones(fault.gradient_made_at):
-                return  # ones in its place would lose its sign or its weights
+                return  # replacing it with ones would lose its sign or its weights
     if given is not None:
         needs_none = count == 1 and backward.roots == 1
         yield gradients.dropped(backward.call, given) if needs_none else gradients.of_ones(backward)

@@ -59,7 +59,7 @@ from gradsight.syntax.navigation import (
     statement_of,
 )
 
-MAX_TRIES = 4  # for one site
+MAX_TRIES = 4  # pairs of loop passes that are tried for one site
 DOUBT = "check that nothing differentiates it later"
 
 
@@ -67,7 +67,7 @@ DOUBT = "check that nothing differentiates it later"
 class RetainedGraph(Fault):
     kept: Site | None  # the code for what is appended or added
     is_scalar: bool
-    held_at: Site | None = None  # inside the helper, where the site is a call of one
+    held_at: Site | None = None  # if the site is a call of a helper: the statement that keeps the value
     doubt: str = DOUBT  # empty if it is shown that nothing differentiates what is kept
 
 
@@ -115,7 +115,7 @@ def _rank(kept: Bind | Append) -> tuple[bool, bool]:
 
 
 def _converted(entry: Entry) -> set[Tensor]:
-    """numpy raises on a list of these, and that is the finding."""
+    """The tensors that are handed to numpy. That raises, which `invalid-scalar-read` reports instead."""
     reads = (read.value.tensor for read in entry.all(Read) if read.by_numpy)
     return {part for tensor in reads for part in (tensor, *tensor.terms)}
 
@@ -126,8 +126,8 @@ def _fault(event: Bind | Append, verdict: Verdict) -> RetainedGraph:
     is_call = isinstance(event, Append) or event.holder is None
     kept = argument(site, 0) if is_call else assigned_value(statement)
     call = event.at.callers[-1] if event.at.callers else None
-    # A meter that only adds up its arguments serves numbers too, so the slip is its caller's.
-    # A framework's loop lies at the method that it calls.
+    # A helper like `AverageMeter.update` is fine for plain numbers, so its caller is to blame. Under a
+    # framework, the loop's node is the hook that it calls, and that is no helper.
     loop = event.at.loop.loop if event.at.loop else None
     is_meter = kept and is_passed_in(kept) and loop and site.scope not in (loop.scope, loop.node)
     if is_meter and call and isinstance(call.node, ast.Call) and operands(call):
@@ -192,7 +192,7 @@ def _repeats(entry: Entry) -> Iterator[tuple[Bind | Append, Bind | Append]]:
 
 
 def _holds_a_loss(total: Snapshot) -> bool:
-    """What code out of sight returns shows itself to be a loss by getting a backward."""
+    """Whether the total contains a loss. The result of unknown code counts as one if it gets a backward."""
     parts = (part for term in total.tensor.terms for part in (term, *term.terms))
     return total.loss is not None or any(part.is_differentiated for part in parts)
 
@@ -217,9 +217,9 @@ def _history(value: Snapshot) -> set[Node]:
 
 
 def _freers(nodes: set[Node], entry: Entry) -> set[Backward]:
-    """Loaded data may have a history for all that is known, but it is no part of any pass."""
+    """The backward calls that free these nodes. Doubtful nodes, as for loaded data, do not count."""
     freers = {event for node in nodes for runs, event in node.freed_by if runs & ~UNSURE}
-    # The buffers of a model out of sight are not known.
+    # A model out of sight has no known buffers, so look for a backward that starts at these nodes.
     return freers or {event for event in real_backwards(entry) if event.roots[0].value.node in nodes}
 
 
@@ -236,7 +236,7 @@ def _is_only_kept(first: Bind | Append, second: Bind | Append) -> bool:
 
 
 def _is_spent(first: Bind | Append, second: Bind | Append, earlier: set[Backward]) -> bool:
-    """Each pass has its own backward, so nothing is left to differentiate."""
+    """Whether each pass had its own backward, so that the kept graphs are of no further use."""
     entry = second.at.entry
     start, end = entry.events.index(first), entry.events.index(second)
     if not earlier.intersection(entry.events[:end]):
@@ -251,14 +251,14 @@ def _is_spent(first: Bind | Append, second: Bind | Append, earlier: set[Backward
 
 
 def _is_validation(kept: Bind | Append, old: set[Node], own: set[Node]) -> bool:
-    """No pass has a backward, in a script whose grad mode is surely on."""
+    """Whether it is a validation without `no_grad`: losses or predictions are kept, with no backward."""
     entry, value = kept.at.entry, kept.value
     if entry.function is not None or not entry.complete or not value.grad & KNOWN:
         return False
     is_scored = any(value.node is call.inputs[0].node for call in entry.all(LossCall))
     if not is_scored and not (value.loss and shapes.is_single(value.shape)):
-        return False  # a computation that collects its parts
-    # Passes that share a forward pass are the terms of one loss, not batches.
+        return False  # the list or total is only part of a larger computation
+    # Loop passes that share one forward are the terms of one loss, not separate batches.
     if any(parent in old for node in own - {value.node} if node.holds for _, parent in node.edges):
         return False
     escaped = reach((TRUE, node) for event in entry.all(Escape) for node in event.nodes)
@@ -293,5 +293,5 @@ RULE = Rule(
     render=render,
     fixes=fixes,
     explains=("CUDA out of memory",),
-    confirmed_anywhere_by="loss-kept",  # a run sees that a loss lives on, but not where
+    confirmed_anywhere_by="loss-kept",  # the probe sees that a loss lives on, but not where
 )

@@ -58,11 +58,11 @@ EMPTY_GENERATOR = "`parameters` is an empty generator, no gradient clipping will
 
 @dataclass(frozen=True)
 class MisplacedClip(Fault):
-    is_early: bool  # it comes before the backward, or else after the step
+    is_early: bool  # before the backward; otherwise it is after the step
     backward: Site
     step: Site
-    call: Site  # what leads to the clip in the function that also leads to the step
-    step_call: Site  # ... and to the step
+    call: Site  # the clip, or the call that leads to it, in the function that also leads to the step
+    step_call: Site  # the same for the step
     is_scaled: bool = False  # the gradients are still scaled when the step is called
     raises: bool = False
 
@@ -83,7 +83,7 @@ class OtherParameters(Fault):
 
 @dataclass(frozen=True)
 class NoGradients(Fault):
-    """The probe saw it raise, and the run does not show why."""
+    """The probe saw the clip raise for lack of gradients, but cannot tell why there are none."""
 
     raises: bool = True
 
@@ -114,7 +114,7 @@ def _used_up(trace: Trace, found: list[Clip]) -> Iterator[UsedUpParameters]:
 
 
 def _out_of_reach(trace: Trace, entry: Entry, found: list[Clip]) -> Iterator[Ineffective]:
-    """A call is reported only if none of its passes matters, since the first or last may rightly be idle."""
+    """Clips that affect no step on any loop pass. One idle pass, such as the first, is no fault."""
     effects = Clips(entry)
     by_call: dict[tuple[Site, ...], list[Clip]] = {}
     for clip in found:

@@ -66,17 +66,18 @@ ERROR = "one of the variables needed for gradient computation has been modified 
 @dataclass(frozen=True)
 class OverwrittenSave(Fault):
     write: WriteSite
-    saves: tuple[SaveSite, ...]  # the one to name first
+    saves: tuple[SaveSite, ...]  # the first is the one that the message names
     backward: Site | None
-    copies: tuple[tuple[Copy, ...], ...] = ()  # each is code that, once cloned, may spare the saves
-    next_step: Site | None = None  # for an early step: the one that follows the plain backward
-    has_no_alias: bool = False  # the written tensor surely has only the name that is written to
+    copies: tuple[tuple[Copy, ...], ...] = ()  # alternative sets of expressions to clone
+    next_step: Site | None = None  # if a step comes too early: the next step after the backward
+    has_no_alias: bool = False  # no other name refers to the written tensor
     own_copies: tuple[tuple[Copy, ...], ...] = ()  # like `copies`, for the saves in the writing statement
 
 
 def detect(trace: Trace) -> Iterator[OverwrittenSave]:
     at_write, at_backward = (Tally[tuple[Backward, Overwritten] | None](trace) for _ in range(2))
-    # A write that an option must switch on may be meant to save memory in inference, which a number cannot.
+    # With no backward in sight, a write that is off by default may be meant to save memory in inference. That
+    # excuse does not hold for a learned scalar, such as a temperature.
     by_default = {
         (clash.write.at.site, event.at.entry)
         for event in trace.all(Backward)
@@ -85,7 +86,7 @@ def detect(trace: Trace) -> Iterator[OverwrittenSave]:
     }
     for event in trace.all(Backward):
         for clash in event.overwritten:
-            # Backward runs the newest node first, so it would stop at a newer one that was freed.
+            # Backward runs the newest node first, so a newer node that was freed raises before this one.
             freed = any_of(other.guard for other in event.refreed if other.node.order > clash.node.order)
             fault, at = clash.guard & ~freed, clash.write.at
             if not event.is_implied:
@@ -110,7 +111,7 @@ def _fault(
     at, is_step = clash.write.at, clash.write.operation == "step"
     damaged = (other.saved for other in event.overwritten if other.write.at.site == at.site)
     savers = {saved.site: saved for saved in sorted(damaged, key=lambda saved: saved.site.span)}
-    # A save in the writing statement itself is the less surprising one.
+    # Name a save in another statement first: the user is less likely to see that one.
     first = clash.saved
     if first.site.statement is at.site.statement:
         first = next((s for s in savers.values() if s.site.statement is not first.site.statement), first)
@@ -153,7 +154,7 @@ def _spoiled(trace: Trace) -> dict[Site, list[Saved]]:
 
 
 def _copies(damaged: list[Saved]) -> tuple[tuple[Copy, ...], ...]:
-    """Each spares every operation that saved the tensor. There are several where an operand is a guess."""
+    """Alternative sets of expressions to clone, as the saved operand may be a guess. Each covers all."""
     saves = {SaveSite(s.site, s.operation, s.is_result, positions=s.positions): None for s in damaged}
     ways = islice(product(*(save.ways_to_copy for save in saves)), MAX_COPIES)
     return tuple(tuple(dict.fromkeys(chain.from_iterable(way))) for way in ways)
@@ -204,7 +205,7 @@ def fixes(fault: OverwrittenSave) -> Iterator[Fix | None]:
 
 
 def _reads_what_it_writes(fault: OverwrittenSave) -> bool:
-    """In `m[i] = f(m[i])` a copy of `m` would be saved and overwritten just the same."""
+    """Whether the write is like `m[i] = f(m[i])`, where a copy of `m` would be saved and overwritten too."""
     site = fault.write.site
     return isinstance(site.node, ast.Subscript) and any(
         s.site.statement is site.statement for s in fault.saves

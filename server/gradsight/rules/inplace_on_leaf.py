@@ -58,10 +58,11 @@ BASE_ERROR = "its base or another view of its base has been modified inplace"
 @dataclass(frozen=True)
 class WriteToLeaf(Fault):
     write: WriteSite
-    target: Literal["parameter", "leaf", "view", "base"]  # the last two: a view that cannot get a new history
+    # "view" is a write to a view that torch protects, as from `chunk`, and "base" is one to its base.
+    target: Literal["parameter", "leaf", "view", "base"]
     is_trained: bool = False
     made_at: Site | None = None
-    is_through_view: bool = False  # of the parameter or leaf
+    is_through_view: bool = False  # the write goes through a view of the parameter or leaf
     split_by: str = ""  # what made the view: "chunk", "no_grad"...
     used_at: Site | None = None  # where the view is used after the write to its base
     overlaps: bool = False  # its elements share memory, so no write to it can work
@@ -73,7 +74,7 @@ def _is_evident(trace: Trace, event: ForbiddenWrite) -> bool:
         return False  # a module that is out of sight may be frozen
     if entry.function is None or real_backwards(entry):
         return True
-    # A caller that is out of sight may have switched grad mode off, but not to build or train a module.
+    # A caller out of sight may use `no_grad`, but hardly around a constructor or a `forward`.
     return happens_by_default(trace, event.fault) and _builds_or_runs_module(entry)
 
 
@@ -155,7 +156,7 @@ def _is_part_of_output(write: Site) -> bool:
 
 def fixes(fault: WriteToLeaf) -> Iterator[Fix | None]:
     is_computing = _is_part_of_output(fault.write.site)
-    # The view would miss a write that is taken away from its base, and only a trial can tell if that matters.
+    # An out-of-place write to the base would not show in the view. Only a trial can tell if that matters.
     if (fault.overlaps and not is_computing) or (fault.target == "base" and not fault.write.is_analysed):
         return
     if fault.is_trained and fault.write.switch is None and not is_computing:

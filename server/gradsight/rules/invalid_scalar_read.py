@@ -84,8 +84,8 @@ class InvalidRead(Fault):
     subject: Site | None  # the code for the tensor
     values: ManyValues | None = None  # if the fault is that there are many
     is_float: bool | None = None  # None where that is unknown
-    converted: Site | None = None  # where the tensor is made, if it is a function of numpy that reads it
-    appended: Site | None = None  # ... and the code that puts it in a list
+    converted: Site | None = None  # if a numpy function reads the tensor: where the tensor is made
+    appended: Site | None = None  # in that case, the expression that is appended to a list
     reduced: tuple[Site, ...] = ()  # the code that lacks a reduction, in this read and in `others`
     others: tuple[Site, ...] = ()  # further reads that fail for the same cause
     needs_no_gradient: bool = False  # it is shown that nothing is trained through the array
@@ -106,7 +106,7 @@ class _Training:
         return {site for event in self.backwards for site in _operations(event.reached)}
 
     def covers(self, value: Snapshot) -> bool:
-        """What a model out of sight returns requires grad if a backward goes through it, or its code."""
+        """Whether a backward goes through the value or its code, which shows that it requires grad."""
         if value.tensor.is_torch_loss and value.node:
             return not self._differentiated.isdisjoint(_operations(reach([(TRUE, value.node)])))
         nodes = {term.tensor.node for term in signed_terms(value.tensor) if not term.is_detached}
@@ -143,7 +143,7 @@ def _failing_runs(event: Read, training: _Training) -> Guard:
 
 
 def _may_be_one_sample(read: Read) -> bool:
-    """An item of loaded data is taken for a part of a tuple, though `labels[i]` picks from a tensor."""
+    """Whether the value may be one sample, like `labels[i]`, which the analysis takes for a tuple's item."""
     subject = reads.subject(read)
     if subject is None or read.value.grad & ~UNSURE or shapes.rank(read.value.shape) is not None:
         return False
@@ -193,7 +193,7 @@ def detect(trace: Trace) -> Iterator[InvalidRead]:
 
 
 def _fail_together(one: Read, other: Read) -> bool:
-    """In one file, so that each file keeps a finding of its own."""
+    """Whether two reads fail for one cause. They must be in one file, so that each file gets its finding."""
     is_near = one.at.entry is other.at.entry and one.at.site.file is other.at.site.file
     is_mendable = reads.to_reduce(one) and reads.to_reduce(other)
     return bool(is_near and is_mendable) and losses.share_cause(one.value.tensor, other.value.tensor)
@@ -217,7 +217,7 @@ def _of_many(group: list[Read], verdict: Verdict) -> InvalidRead:
 
 
 def _needs_no_gradient(trace: Trace, site: Site) -> bool:
-    """An array that is turned back into a term of the loss would be cut off in silence."""
+    """Whether `.detach()` is surely harmless here. It is not if the array goes back into a loss."""
     passes = (read for read in trace.all(Read) if read.at.site == site and read.value.grad)
     return outputs.is_only_shown(site) or all(map(_is_after_training, passes))
 
@@ -243,7 +243,7 @@ def _appended(read: Read) -> Site | None:
 
 
 def _fails_at_backward(read: Read) -> bool:
-    """Then that is the finding, and its fixes cover this read."""
+    """Whether a backward fails for the same cause. That is then the finding, and its fixes cover this."""
     return any(
         non_scalar_backward.failing_runs(event, index)
         and losses.share_cause(read.value.tensor, root.value.tensor)
@@ -285,7 +285,7 @@ def fixes(fault: InvalidRead) -> Iterator[Fix | None]:
     elif fault.values is not None and shapes.is_single(fault.values.shape):
         yield rewrites.appending("Read it with `.item()`", subject, ".item()")
     elif fault.values is not None:
-        # A test of a loss is about its mean. Any other test is about its elements.
+        # `if loss > 1` means the loss's mean. For any other tensor, offer only `.any()` and `.all()`.
         if fault.how != "bool" or (fault.reduced and fault.is_float and not _tests_finite(subject)):
             # Integers have no mean.
             ways = reductions.ways(prefers_sum=not fault.is_float or fault.values.reduction == "sum")

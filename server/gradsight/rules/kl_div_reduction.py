@@ -45,7 +45,7 @@ WARNING = "'mean' divides the total loss by both the batch size and the support 
 class MeanDivergence(Fault):
     chosen_at: Site
     shape: Shape = ANY  # of the input
-    calls: tuple[Divergence, ...] = ()  # all that share this reduction
+    calls: tuple[Divergence, ...] = ()  # all calls that share this reduction
 
 
 def _class_axis(event: LossCall) -> int | None:
@@ -59,7 +59,7 @@ def detect(trace: Trace) -> Iterator[MeanDivergence]:
         axes = calls.setdefault(event.setting or event.chosen_at, {})
         if axes.get(event.at.site) is None:
             axes[event.at.site] = _class_axis(event)
-    # A helper may also be given a plain batch. A mean per token is right for both.
+    # A helper may get inputs with and without a token axis. Go by the former: a mean per token suits both.
     events.sort(key=lambda event: -shapes.least_rank(event.inputs[0].shape))
     told: set[tuple[Site, SourceFile]] = set()
     for event in events:
@@ -72,7 +72,7 @@ def detect(trace: Trace) -> Iterator[MeanDivergence]:
 
 
 def _tokens(fault: MeanDivergence) -> str:
-    """How many distributions a sample has, in words. Empty for one."""
+    """How many distributions (tokens) a sample has, as text for a message. Empty if it has one."""
     if shapes.least_rank(fault.shape) <= 2:
         return ""
     axis = next((call.axis for call in fault.calls if call.site == fault.site), None) or -1

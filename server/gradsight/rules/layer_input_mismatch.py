@@ -83,7 +83,7 @@ def detect(trace: Trace) -> Iterator[MismatchedInput]:
         causes: set[object] = {misfit.built_at, (event.at.entry, misfit.given[:2], misfit.wanted)}
         causes |= {(misfit.sized_at, misfit.arrives)} if misfit.sized_at else set()
         causes |= {misfit.shared_with} if misfit.shared_with else set()
-        if misfit.problem == "size":  # the run has raised by then, so this is most likely the same data
+        if misfit.problem == "size":  # a second layer with the same two sizes most likely gets the same data
             causes.add((event.at.entry, misfit.arrives, misfit.wanted))
         if seen.isdisjoint(causes):
             yield MismatchedInput(event.at.site, verdict, misfit)
@@ -166,13 +166,13 @@ def _cast(misfit: LayerMisfit) -> Fix | None:
 
 
 def _rearrangement(misfit: LayerMisfit) -> str:
-    """What puts the wanted size in its place, if the input has it elsewhere."""
+    """The call, such as `.transpose(1, 2)`, that moves the wanted size to the axis that the layer reads."""
     shape, wanted = misfit.given.shape, misfit.wanted
     if (shapes.rank(shape) or 0) < 3:
         return ""
     if INTAKES[misfit.layer].axis != -1:
         if wanted == 1 and len(shape) == -INTAKES[misfit.layer].axis and shape[-1] != 1:
-            return ".unsqueeze(1)"  # a batch without channels passes for one sample
+            return ".unsqueeze(1)"  # torch takes a batch without a channel axis for a single sample
         is_last = shape[-1] == wanted and shape[-2] != wanted and misfit.sized_at is None
         return _CHANNELS_FIRST.get(len(shape), "") if is_last else ""
     if misfit.layer == "Linear" and shapes.count(shape[1:]) == wanted:
@@ -181,7 +181,7 @@ def _rearrangement(misfit: LayerMisfit) -> str:
 
 
 def _resized(what: str, code: Site | None, old: Dim, new: Dim) -> Fix | None:
-    """A number takes the place of numbers. A variable stays, so that the layer still follows it."""
+    """Change a size argument. A literal is replaced; a variable is kept, and can only be doubled."""
     if code is None or isinstance(code.node, ast.Tuple | ast.List):
         return None
     (old_unit, old_factor), (new_unit, new_factor) = multiples.factored(old), multiples.factored(new)

@@ -78,7 +78,7 @@ class BroadcastLoss(Fault):
     target: Side
     function: str = ""  # empty for a hand-written difference
     result: Shape | None = None  # the shape that the probe saw them broadcast to
-    is_product: bool = False  # of a per-sample loss and its weights
+    is_product: bool = False  # a per-sample loss times its weights
     twins: tuple[BroadcastLoss, ...] = ()  # further products in the same mean
 
     @property
@@ -153,7 +153,7 @@ def _is_detached(value: Snapshot) -> bool:
 
 
 def _wants_all_pairs(event: OuterDifference) -> bool:
-    """Data is often reshaped to a column long before its use, and that says nothing about the use."""
+    """Whether an axis was added on purpose, to get all pairs. An earlier reshape of data is no such sign."""
     column, other = sorted((event.left, event.right), key=lambda side: -len(side.shape))
     if column.tensor.axis_added == "reshape" and not other.tensor.axis_added:
         is_as_long = column.shape[0] == other.shape[0] and isinstance(other.shape[0], int | Symbol)
@@ -163,7 +163,7 @@ def _wants_all_pairs(event: OuterDifference) -> bool:
 
 
 def _is_too_wide(prediction: Shape, target: Shape) -> bool:
-    """One number is predicted for each sample, and the target has the width of some layer."""
+    """Whether one number is predicted for each sample, but the target has several."""
     if prediction[-1:] != (1,) or len(prediction) < 2 or len(target) < 2:
         return False
     width = target[-1]
@@ -181,7 +181,7 @@ def _side(value: Snapshot, code: Site | None) -> Side:
 
 
 def _mismatch(left: Shape, right: Shape) -> bool:
-    """`(N, 1)` against `(N, N)` is the same slip, made while computing one side."""
+    """Whether the shapes broadcast by mistake. In `(N, 1)` against `(N, N)`, one side already has."""
     for column, square in ((left, right), (right, left)):
         if (
             len(column) == 2
@@ -221,7 +221,7 @@ def fixes(fault: BroadcastLoss) -> Iterator[Fix]:
 
 
 def _mended(fault: BroadcastLoss) -> Iterator[Fix | None]:
-    """By changing the column, and by changing the vector."""
+    """Two alternative fixes: squeeze the column, or unsqueeze the vector."""
     axis = spare_axis(fault.input.shape, fault.target.shape)
     methods = ("", "") if axis is None else ("squeeze", "unsqueeze")
     if is_stacked_column(fault.input.shape, fault.target.shape):

@@ -74,7 +74,7 @@ def detect(trace: Trace) -> Iterator[NeedlessGraph]:
         if not found and not idle:
             continue
         graver = _of_graver_findings(trace, forwards)
-        # One `no_grad` cures all the calls of a function, or of one stretch of a script.
+        # One `no_grad` fixes all calls in a function, or all after one `eval()`, so report only one of them.
         done = {_reach_of(fault) for forward, fault in found if not graver.isdisjoint(forward.outputs)}
         for event in idle:
             site, scope = event.at.site, event.at.site.scope
@@ -103,7 +103,7 @@ def _reach_of(fault: NeedlessGraph) -> object:
 
 
 def _of_graver_findings(trace: Trace, forwards: Forwards) -> set[Node]:
-    """The graphs that are kept from pass to pass, or that numpy refuses."""
+    """The graphs that `graph-retained` or `invalid-scalar-read` reports already."""
     reads = (read.value for read in forwards.entry.all(Read) if read.how == "numpy" and read.at.guard)
     refused = reach((TRUE, value.node) for value in reads if value.node is not None and value.grad)
     return kept_graphs(trace, forwards.entry).union(refused)
@@ -112,10 +112,10 @@ def _of_graver_findings(trace: Trace, forwards: Forwards) -> set[Node]:
 def _needless(trace: Trace, forwards: Forwards) -> Iterator[tuple[Forward, NeedlessGraph]]:
     entry = forwards.entry
     candidates = [f for f in forwards.all if f.outputs and ~f.training & f.at.guard and not f.is_managed]
-    # Of a function that nothing calls, only its own backward shows that grad mode is on.
+    # An uncalled function may be meant to run under `no_grad`, unless it has a backward of its own.
     if not candidates or not entry.finished or (entry.function is not None and not real_backwards(entry)):
         return
-    # What is differentiated on one pass may be on any.
+    # A call that is differentiated on one loop pass may be on any other.
     used = {way_to(f.at) for f in candidates if _is_used(forwards, f)}
     seen: set[tuple[Site, ...]] = set()
     for forward in candidates:
@@ -142,7 +142,7 @@ def _needless(trace: Trace, forwards: Forwards) -> Iterator[tuple[Forward, Needl
 
 
 def _is_one_look(forwards: Forwards, forward: Forward) -> bool:
-    """At a new model, or at one prediction beside a training whose own graphs are larger."""
+    """Whether the call only tries out a new model, or is one unscored prediction in a training script."""
     if not forwards.knows_weights(forward):
         return True
     return bool(real_backwards(forwards.entry)) and fate_of(forwards, forward).scored_at is None
@@ -164,7 +164,7 @@ def _trainable(forward: Forward) -> Guard:
 
 
 def _may_be_wrapped(forwards: Forwards, forward: Forward) -> bool:
-    """A decorator that is out of sight may turn grad mode off, unless its function trains."""
+    """Whether a decorator may turn grad mode off for the call. One on a function that trains cannot."""
     training = {site.scope for event in real_backwards(forwards.entry) for site in way_to(event.at)}
     functions = (site.scope for site in way_to(forward.at) if site.scope not in training)
     decorators = (node for function in functions for node in getattr(function, "decorator_list", ()))
@@ -172,10 +172,10 @@ def _may_be_wrapped(forwards: Forwards, forward: Forward) -> bool:
 
 
 def _may_be_differentiated(forwards: Forwards, forward: Forward) -> bool:
-    """By code that did not run, or by whoever has the result when the entry ends."""
+    """Whether code that did not run, or a caller out of sight, may call backward on the result."""
     entry, at = forwards.entry, forward.at
     flow = flows.Flow([at.site], at.callers, flows.files_of(entry))
-    # The backward of a loop that serves both phases has run, and has left this call out.
+    # In a loop for both training and validation, the backward did run, and did not reach this call.
     ran = {site.node for event in real_backwards(entry) for site in way_to(event.at)}
     if flow.is_differentiated and ran.isdisjoint(flow.reached):
         return True

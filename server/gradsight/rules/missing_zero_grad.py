@@ -51,7 +51,7 @@ from gradsight.syntax.navigation import (
 @dataclass(frozen=True)
 class StaleGradients(Fault):
     owner: Site | None  # the optimizer, or the weight of a hand-written update
-    backward: Site | None  # the first of those that lead up to the step
+    backward: Site | None  # the first backward that leads up to the step
     is_by_hand: bool
     has_closure: bool
 
@@ -84,7 +84,10 @@ def detect(trace: Trace) -> Iterator[StaleGradients]:
 
 
 def _is_optimizer(entry: Entry, timeline: Timeline) -> bool:
-    """Something unknown that is stepped but never cleared may be a scheduler, which steps last."""
+    """False for an unknown object that has `step()` but no `zero_grad()`, and so may be a scheduler.
+
+    If nothing is cleared at all, one that steps right after a backward counts as the optimizer.
+    """
     owner, clears = timeline.unknown_optimizer, entry.all(Clear)
     if owner is None or clears:
         return owner is None or any(clear.owner is owner for clear in clears)
@@ -100,7 +103,7 @@ def _follow(timeline: Timeline, stale: dict[Step, list[Guard]], clean: dict[Step
     applied: dict[object, Guard] = {}  # by optimizer and loop, since several may share a parameter
     for event, guard in timeline.events:
         if any(runs.is_larger_than(MAX_NODES) for runs in (fresh, *applied.values())):
-            # Too tangled to follow, so these parameters count as cleared.
+            # The guards are too large to follow, so these parameters count as cleared.
             for step in (step for step, _ in timeline.events if isinstance(step, Step)):
                 clean.setdefault(step, []).append(TRUE)
             return

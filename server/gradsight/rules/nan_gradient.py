@@ -80,7 +80,7 @@ class SingularGradient(Fault):
     operand: Site | None  # the code for what reaches the singular point
     evidence: Site  # the subtraction, selection, clamp or mask that shows it
     is_divisor: bool = False
-    bounds: tuple[Site | None, Site | None] = (None, None)  # of a clamp, those that let the point through
+    bounds: tuple[Site | None, Site | None] = (None, None)  # the clamp's bounds that allow the singular point
     is_weighted: bool = False  # the result is multiplied, so it must not be infinite either
 
 

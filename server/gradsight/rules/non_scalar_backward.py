@@ -62,8 +62,8 @@ GATHER_WARNING = "Was asked to gather along dimension 0, but all input tensors w
 class NonScalarLoss(Fault):
     backward: BackwardSite
     values: ManyValues
-    is_derivative: bool  # a derivative at each point, not a loss, is what `autograd.grad` is usually after
-    plan: means.Plan | None = None  # the probe has none
+    is_derivative: bool  # `autograd.grad` of a non-loss, which usually wants a derivative at each point
+    plan: means.Plan | None = None  # where to reduce; None for a fault from the probe
 
 
 def failing_runs(event: Backward, index: int) -> Guard:
@@ -75,7 +75,7 @@ def failing_runs(event: Backward, index: int) -> Guard:
 
 
 def _explains_one_sample(event: Backward, root: Snapshot) -> bool:
-    """Saliency code differentiates a model's score and trains nothing. Its callers pass a batch of one."""
+    """Whether this looks like saliency code, which trains nothing and is called with a batch of one."""
     entry = event.at.entry
     if event.function != "backward" or root.loss is not None or entry.function is None:
         return False

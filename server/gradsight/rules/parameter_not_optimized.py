@@ -76,13 +76,13 @@ _OFF_THE_CPU = "the device is not the CPU"
 
 @dataclass(frozen=True)
 class StrayWeight(Fault):
-    """The site is where it is stored, or else made."""
+    """A weight that no optimizer gets. The site is where it is stored, or else where it is made."""
 
     cause: Cause
     optimizer: Site | None
     made: tuple[Site, ...] = ()  # the code that makes it, outermost call first
-    has_modules: bool = True  # a container may hold bare parameters only
-    raises: str = ""  # if the model has no other weight, or a backward frees the operation's graph
+    has_modules: bool = True  # false if the container holds only bare parameters
+    raises: str = ""  # the error, if the optimizer gets no weights or a backward runs twice
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class WrongNetwork(Fault):
 
 @dataclass(frozen=True)
 class ReloadedModel(Fault):
-    """The site is the variable that gets another model."""
+    """A model that is replaced after its optimizer was made. The site is the reassigned variable."""
 
     optimizer: Site
 
@@ -162,7 +162,7 @@ def _non_leaves(weights: Weights) -> Iterator[NonLeaf]:
         for there, seen in handover.given if not handover.in_try else ():
             if seen.node is not None and seen.node.edges and (cause := is_a_copy(weights, seen.tensor)):
                 runs = there & seen.grad & handover.at.guard
-                # A copy that is only made for some devices counts on those.
+                # `.to(device)` copies only on some devices, so judge it on those runs.
                 context = handover.at.context & there if cause is Cause.MOVED else None
                 tally.add(
                     handover.at,
@@ -171,7 +171,7 @@ def _non_leaves(weights: Weights) -> Iterator[NonLeaf]:
                     context,
                 )
     for (site, tensor, cause), verdict in tally.verdicts():
-        if not any(weights.code.reads("retain_grad")):  # torch then accepts it
+        if not any(weights.code.reads("retain_grad")):  # torch accepts a non-leaf that retains its grad
             yield NonLeaf(site, _given(verdict, cause), tensor.site, cause is Cause.MOVED)
 
 
@@ -195,7 +195,7 @@ def _empty(weights: Weights) -> Iterator[StrayWeight | NoParameters]:
 
 
 def _is_surely_empty(weights: Weights, handover: Handover) -> bool:
-    """It is given what `parameters()` has just found in a module whose making was followed in full."""
+    """Whether the optimizer gets the empty `parameters()` of a module that was fully analysed."""
     if not handover.is_empty or handover.in_try or len(handover.listings) != 1:
         return False
     listing, entry = handover.listings[0], handover.at.entry
@@ -204,7 +204,7 @@ def _is_surely_empty(weights: Weights, handover: Handover) -> bool:
     if any(tensor.grad for tensor in listing.tensors) or any(c.entry is entry for c in weights.trace.cutoffs):
         return False
     if listing.tensors and any(weights.code.reads("named_parameters", "named_modules")):
-        return False  # not every name inside a layer is modelled, so one may have been thawed
+        return False  # code may unfreeze a parameter by a name that is not modelled
     is_direct = listing.at.site.statement is handover.at.site.statement
     parts = (part for part in weights.parts_of(listing.module) if isinstance(part, Instance))
     return (is_direct or listing.at.site.scope is handover.at.site.scope) and not any(
@@ -213,7 +213,7 @@ def _is_surely_empty(weights: Weights, handover: Handover) -> bool:
 
 
 def _has_computed_tensors(weights: Weights, owners: dict[Instance, None]) -> bool:
-    """A conversion that the analysis takes for a copy may have returned the parameter itself."""
+    """Whether a module stores a non-leaf. One from `.to()` or the like may be the parameter itself."""
     values = (
         option
         for store in weights.facts.stores

@@ -58,7 +58,7 @@ CHECKPOINT_WARNING = "None of the inputs have requires_grad=True. Gradients will
 
 @dataclass(frozen=True)
 class IdleParameters(Fault):
-    """As the probe sees them."""
+    """Parameters that got no gradient in the probe's run."""
 
     names: tuple[str, ...]
     step: Site | None
@@ -66,9 +66,9 @@ class IdleParameters(Fault):
 
 @dataclass(frozen=True)
 class UnusedLayer(Fault):
-    """The site is the variable or attribute that it is assigned to."""
+    """A layer that no loss reaches. The site is the variable or attribute that it is assigned to."""
 
-    call: Site | None  # whose result is lost
+    call: Site | None  # a call of the layer whose result reaches no loss
     optimizer: Site | None
     wrapper: Site | None  # the DistributedDataParallel that raises
     is_mentioned: bool
@@ -105,7 +105,7 @@ def detect(trace: Trace) -> Iterator[NoGradient]:
 
 def _checkpoints(weights: Weights) -> Iterator[CutByCheckpoint]:
     for at, modules in weights.facts.checkpoints:
-        # Where no backward gets anywhere, the whole loss is cut off.
+        # Count only runs that train something. On the others, `detached-loss` reports the whole loss.
         trains = any_of(
             runs
             for event in weights.backwards
@@ -126,7 +126,8 @@ def _unused(weights: Weights, layer: IdleLayer) -> UnusedLayer | None:
     exists = layer.tensors[0].born
     wrapper, verdict = _failing_wrapper(weights, layer)
     if verdict is None:
-        # The program has told DDP to expect this, or else nothing but DDP would mind.
+        # No finding if `find_unused_parameters` allows it. Nor if a layer under DDP is named but never
+        # called: only DDP would mind, and it does not raise here.
         is_expected = any(each.tolerates_unused & each.at.guard for each in layer.replications)
         if is_expected or (layer.replications and layer.is_mentioned and not layer.calls):
             return None

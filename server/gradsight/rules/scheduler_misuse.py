@@ -81,36 +81,36 @@ class WrongUnit(Fault):
 
 @dataclass(frozen=True)
 class NeverStepped(Fault):
-    step: Site  # the optimizer's
+    step: Site  # the optimizer's step
     training: Site | None  # the code that a step should follow; None if it needs a metric
     is_per_batch: bool
-    late_step: Site | None = None  # its only step, after the training
+    late_step: Site | None = None  # the scheduler's only step, after the training
 
 
 @dataclass(frozen=True)
 class ReplacedOptimizer(Fault):
     made_at: Site
     replacement: Site
-    step: Site  # the new optimizer's
-    making: tuple[Site, Site]  # what leads to `made_at` and to `replacement` in one function
+    step: Site  # the new optimizer's step
+    making: tuple[Site, Site]  # the code that leads to `made_at` and to `replacement`, in one function
 
 
 @dataclass(frozen=True)
 class MissingMetric(Fault):
     made_at: Site
-    loss: Site | None  # the variable of the latest one
+    loss: Site | None  # the variable with the latest loss
 
 
 @dataclass(frozen=True)
 class EarlyStep(Fault):
-    step: Site  # the optimizer's
+    step: Site  # the optimizer's step
     call: Site
     training: Site
 
 
 @dataclass(frozen=True)
 class Overrun(Fault):
-    """The probe saw it raise, which does not show what the length counts."""
+    """The probe saw the scheduler raise for too many steps, but cannot tell which loop its length counts."""
 
     made_at: Site | None
     length: int
@@ -160,7 +160,7 @@ def _never_stepped(trace: Trace, schedule: Schedule) -> NeverStepped | None:
         return None
     update = schedule.updates[0]
     loops, unit = schedule.loops(update), schedule.unit(update)
-    # Where the length does not tell, a schedule is in epochs.
+    # If the length does not show that it counts batches, assume epochs.
     is_per_batch = len(loops) == 1 or bool(unit and len(loops) - 1 in unit.loops)
     training = None if schedule.needs_metric else schedule.work_in(update, len(loops) if is_per_batch else 1)
     late = schedule.steps[0].at.site if schedule.steps else None

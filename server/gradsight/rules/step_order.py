@@ -63,24 +63,24 @@ class EarlyClear(Fault):
 
 @dataclass(frozen=True)
 class MissingBackward(Fault):
-    loss: Site  # the variable
+    loss: Site  # the variable that holds the loss
 
 
 @dataclass(frozen=True)
 class MissingStep(Fault):
-    made_at: Site  # the optimizer
-    optimizer: Site | None  # the code for it, where its gradients are cleared
-    is_unknown: bool = False  # then `made_at` is that code too
+    made_at: Site  # where the optimizer is made
+    optimizer: Site | None  # `opt` in `opt.zero_grad()`
+    is_unknown: bool = False  # the optimizer is unknown, so `made_at` equals `optimizer`
 
 
 @dataclass(frozen=True)
 class MissingBrackets(Fault):
-    is_step: bool  # or else it is the backward
+    is_step: bool  # true for `step`, false for `backward`
 
 
 @dataclass(frozen=True)
 class EmptyStep(Fault):
-    """The probe sees that the gradients are gone, and not what cleared them."""
+    """The probe saw a step with no gradients, but not what cleared them."""
 
     backward: Site
 
@@ -116,10 +116,10 @@ def _without_brackets(entry: Entry) -> Iterator[MissingBrackets]:
 
 
 def _cleared_too_early(trace: Trace, entry: Entry) -> Iterator[EarlyClear | MissingStep]:
-    """A backward all of whose gradients are cleared unused. A GAN rightly clears some of them."""
+    """Backward calls whose gradients are all cleared unused. Clearing only some is normal, as in a GAN."""
     used: dict[Backward, list[Guard]] = {}
     lost: dict[Backward, list[tuple[Guard, Clear, Step]]] = {}
-    acquitted: set[Backward] = set()  # on every run, some parameter's gradient from them is used
+    acquitted: set[Backward] = set()  # those with a gradient that is used on every run
     for timeline in sorted(timelines(entry), key=_doubt):
         for index, (event, guard) in enumerate(timeline.events):
             if isinstance(event, Backward) and event not in acquitted:
@@ -139,12 +139,12 @@ def _cleared_too_early(trace: Trace, entry: Entry) -> Iterator[EarlyClear | Miss
 
 
 def _doubt(timeline: Timeline) -> int:
-    """A parameter that every backward reaches comes first, and mostly settles the matter."""
+    """The sort key: timelines with few conditional events come first, as they usually settle the question."""
     return sum(guard is not event.at.guard for event, guard in timeline.events)
 
 
 def _early_clear(backward: Backward, clear: Clear, step: Step, verdict: Verdict) -> EarlyClear:
-    """The order is decided by the code that makes all three calls, and not by a wrapper's methods."""
+    """Blame the function that makes all three calls, and not the methods of an optimizer's wrapper."""
     sites = beside(clear.at, backward.at), beside(backward.at, clear.at), beside(step.at, clear.at)
     if len({site.scope for site in sites}) == 1 and len(set(sites)) == 3:
         return EarlyClear(sites[0], verdict, *sites[1:])
@@ -152,7 +152,7 @@ def _early_clear(backward: Backward, clear: Clear, step: Step, verdict: Verdict)
 
 
 def _is_misplaced(entry: Entry, backward: Backward, clear: Clear, step: Step) -> bool:
-    """A warm-up pass, or what is left over when an accumulating loop ends, is rightly dropped."""
+    """Whether the clear is a mistake, unlike one after a warm-up or an accumulation's last batches."""
     own, around = backward.at.loop, clear.at.loop
     is_in_loop = own is not None and around is not None and around.lies_in(own.loop)
     between = entry.events[entry.events.index(clear) : entry.events.index(step)]
@@ -171,14 +171,14 @@ def _follow(
     later, start = timeline.events[index + 1 :], pending
     for position, (event, guard) in enumerate(later):
         if not pending or (pending is not start and pending.is_larger_than(MAX_NODES)):
-            used.setdefault(backward, []).append(pending)  # what is too tangled to follow may be used
+            used.setdefault(backward, []).append(pending)  # too large to follow, so count it as used
             return
         if isinstance(event, Backward) or not (met := pending & guard):
             continue
         owner = timeline.unknown_optimizer
         if isinstance(event, Escape) and owner is not None:
             if not any(value in (owner, getattr(owner, "owner", None)) for value in event.objects):
-                continue  # whoever gets only the model cannot step
+                continue  # code that gets only the model cannot step the optimizer
         if not isinstance(event, Clear):
             used.setdefault(backward, []).append(met)
             pending &= ~guard
@@ -186,9 +186,9 @@ def _follow(
         if (event.parameters is None) != (owner is not None) or (
             owner is not None and event.owner is not owner
         ):
-            continue  # it may be about other parameters
+            continue  # the clear may be for other parameters
         step = next((e for e, runs in later[position:] if isinstance(e, Step) and runs & met), None)
-        # A clear on every Nth pass is tied to the step's own count in a way that is not followed.
+        # A clear on every Nth pass may be in sync with the step in a way that is not tracked.
         own = guard.ranks() - backward.at.guard.ranks()
         is_periodic = any(trace.logic.origins.get(rank) is Origin.PERIODIC for rank in own)
         if step is not None and (not is_periodic or event.at.guard is step.at.guard):
@@ -197,7 +197,10 @@ def _follow(
 
 
 def _is_handled_elsewhere(entry: Entry, parameters: dict[Tensor, Guard], optimizer: Value) -> bool:
-    """Code out of sight that gets only the model, and not with every batch, evaluates or saves it."""
+    """Whether other code may compute or apply the gradients.
+
+    Code out of sight that gets only the model, and not with every batch, is taken to evaluate or save it.
+    """
     loops = {clear.at.loop.loop for clear in entry.all(Clear) if clear.owner is optimizer and clear.at.loop}
     return any(event.leaf is None or event.leaf in parameters for event in entry.all(GradientAccess)) or any(
         not parameters.keys().isdisjoint(event.parameters)
@@ -238,7 +241,7 @@ def _without_backward(entry: Entry) -> Iterator[MissingBackward]:
 
 
 def _is_meant_for(loss: Bind, step: Step) -> bool:
-    """Beside the backward calls for other optimizers: it would train this one, and no backward is pending."""
+    """Whether the loss would train this step's parameters, and the step does not follow another backward."""
     events = step.at.entry.events
     earlier = [event for event in events[: events.index(step)] if isinstance(event, Backward | Step)]
     if earlier and isinstance(earlier[-1], Backward):
@@ -248,13 +251,16 @@ def _is_meant_for(loss: Bind, step: Step) -> bool:
 
 
 def _never_stepped(trace: Trace, entry: Entry, wasted: Backward | None = None) -> Iterator[MissingStep]:
-    """`wasted` is a backward that also feeds optimizers which step, but never with its gradients."""
+    """Optimizers that get gradients and never step.
+
+    `wasted` is a backward that also reaches other optimizers, whose gradients are cleared before their steps.
+    """
     steps = entry.all(Step)
     if any(step.parameters is None for step in steps) or not any(b.at.loop for b in entry.all(Backward)):
         return
     if may_yet_step(entry):
         return
-    # A method that nothing calls may leave the step to another.
+    # An uncalled method may leave the step to another method.
     steps_anywhere = steps if entry.function is None else trace.all(Step)
     stepped = {tensor for step in steps_anywhere for tensor in step.parameters or ()}
     for made in trace.all(OptimizerMade):
@@ -281,7 +287,7 @@ def _unknown_never_stepped(trace: Trace, entry: Entry) -> Iterator[MissingStep]:
         owner, loop, code = clear.owner, clear.at.loop, receiver(clear.at.site)
         if loop is None or code is None or not isinstance(owner, Unknown) or owner.is_layer:
             continue
-        # Held by an object, it may be stepped by any of that object's methods.
+        # An optimizer in an attribute may be stepped by any method of its owner.
         if owner.owner is not None or not owner.members.keys() <= _NO_UPDATE:
             continue
         if any(owner in event.objects or event.parameters for event in entry.all(Escape)):

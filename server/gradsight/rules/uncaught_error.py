@@ -33,7 +33,7 @@ from gradsight.syntax.files import Site
 @dataclass(frozen=True)
 class UncaughtError(Fault):
     kind: str  # the exception's class
-    callers: tuple[Site, ...]  # the innermost first
+    callers: tuple[Site, ...]  # the calls that led there, innermost first
 
 
 def render(fault: UncaughtError) -> Wording:

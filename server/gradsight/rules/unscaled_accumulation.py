@@ -44,7 +44,7 @@ from gradsight.syntax.files import Site
 @dataclass(frozen=True)
 class UndividedLoss(Fault):
     backward: BackwardSite
-    has_gradient: bool  # the backward is given one
+    has_gradient: bool  # the backward is given a `gradient` argument
     step: Site
 
 
@@ -71,7 +71,7 @@ def _accumulations(timeline: Timeline) -> Iterator[tuple[Guard, Backward, Step]]
                 and event.function != "wrapper"
                 and all(r.scaling == "mean" for r in event.roots)
             ):
-                # Passes over different losses are a sum of terms, not of batches.
+                # Backward calls on different losses add up terms, not batches.
                 key = (event.at.site, event.at.callers, *(root.value.tensor.site for root in event.roots))
                 twice[event] = guard & once.get(key, FALSE)
                 once[key] = guard | once.get(key, FALSE)

@@ -72,7 +72,7 @@ _PURE_METHODS = ("mean", "sum", "add", "sub", "mul", "div")
 
 @dataclass(frozen=True)
 class DiscardedResult(Fault):
-    variable: Site | None  # that holds the loss which it was computed from
+    variable: Site | None  # the variable whose loss the result was computed from
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class OverwrittenLoss(Fault):
 @dataclass(frozen=True)
 class UnreadLoss(Fault):
     target: Site
-    trained: frozenset[str]  # the variables beside it whose losses get a backward
+    trained: frozenset[str]  # other variables of that scope whose losses get a backward
 
 
 Unused = DiscardedResult | OverwrittenLoss | UnreadLoss
@@ -164,7 +164,7 @@ def _is_plain(event: Bind) -> bool:
 
 
 def _is_a_loss(first: Bind, second: Bind, backwards: list[Backward]) -> bool:
-    """A result of unknown code is one if the variable that held it gets a backward."""
+    """Whether the overwritten value is a loss. An unknown one is, if its variable gets a backward."""
     reaching = [event for event in backwards if second.value.node in event.reached]
     if first.value.tensor.is_torch_loss:
         return bool(reaching)
@@ -177,7 +177,7 @@ def _is_a_loss(first: Bind, second: Bind, backwards: list[Backward]) -> bool:
 
 
 def _overwritten(first: Bind, second: Bind, backwards: list[Backward]) -> Iterator[OverwrittenLoss]:
-    """No analysed run read the value in between. Code that none of them reached must not do so either."""
+    """The fault, if nothing reads the first value before it is replaced, even in code that did not run."""
     earlier, site = first.at.site, second.at.site
     if sole_value(site) is None or not (_is_plain(first) and _is_plain(second)):
         return
@@ -236,7 +236,7 @@ def _comes_from_pure_call(event: Bind) -> bool:
 
 
 def _is_returned_at_once(event: Bind) -> bool:
-    """As by `return a + b`, so that nothing else can have kept it."""
+    """Whether the value comes straight from a `return a + b`, so that nothing else can have kept it."""
     tensor = event.value.tensor
     first = next(bind for bind in event.at.entry.all(Bind) if bind.value.tensor is tensor)
     statement = tensor.site.statement
@@ -258,7 +258,7 @@ def _is_only_passed_on(inner: Bind, result: Tensor) -> bool:
 
 
 def _is_written_loss(value: Snapshot) -> bool:
-    """One number that a function of the user's reduces from trained values, other than from a loss."""
+    """Whether it is a hand-written loss: a reduced scalar with a graph, not made of trained losses."""
     is_reduced = value.loss is not None and value.loss.reduction in ("mean", "masked mean", "sum", "norm")
     is_metric = any(term.tensor.is_differentiated for term in signed_terms(value.tensor))
     return is_reduced and shapes.is_single(value.shape) and bool(value.grad & ~UNSURE) and not is_metric
@@ -278,7 +278,7 @@ def _never_read(event: Bind) -> Iterator[UnreadLoss]:
     if not is_computed_here and not _comes_from_pure_call(event):
         return
     if is_ever_read(site) or is_being_typed(site):
-        return  # in code that no analysed run reached
+        return  # code that no analysed run reached may read it
     events = event.at.entry.events
     trained = {
         name_of(other.at.site.node)

@@ -55,7 +55,7 @@ from gradsight.syntax.navigation import argument
 
 ERROR = "all elements of input should be between 0 and 1"
 _TO_LOG = ".clamp_min(1e-12).log()"
-# For each loss and operand: what it needs, and for each wrong kind what turns it into that.
+# (loss, argument) -> (what it needs, {wrong kind: the method call that converts it}).
 _NEEDS: dict[tuple[str, str], tuple[str, dict[str, str]]] = {
     ("cross_entropy", "input"): ("logits", {"softmax": _TO_LOG}),
     ("nll_loss", "input"): ("log-probabilities", {"softmax": _TO_LOG, "logits": ".log_softmax(dim=1)"}),
@@ -96,9 +96,9 @@ class WrongOperand(NamedTuple):
     kind: str  # what its numbers are: a key of `_KINDS`
     code: Site | None  # the argument
     made_at: Site | None
-    # The probe goes by the numbers themselves:
+    # The probe fills in the next two from the real values.
     bounds: tuple[float, float] | None = None
-    total: float | None = None  # of a row, which should be one
+    total: float | None = None  # the sum of a row, which should be one
     layer: Site | None = None  # where the activation is built, if it is a module
 
 
@@ -108,16 +108,16 @@ class WrongLossInput(Fault):
     wrong: tuple[WrongOperand, ...]
     chosen_at: Site  # where the loss function or module is named
     others: tuple[Site, ...] = ()  # further calls that get the same numbers
-    may_change_source: bool = True  # training needs the activation for nothing else
+    may_change_source: bool = True  # nothing else that trains needs the activation, so it may go
     is_trained: bool = False
     readers: tuple[Reader, ...] = ()
 
 
 def _wrong_operands(event: LossCall) -> tuple[WrongOperand, ...]:
-    # Unreduced NLL is also a way to pick each row's entry.
+    # With `reduction="none"`, `nll_loss` is also used just to pick one entry of each row.
     if event.function == "nll_loss" and event.reduction == "none":
         return ()
-    # Over a single logit the softmax itself is the mistake.
+    # A softmax over a single logit is left to `wrong-softmax-dim`.
     given, shape = event.domains[0], event.inputs[0].shape
     if given and given.kind == "softmax" and given.axis:
         if shapes.size_at(shape, class_axis(shape) if given.axis == 1 else given.axis) == 1:
@@ -135,7 +135,7 @@ def operand_of(call: Site, role: str) -> Site | None:
 
 
 def _source(made_at: Site | None, layer: Site | None) -> Site | None:
-    """The code that stands for an activation: its call, unless that runs whichever layer it is given."""
+    """The code to blame for an activation: its call, or its constructor if the call runs other layers too."""
     return made_at if layer is None or (made_at and activations.is_called_by_name(layer, made_at)) else layer
 
 
@@ -154,7 +154,7 @@ def detect(trace: Trace) -> Iterator[WrongLossInput]:
         tally.add(event.at, event.at.guard if _wrong_operands(event) else FALSE, event)
     causes: dict[tuple[object, ...], list[tuple[LossCall, Verdict]]] = {}
     for event, verdict in tally.verdicts():
-        # Logits come from any layer, and each call converts them by itself.
+        # Raw logits are converted at each loss call, so each trained call gets its own finding.
         is_shared = _is_activated(event) or not _is_trained(event)
         causes.setdefault((*_cause(event), None if is_shared else event.at.site), []).append((event, verdict))
     trained = {cause[:-1] for cause in causes if cause[-1] is not None}
@@ -198,7 +198,7 @@ def _serves_only(trace: Trace, event: LossCall, calls: set[Site]) -> bool:
         return domain.layer in layers
 
     for backward in trace.all(Backward):
-        # Each node comes with whether the way to it is from one of the calls, through no activation yet.
+        # Each node's flag says that the path to it comes from one of `calls`, with no activation between.
         todo = [(root.value.node, False) for root in backward.roots if root.value.node]
         seen = set(todo)
         for node, is_straight in todo:

@@ -53,15 +53,15 @@ from gradsight.fixes.softmaxes import Softmax
 from gradsight.syntax.files import Site
 
 WARNING = "Implicit dimension choice for … has been deprecated"
-MAX_FOLLOWERS = 8  # of the weights, among which their use is looked for
+MAX_FOLLOWERS = 8  # operations after a softmax that are searched for a weighted sum
 
 
 @dataclass(frozen=True)
 class OtherAxis(Fault):
     softmaxes: tuple[Softmax, ...]  # this one, and that of the target if it has the same mistake
     shape: Shape
-    axis: int | None  # None where torch picks it, by a rank that is unknown
-    classes: int  # the axis that the use takes for them
+    axis: int | None  # None if there is no `dim`, and the rank is unknown
+    classes: int  # the axis that `use` treats as the classes
     use: Site
 
 
@@ -71,7 +71,7 @@ class SingleValue(Fault):
     shape: Shape
     is_logarithm: bool
     made_at: Site | None  # where the size is written
-    pooled: int | None  # the axis along which the result weighs something, if it does
+    pooled: int | None  # if the result is used as attention weights: the axis that is summed
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def detect(trace: Trace) -> Iterator[WrongAxis]:
 def _other_axis(found: Mismatch, use: Site, verdict: Verdict) -> OtherAxis:
     formula, classes = found.classes
     written = tuple(dict.fromkeys(Softmax.of(each) for each in (formula, found.twin) if each))
-    # The last axis stays right for a single sample too.
+    # Prefer `dim=-1`, which is right for an unbatched sample too.
     classes = -1 if axes.order(formula.shape, classes, -1) == 0 else classes
     return OtherAxis(
         written[0].site, verdict, written, formula.shape, axes.softmax_axis(formula), classes, use
@@ -116,7 +116,7 @@ def _ones(at: Moment, runs: Guard, scores: object, axis: int) -> list[tuple[Guar
 
 
 def _trains_nothing(entry: Entry, dead: Collection[Node | None]) -> bool:
-    """Whether some backward has no way to anything but through these nodes."""
+    """Whether some backward reaches leaves only through the nodes `dead`."""
     for backward in real_backwards(entry):
         if any(node in backward.reached for node in dead):
             found = [root.value.node for root in backward.roots if root.value.node not in dead]
@@ -132,12 +132,12 @@ def _trains_nothing(entry: Entry, dead: Collection[Node | None]) -> bool:
 
 
 def _has_samples(shape: Shape, axis: int) -> bool:
-    """The axis is not that of a batch of one, nor that of such a batch's similarities."""
+    """Whether the axis of size 1 cannot be explained by a batch of one."""
     return axes.order(shape, axis, 0) != 0 and not shapes.is_single(shape) and shape[:1] != (1,)
 
 
 def _of_one_output(call: LossCall) -> SoftmaxOfOne | None:
-    """The second axis of `(N, …, 1)` may be time, but hardly if a loss gets the softmax as it is."""
+    """A softmax with `dim=1` on `(N, …, 1)` that goes straight into a loss. Axis 1 is then hardly time."""
     is_binary = call.function == "binary_cross_entropy"
     if not is_binary and call.function not in ("cross_entropy", "nll_loss"):
         return None
@@ -171,7 +171,7 @@ def _single_values(trace: Trace) -> Iterator[SingleValue]:
 
 
 def _pooled(event: SoftmaxOfOne) -> int | None:
-    """The axis that is summed away once the result has weighed something."""
+    """If the softmax gives attention weights, as in `(weights * x).sum(1)`: the axis that is summed."""
     shape, node = event.result.shape, event.node
     backward = next((each for each in event.at.entry.all(Backward) if node in each.reached), None)
     if backward is None or node is None or axes.order(shape, event.axis, -1) != 0:
@@ -213,17 +213,18 @@ def _single_logits(trace: Trace) -> Iterator[SingleLogit]:
 
 
 def _holds_as_it_is(found: tuple[object, Verdict]) -> bool:
-    """An option that picks a head with one output is meant to be set together with another loss."""
+    """Whether the fault needs no particular branch. An option for one output may go with another loss."""
     return all(condition.premise is not Premise.BRANCH for condition in found[1].conditions)
 
 
 def _logits(reader: Reader, loss: Formula) -> Formula | None:
-    """Its input, if that has one logit for each sample. A softmax before it would be the finding."""
+    """The loss's input, if it has one logit per sample. None after a softmax, which is reported instead."""
     logits, labels = loss.get(0), loss.get(1)
     if not isinstance(logits, Formula) or not isinstance(labels, Formula):
         return None
     if shapes.rank(logits.shape) == 1:
-        # Squeezed, the samples count as classes. That is meant in a ranking, whose items are no batch.
+        # After a squeeze, torch takes the samples for classes. That is right in a ranking loss, so report it
+        # only if the labels are a loader's batch.
         column = reader.origin(logits)
         is_column = column is not None and column.shape == (*logits.shape, 1)
         if column is None or not is_column or labels.dtype != "float" or not _is_batch(reader.origin(labels)):
@@ -231,14 +232,14 @@ def _logits(reader: Reader, loss: Formula) -> Formula | None:
         logits = column
     axis = axes.class_axis(logits.shape)
     size = shapes.size_at(logits.shape, axis)
-    # A target of one column fits no other value of the option.
+    # A target of shape `(N, 1)` shows that an option for the width is meant to keep its default of 1.
     is_column = shapes.rank(labels.shape) == shapes.rank(logits.shape) == 2 and labels.shape[1] == 1
     is_single = len(logits.shape) > 1 and (size == 1 or (is_column and multiples.default_of(size) == 1))
     return logits if is_single and axes.in_softmax(reader, logits, axis) is None else None
 
 
 def _is_batch(labels: Formula | None) -> bool:
-    """Whether it is as a `DataLoader` gave it, which stacks one sample that stands for all."""
+    """Whether the labels are a `DataLoader`'s batch, which the analysis models as a stack of one sample."""
     if labels is None or not labels.shape:
         return False
     is_loaded = not labels.operation and isinstance(labels.shape[0], Symbol) and labels.shape[0].is_batch_size

@@ -73,15 +73,15 @@ class WrongMode(Fault):
 
     kind: Kind
     layers: tuple[str, ...] = ()  # "dropout", "batch norm" or both
-    layer: Site | None = None  # one of them
+    layer: Site | None = None  # one such layer
     switch: Site | None = None  # the `train()` or `eval()` that set the mode
     use: Site | None = None  # the training's forward call, or the metric
     caller: Site | None = None
     # For the fixes:
     module: Site | None = None
     stretch: Site | None = None  # the statement that needs the other mode
-    training_follows: bool = False  # with no `train()` before it
-    shared_switch: Site | None = None  # of grad mode, where the same call also trains
+    training_follows: bool = False  # more training follows, with no `train()` before it
+    shared_switch: Site | None = None  # the `set_grad_enabled`, if the same call also trains
 
 
 def detect(trace: Trace) -> Iterator[WrongMode]:
@@ -125,7 +125,7 @@ def _left_in_eval(trace: Trace, forwards: Forwards) -> Iterator[WrongMode]:
             continue
         if (
             not lapse.has_trained
-        ):  # then only a metric tells a validation from training in `eval()` on purpose
+        ):  # only a metric shows that this is a validation, not deliberate training in `eval()`
             fates = [fate_of(forwards, each) for each in lapse.validations[-2:]]
             if any(fate.trains for fate in fates) or not any(fate.scored_at for fate in fates):
                 continue
@@ -161,7 +161,7 @@ def _scored_in_training(trace: Trace, forwards: Forwards) -> Iterator[WrongMode]
 
 def _scored(trace: Trace, forwards: Forwards, forward: Forward, group: list[Forward]) -> WrongMode | None:
     at, here = forward.at, forwards.position[forward]
-    # Layers of which some are in `eval()` have been set one by one, and so on purpose.
+    # If some layers of a kind are in `eval()`, the user has set that kind on purpose.
     frozen = {use.kind for use in forward.layers if not use.training}
     layers = [use for use in forward.layers if use.kind not in frozen]
     if (
@@ -216,7 +216,7 @@ def _switches_back(forwards: Forwards, forward: Forward, switch: ModeSwitch | No
 
 
 def _is_evaluation(forwards: Forwards, forward: Forward) -> bool:
-    """Not a trial of a new model, a loss with a backward out of sight, or a look at the training batch."""
+    """False if the call tries out a new model, may get an unseen backward, or reruns the training batch."""
     entry, at = forwards.entry, forward.at
     if not forwards.knows_weights(forward):
         return False
@@ -224,7 +224,7 @@ def _is_evaluation(forwards: Forwards, forward: Forward) -> bool:
         return False
     twins = (f for f in forwards.all if f.inputs == forward.inputs and f.at.site != at.site)
     if any(twin.module is forward.module and twin.at.site.statement is at.site.statement for twin in twins):
-        return False  # it measures the noise
+        return False  # two calls on one input measure the noise on purpose
     trainings = [other for other in forwards.all if forwards.backwards[other]]
     if forward.outputs and (not trainings or any(other.at.site == at.site for other in trainings)):
         return not real_backwards(entry) or way_to(at) not in (way_to(other.at) for other in trainings)
@@ -246,7 +246,7 @@ def _is_left_training(forwards: Forwards, forward: Forward, use: LayerUse) -> bo
     if not switches or forwards.position[switches[0]] < start:
         if any(isinstance(event, ModeSwitch) and event.parts for event in switches):
             return True
-        # A base class out of sight, as those of transformers, may have loaded it in `eval()`.
+        # A base class out of sight may have loaded the model in `eval()`, as `from_pretrained` does.
         is_plain = (
             not (forward.module.cls.opaque and forward.module.cls.site) and not forward.module.is_stand_in
         )
@@ -254,7 +254,7 @@ def _is_left_training(forwards: Forwards, forward: Forward, use: LayerUse) -> bo
     switch = forwards.last_switch(layer, here, forward.at.guard)
     if switch is None:
         return False
-    # One pass over some batches in each epoch is a validation, whatever mode it asks for.
+    # A second loop over batches in each epoch is a validation, even after an explicit `train()`.
     epoch, batches = switch.at.loop, forward.at.loop
     if epoch and batches and batches.outer is epoch and switch.module is not layer:
         if any(f.at.loop and f.at.loop.outer is epoch for f in trainings):
