@@ -23,8 +23,8 @@ class Application(NamedTuple):
     operation: str
     inputs: list[Tensor]
     result: Tensor
-    call: Call | None = None  # of an operation of the table
-    rule: ShapeRule | None = None  # of any other. Without either, the shape stays.
+    call: Call | None = None  # set for an operation that `operations.json` lists
+    rule: ShapeRule | None = None  # set for other operations. With neither, the shape is unchanged.
 
 
 class Loaded(NamedTuple):
@@ -44,7 +44,7 @@ class Applications:
             self.in_order.append(application)
 
     def note_fusion(self, parts: Options, fused: Options) -> None:
-        """One tensor stands for several from here on, so what uses it uses them."""
+        """Several tensors were merged into one. Record each of them as an input of the merged one."""
         kept = {value: guard for guard, value in fused if isinstance(value, Tensor)}
         for guard, gone in parts:
             if isinstance(gone, Tensor) and gone not in kept:

@@ -11,7 +11,7 @@ from gradsight.syntax.files import Site
 class Obstacle(enum.Enum):
     VALUE = enum.auto()  # nothing tells what the expression holds
     CALL = enum.auto()  # the code that is called is out of sight
-    UNFOLLOWED = enum.auto()  # it is in sight, and was not run
+    UNFOLLOWED = enum.auto()  # the called code is in sight, but the analysis did not run it
     WIDENING = enum.auto()  # there were too many alternatives to keep apart
 
 
@@ -21,5 +21,5 @@ class BlindSpot(NamedTuple):
 
     site: Site
     obstacle: Obstacle = Obstacle.VALUE
-    callee: BlindSpot | None = None  # where what is called comes from
+    callee: BlindSpot | None = None  # where the called object came from
     part: Site | None = None  # the attribute or item of the result that was read

@@ -55,7 +55,7 @@ def is_bound(value: Value | None) -> Guard:
 
 
 def join(parts: Iterable[tuple[Guard, Value]]) -> Value:
-    """One value for parts whose guards are disjoint."""
+    """Join the parts into one value. Their guards must be disjoint."""
     alike: dict[object, tuple[Guard, Value]] = {}
     for outer, part in parts:
         for guard, value in options(part, outer) if outer else ():
@@ -78,7 +78,7 @@ def _identity(value: Value) -> object:
 
 
 def _without_vague_options(parts: Options) -> Options:
-    """Telling many numbers or plain unknowns apart shows nothing, and multiplies every later guard."""
+    """Widen many numbers or unknowns into one. Keeping them apart shows nothing, and enlarges guards."""
     vague = [(guard, value) for guard, value in parts if _is_vague(value)]
     if len(vague) <= MAX_VAGUE_OPTIONS:
         return parts
@@ -116,7 +116,7 @@ def widen(parts: Options) -> Unknown:
 
 
 def _shared_shape(values: list[Value]) -> Shape:
-    """A number counts as a scalar, since a sum of losses starts at one."""
+    """The shape that all values agree on. A number counts as a scalar, as in `total = 0; total += loss`."""
     found = (
         tensor.shape if (tensor := tensor_behind(value)) else SCALAR if is_number(value) else ANY
         for value in values

@@ -23,19 +23,19 @@ class Write(Event):
 
     operation: str
     switch: Site | None = None  # the call whose `inplace=True` or `max_norm` asked for it
-    changes_type: bool = False  # an operand's dtype would win in the out-of-place form
+    changes_type: bool = False  # the out-of-place form would promote to an operand's dtype
     order: int = field(default_factory=next_serial)
 
 
 @dataclass(eq=False)
 class ForbiddenWrite(Event):
-    """A write to a leaf that requires grad, to its view, or to one of several views."""
+    """A write to a leaf that requires grad, to a view of one, or to a result of `chunk` or the like."""
 
     fault: Guard
     write: Write
     target: Tensor
     leaf: Tensor | None
-    used_at: Site | None = None  # where such a view is used, if the write went to its base
+    used_at: Site | None = None  # where the view is used, if the write went to its base
 
 
 class Root(NamedTuple):
@@ -83,16 +83,16 @@ class Backward(Event):
     function: str  # "backward", "autograd.backward", "autograd.grad", "wrapper", "lightning" or "implied"
     roots: list[Root]
     reached: dict[Node, Guard] = field(default_factory=dict)
-    leaves: dict[Tensor, Guard] = field(default_factory=dict)  # those whose .grad it adds to
+    leaves: dict[Tensor, Guard] = field(default_factory=dict)  # the leaves whose .grad it adds to
     overwritten: list[Overwritten] = field(default_factory=list)
     refreed: list[Refreed] = field(default_factory=list)
-    is_linear: bool = False  # the gradient depends on no tensor, so it is a constant
-    is_curved: bool = False  # it surely depends on one that requires grad
+    is_linear: bool = False  # the gradient is a constant: it depends on no tensor
+    is_curved: bool = False  # the gradient surely depends on a tensor that requires grad
     first_node: int = 0  # graph nodes with a lower order were made before it
     # These are kept only in a watched run.
     holdings: Holdings | None = None
     since_frozen: dict[Tensor, Guard] = field(default_factory=dict)  # leaves that no longer require grad
-    framework_steps: list[Step] = field(default_factory=list)  # that a framework's loop takes after it
+    framework_steps: list[Step] = field(default_factory=list)  # steps that a framework takes next
 
     @property
     def is_implied(self) -> bool:
@@ -111,7 +111,7 @@ class Step(Event):
     optimizer: Value
     parameters: dict[Tensor, Guard] | None  # None where the optimizer is unknown
     has_closure: bool = False
-    is_partial: bool = False  # it may hold further parameters
+    is_partial: bool = False  # the optimizer may hold parameters that are out of sight
 
 
 @dataclass(eq=False)
@@ -120,7 +120,7 @@ class Update(Event):
 
     leaf: Tensor
     written: Lineage | None
-    receivers: list[Value]  # of the methods that are running, innermost first
+    receivers: list[Value]  # the `self` of each running method, innermost first
 
 
 @dataclass(eq=False)
@@ -148,7 +148,7 @@ class GradientAccess(Event):
 
 @dataclass(eq=False)
 class Escape(Event):
-    """Code out of sight gets these, and may call backward, step or zero_grad on them."""
+    """Code out of sight is given these objects, and may call backward, step or zero_grad on them."""
 
     nodes: list[Node]
     parameters: list[Tensor]
@@ -169,7 +169,7 @@ class LossCall(Event):
 @dataclass(eq=False)
 class LegacyReduction(Event):
     reduction: str  # what the old arguments amount to
-    positions: list[int]  # of those passed by position
+    positions: list[int]  # the positions of the reduction arguments that have no keyword
 
 
 @dataclass(eq=False)
@@ -188,7 +188,7 @@ class Read(Event):
     how: str  # "item", "float", "int", "bool", "format", "percent", "closure", "index" or "numpy"
     value: Snapshot
     in_try: bool
-    by_numpy: bool = False  # the site is a call of numpy's, which reads its argument or the items of that
+    by_numpy: bool = False  # a numpy function did the reading, as in `np.mean(losses)`
 
 
 @dataclass(eq=False)
@@ -198,7 +198,7 @@ class Pick(Event):
     source: Snapshot
     node: Node
     result: Tensor
-    is_guess: bool = False  # the source may be a tuple
+    is_guess: bool = False  # the source may be a tuple of outputs, and not a tensor
 
 
 @dataclass(eq=False)
@@ -237,10 +237,10 @@ class Use(Event):
 
 @dataclass(eq=False)
 class NotTaken(Event):
-    """No run that gets here goes on into this code, though a longer loop or an exception might."""
+    """Code that no run enters from here, though it might run in a longer loop or after an exception."""
 
     branch: list[Site]
-    is_ruled_out: bool  # by which objects there are, as in `if scheduler is None`, and not by a count
+    is_ruled_out: bool  # a test of objects skips it, as in `if scheduler is None`, and no counter
     effects: Effect = Effect.NONE  # from the index
 
 
@@ -248,4 +248,4 @@ class NotTaken(Event):
 class Append(Event):
     value: Snapshot
     container: Value
-    beside: list[Tensor]  # the latest that the container still holds
+    beside: list[Tensor]  # the tensors in the container's last two items

@@ -41,7 +41,7 @@ class Alternative(NamedTuple):
 class Formula:
     """An argument is a formula, a constant, a `Given`, or a tuple of those. Keywords come last."""
 
-    operation: str  # "parameter", "detach" or empty where it starts
+    operation: str  # for a tensor with no known inputs: "parameter", "detach" or empty
     site: Site
     shape: Shape
     grad: Guard
@@ -50,7 +50,7 @@ class Formula:
     layer: Site | None = None  # where the activation was built, if it is a module
 
     def get(self, position: int | None, *names: str) -> object:
-        """None also for an argument that is left out."""
+        """The argument at `position` or under one of `names`. None if it is left out."""
         if position is not None and position < len(self.arguments):
             if not isinstance(argument := self.arguments[position], Keyword):
                 return argument

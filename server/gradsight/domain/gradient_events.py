@@ -1,4 +1,4 @@
-"""The events that show a gradient to be asked for where autograd has put none."""
+"""The events that show code asking for a gradient that autograd has not computed."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ class EmptyGradientRead(Event):
 
 @dataclass(eq=False)
 class GradientKept(Event):
-    """A tensor gets or hands on its gradient even if it is no leaf: `retain_grad()`, a hook, `inputs=`."""
+    """A non-leaf's gradient is made available by `retain_grad()`, a hook or `inputs=`."""
 
     tensor: Tensor
 
 
 @dataclass(eq=False)
 class GradientAsked(Event):
-    """A tensor that is no parameter, and did not require grad, is made to."""
+    """`requires_grad` is turned on for a tensor that is not a parameter."""
 
     tensor: Tensor
-    order: int  # graph nodes with a lower one were made before
+    order: int  # graph nodes with a lower order were made before this
 
 
 @dataclass(eq=False)

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
-MAX_RESULTS = 70_000  # that are remembered for one operator
-MAX_OVERFLOWS = 12  # of those tables, within one statement, one node of a backward, or one rule
+MAX_RESULTS = 70_000  # cached results for one operator
+MAX_OVERFLOWS = 12  # times that a cache may fill up in one statement, node of a backward, or rule
 MAX_NODES = 3_000_000  # for one file; they take most of the memory
 FEW_NODES = 60_000
 FIRST_OWN_RANK = 2  # after ASSUMED and UNSURE
@@ -46,7 +46,8 @@ class Logic:
         self.defaults: dict[int, bool] = {}  # by rank, for the variables that test an option
         self.origins: dict[int, Origin] = {}  # by rank
         self.names: dict[int, str] = {}  # by rank, of the options
-        self.keeps_default: Callable[[str], bool] = lambda _: False  # of the option that is tested now
+        # Whether an option is held at its default.
+        self.keeps_default: Callable[[str], bool] = lambda _: False
 
     def restart(self) -> None:
         self.conjunctions.clear()
@@ -161,7 +162,7 @@ class Guard:
         return then if then is otherwise else (self & then) | (~self & otherwise)
 
     def is_larger_than(self, nodes: int) -> bool:
-        if self.paths < nodes // 8:  # spares counting for nearly all
+        if self.paths < nodes // 8:  # nearly all guards are small, and need no count
             return False
         if -nodes <= self.size <= 0:
             counted = sum(1 for _ in islice(self._nodes(), nodes + 1))
@@ -200,7 +201,7 @@ class _Never(Guard):
 
 
 def _combine(top: Guard, rest: Guard, wins: Guard, yields: Guard, logic: Logic, known: Results) -> Guard:
-    """`and` or `or` of two different guards with variables. It repeats itself because it runs most of all."""
+    """`and` or `or` of two different, non-constant guards. Written out in full because it is hot."""
     if top.rank < rest.rank:
         top, rest = rest, top
     rank = top.rank
@@ -232,7 +233,7 @@ def _combine(top: Guard, rest: Guard, wins: Guard, yields: Guard, logic: Logic, 
 
 
 class _SharedLogic(Logic):
-    """The two variables that all analyses share. A third would clash with theirs."""
+    """Holds ASSUMED and UNSURE, which all analyses share. A third variable would clash with their own."""
 
     def variable(self, default: bool | None = None) -> Guard:
         return UNSURE

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Source(NamedTuple):
-    origin: Lineage | Tensor  # a parameter or a `.grad` ends the line, whatever was written to it
+    origin: Lineage | Tensor  # tracing stops at a parameter or a `.grad`, even if it was written to
     there: Guard
     grad: Guard  # the runs on which it required grad when it was used
 
@@ -38,14 +38,14 @@ class Lineage:
 
 
 class Making(NamedTuple):
-    """What one abstract parameter stands for."""
+    """Which of torch's real parameters one abstract parameter stands for."""
 
-    tensors: int | None = 1  # of torch's `nn.Parameter`s; None if they cannot be counted
-    there: Guard = TRUE  # a bias that is in doubt is modelled as present on all runs
+    tensors: int | None = 1  # how many `nn.Parameter`s; None if they cannot be counted
+    there: Guard = TRUE  # the runs on which it really exists; an optional bias is modelled on all
     loop: LoopPass | None = None
-    is_renamed: bool = False  # torch has it under another name, and in another place of the list
-    toggled_in: LoopPass | None = None  # where it was last frozen or thawed
-    opened_at: Site | None = None  # where the program may tell apart the several that it stands for
+    is_renamed: bool = False  # torch gives it another name and position, as after `weight_norm`
+    toggled_in: LoopPass | None = None  # the pass in which its `requires_grad` was last set
+    opened_at: Site | None = None  # where the program may pick among those real parameters
 
     @property
     def is_plain(self) -> bool:
@@ -54,7 +54,7 @@ class Making(NamedTuple):
 
 @dataclass(eq=False)
 class Waiting:
-    """A test of a loop's counter that has gone only one way."""
+    """A test of a loop's counter, such as `epoch == 30`, that has gone the same way on every pass so far."""
 
     test: Site
     branch: list[Site]
@@ -65,11 +65,11 @@ class Waiting:
 class Sampling:
     """What the bounds on loops have left out."""
 
-    passes: set[int] = field(default_factory=set)  # of the loops that may have had more
-    skipping: set[Site] = field(default_factory=set)  # loops without a backward that left out items in sight
-    optional: set[Site] = field(default_factory=set)  # loops that ran here, and may well have no pass
+    passes: set[int] = field(default_factory=set)  # pass numbers, of loops that were not run in full
+    skipping: set[Site] = field(default_factory=set)  # loops without a backward that skipped known items
+    optional: set[Site] = field(default_factory=set)  # loops that ran here, but may really run zero times
     reads: dict[ast.AST, list[ast.expr]] = field(default_factory=dict)  # the variables behind each test
-    sides: dict[ast.AST, set[ast.AST | None]] = field(default_factory=dict)  # that some pass skipped, by test
+    sides: dict[ast.AST, set[ast.AST | None]] = field(default_factory=dict)  # branches skipped, by test
     waiting: dict[ast.AST, Waiting] = field(default_factory=dict)
 
 
@@ -80,6 +80,6 @@ def sources_of(tensor: Tensor, there: Guard = TRUE) -> list[Source]:
 
 
 def merged(parts: Iterable[tuple[Guard, Tensor]]) -> Lineage | None:
-    """Of a tensor that is each of these on some runs."""
+    """The lineage of a tensor that is one of `parts`, depending on the run."""
     sources = tuple(source for there, part in parts if part.lineage for source in sources_of(part, there))
     return Lineage(sources) if sources else None

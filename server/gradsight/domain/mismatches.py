@@ -31,9 +31,9 @@ class LayerMisfit(NamedTuple):
     error: str
     wanted: Dim = None
     arrives: Dim = None
-    weights: str = ""  # their dtype
-    sized_at: Site | None = None  # the constructor of the layer that gave the size which arrives
-    shared_with: Site | None = None  # ... or of another that took the same input, and so shows its size
+    weights: str = ""  # the dtype of the layer's weights
+    sized_at: Site | None = None  # where the layer was built whose output has the size `arrives`
+    shared_with: Site | None = None  # or where an earlier layer was built that took the same input
 
 
 TargetProblem = Literal["dtype", "one-hot", "spare axis", "class axis", "batch", "shape", "range", "swapped"]
@@ -44,7 +44,7 @@ class TargetMisfit(NamedTuple):
     function: str
     input: Given
     target: Given
-    error: str  # empty if it runs
+    error: str  # torch's message; empty if torch raises none
     label: int = 0  # the index that lies outside the classes
 
 
@@ -53,7 +53,7 @@ class Mismatch(Event):
     alive: Guard  # the runs that have not raised so far
     built: Guard  # the runs on which the layer exists
     defaults: tuple[str, ...]  # the options whose defaults give the sizes
-    is_drawn: bool  # it takes a random label to show it
+    is_drawn: bool  # the labels are random, so the bad one may not occur
 
 
 @dataclass(eq=False)

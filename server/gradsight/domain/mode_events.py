@@ -15,7 +15,7 @@ from gradsight.syntax.files import Site
 class LayerUse(NamedTuple):
     """A dropout or batch norm ran."""
 
-    layer: Instance  # whose `training` decides what it does
+    layer: Instance  # the module whose `training` flag applies
     site: Site  # where it is built, or else called
     kind: str  # "dropout" or "batch norm"
     runs: Guard
@@ -32,7 +32,7 @@ class Forward(Event):
     grad_switched_at: Site | None
     inputs: tuple[Value, ...]
     methods: int  # how many of the innermost running functions are methods of a module
-    is_managed: bool  # a framework sets its mode
+    is_managed: bool  # a framework such as Lightning calls `train()` and `eval()` on it
     layers: list[LayerUse] = field(default_factory=list)
     outputs: list[Node] = field(default_factory=list)
     made: range = range(0)  # the orders of the graph nodes that it made
@@ -52,15 +52,15 @@ class ModeSwitch(Event):
 
 @dataclass(eq=False)
 class ForcedDropout(Event):
-    """A dropout that knows nothing of `eval()` runs in a module which is in that mode."""
+    """A dropout that ignores `eval()` runs inside a module that is in evaluation mode."""
 
     module: Instance
-    is_functional: bool  # else it is a layer that the forward has just built
+    is_functional: bool  # `F.dropout(x)`; false for `nn.Dropout()(x)` inside `forward`
 
 
 @dataclass(eq=False)
 class Comparison(Event):
-    """Two tensors are compared or subtracted, or a module without weights makes one number of them."""
+    """Two tensors are compared or subtracted, or a criterion reduces them to one number."""
 
     is_difference: bool = False
 

@@ -16,14 +16,14 @@ _SIGNS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//"}
 
 
 def factored(dim: Dim) -> tuple[Symbol | None, int]:
-    """The size as a unit times a factor. Without a unit, it is just some multiple of the factor."""
+    """`2 * hidden` as `(hidden, 2)`. A unit of None means some unknown multiple of the factor."""
     if isinstance(dim, Symbol):
         return dim.multiple or (dim, 1)
     return None, dim if isinstance(dim, int) else 1
 
 
 def note_formula(value: Value) -> str:
-    """Of a number, an option, a parameter or a setting of one. Any other may change from pass to pass."""
+    """Spell a constant, an option, an argument or its attribute. Other values may vary, and give ""."""
     if not isinstance(value, Unknown):
         return "" if (number := integer(value)) is None else str(number)
     symbol = value.symbol
@@ -90,7 +90,7 @@ def _defaults(dims: Sequence[Dim]) -> list[int]:
 
 
 def product(root: Symbol, dims: Sequence[Dim]) -> Dim:
-    """`root` is the symbol under which the results are kept."""
+    """The product of sizes. Results are cached under `root`, so equal products are the same symbol."""
     if (count := shapes.count(tuple(dims))) is not None:
         return count
     if len(others := [dim for dim in dims if dim != 1]) == 1 and isinstance(others[0], Symbol):

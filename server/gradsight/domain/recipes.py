@@ -14,12 +14,12 @@ from gradsight.domain.tensors import Snapshot
 from gradsight.domain.values import Value
 from gradsight.syntax.files import Site
 
-State = tuple[Value, int]  # a tensor after that many writes, or a number
+State = tuple[Value, int]  # a tensor and its version, or a number and 0
 
 
 class Operand(NamedTuple):
     value: Value
-    seen: Snapshot | None = None  # None for what is no tensor
+    seen: Snapshot | None = None  # None if the value is not a tensor
     there: Guard = TRUE  # an item of a list may be there on some runs only
 
     @property
@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
     operands: tuple[Operand, ...]
     result: Operand
     option: Value | None = None  # the axes of a reduction, the `alpha` of a sum, the mode of a division
-    is_loss: bool = False  # one of torch's
+    is_loss: bool = False  # the operation is one of torch's losses
     in_place: bool = False
 
 

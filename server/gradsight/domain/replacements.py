@@ -1,4 +1,4 @@
-"""What a fix tells its trial about the code that it wrote, and what the trial could not show of it."""
+"""The operations that a fix wrote, and the doubts about them that its trial could not rule out."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Replaced(NamedTuple):
     path: Path
     start: Position  # of a method's name, or else of the whole expression
     kind: Literal["write", "switch", "operand"] = "write"
-    reached_by: str = ""  # the function or layer whose every use decides what the operation is given
+    reached_by: str = ""  # a function or layer whose calls must all be checked, since they supply the operand
 
 
 class Holder(NamedTuple):
@@ -33,14 +33,14 @@ class Holder(NamedTuple):
     value: Value
     scope: Scope
     frame: object  # the call that assigned it
-    function: Function | None  # ... and what that is a call of
+    function: Function | None  # the function of that call
     is_local: bool
     is_parameter: bool
 
 
 @dataclass(eq=False)
 class Allocation:
-    """Memory that an operation in sight has made, and who has had it since."""
+    """Memory that an operation in sight allocated, and the code that has held it since."""
 
     holders: list[Holder] = field(default_factory=list)
     returned_by: dict[Site, None] = field(default_factory=dict)  # `return` statements
@@ -51,13 +51,13 @@ class Allocation:
 
 class About(Enum):
     EFFECT = "effect"  # the fix may change what the program computes
-    STAND_IN = "stand-in"  # likewise, but for a caller that the analysis has made up
-    CURE = "cure"  # it changes no result, but the program may still raise
+    STAND_IN = "stand-in"  # the same, but only for a stand-in caller
+    CURE = "cure"  # the fix changes no result, but the program may still raise
 
 
 class Doubt(NamedTuple):
     """Why a replacement is not shown to be safe."""
 
     replaced: Replaced
-    check: str  # it follows "check" in the fix's title
+    check: str  # completes "check ..." in the fix's title
     about: About = About.EFFECT

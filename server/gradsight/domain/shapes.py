@@ -10,15 +10,15 @@ from gradsight.domain.symbols import Symbol
 
 
 class _Mark(enum.Enum):
-    __hash__ = object.__hash__  # that of an Enum runs Python code, and shapes are searched all the time
+    __hash__ = object.__hash__  # Enum's own hash runs Python code, and is too slow here
 
 
 class Rest(_Mark):
     """Any number of unknown dimensions, none included."""
 
     PLAIN = enum.auto()
-    BATCHED = enum.auto()  # if there is a first one, it counts the samples of a batch
-    LONE = enum.auto()  # it was computed from a batch of one, so a first one may well be one
+    BATCHED = enum.auto()  # its first axis, if any, is the batch axis
+    LONE = enum.auto()  # it comes from a batch of one, so its first axis may well have size one
 
 
 class Batch(_Mark):
@@ -26,7 +26,7 @@ class Batch(_Mark):
 
     SIZE = enum.auto()  # of a batch
     MASKED = enum.auto()  # as many as a mask selects, which may well be one
-    MASKED_SAMPLES = enum.auto()  # the same for the samples of a loss, which are usually many
+    MASKED_SAMPLES = enum.auto()  # how many samples a mask selects for a loss, usually many
     LONE = enum.auto()  # it was computed from a batch of one, and may well be one
 
 
@@ -59,7 +59,7 @@ def least_rank(shape: Shape) -> int:
 
 
 def is_blank(shape: Shape) -> bool:
-    """Whether not even one axis is known to be there."""
+    """Whether nothing is known of the shape: it may even be a scalar."""
     return len(shape) == 1 and type(shape[0]) is Rest
 
 
@@ -111,12 +111,12 @@ def from_lone(shape: Shape) -> Shape:
 
 
 def per_sample(shape: Shape) -> Shape:
-    """Nobody computes one value for each sample without a batch of samples."""
+    """The shape of one value per sample. An unknown first size is taken to be a batch size."""
     if has_many(shape) or not least_rank(shape):
         return shape
     first, *others = with_ends(shape, 1, 0)
     is_open = first is None or (isinstance(first, Symbol) and not first.has_default)
-    # Of `(…, 1)` the one may be the only axis.
+    # In `(…, 1)` the last axis may be the only one, so no batch axis is added.
     return (Batch.SIZE, *others) if is_open and shape[:2] != (Rest.PLAIN, 1) else shape
 
 
@@ -139,7 +139,7 @@ def tidy(dims: Sequence[Dim]) -> Shape:
 
 
 def _first_size(shape: Shape) -> Dim:
-    """Of a shape that starts with its stretch of unknown length, once that is known to hold an axis."""
+    """The size of the first axis, for a shape that starts with `Rest` and is known to have an axis there."""
     return Batch.SIZE if shape[0] is Rest.BATCHED else Batch.LONE if is_lone(shape) else None
 
 
@@ -152,7 +152,7 @@ def with_ends(shape: Shape, leading: int, trailing: int) -> Shape:
         return shape
     head, tail = shape[:rest], shape[rest + 1 :]
     before, after = max(leading - len(head), 0), max(trailing - len(tail), 0)
-    # The axes that are spelled out at one end may be those that were known at the other.
+    # Known axes at one end may be the very axes that are spelled out at the other, so forget them.
     head = head[: max(len(head) - after, leading)] + (None,) * before
     tail = (None,) * after + tail[max(min(before, len(tail) - trailing), 0) :]
     if head:
@@ -225,7 +225,7 @@ def with_last(shape: Shape, dim: Dim) -> Shape:
     """The shape after a layer that acts on the last dimension."""
     if not shape or not isinstance(shape[-1], Rest):
         return (*shape[:-1], dim)
-    # The last known axis may be the last of all, unless it is the one that counts the samples.
+    # `Rest` may be empty, so the layer may replace the last known axis. A batch axis is taken to stay.
     return (*shape, dim) if len(shape) <= 2 and shape[0] is not None else (*shape[:-2], Rest.PLAIN, dim)
 
 
@@ -254,7 +254,7 @@ def broadcast(left: Shape, right: Shape) -> Shape:
 
 
 def _broadcast_ends(left: Shape, left_fill: Dim, right: Shape, right_fill: Dim) -> Shape:
-    """The shorter one is filled up at its start."""
+    """Broadcast from the last axis. The shorter shape is padded at its start with its `fill`."""
     more = len(left) - len(right)
     return tuple(map(_broadcast_size, (left_fill,) * -more + left, (right_fill,) * more + right))
 
@@ -285,7 +285,7 @@ def _broadcast_size(left: Dim, right: Dim) -> Dim:
     if type(left) is Rest:
         return Rest.LONE if Rest.LONE in (left, right) else Rest.BATCHED
     first, second = (right, left) if type(right) is Symbol and type(left) is not Symbol else (left, right)
-    if is_many(first):  # a symbol tells more
+    if is_many(first):  # `first` is the symbol, if there is one, and says more
         return first
     return second if is_many(second) else Batch.LONE if Batch.LONE in (left, right) else None
 

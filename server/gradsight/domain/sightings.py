@@ -1,6 +1,6 @@
 """What hover can say of the tensors that each expression gave. Only a watched analysis records it.
 
-What dtypes depend on is kept in every analysis.
+The facts that decide dtypes are also kept here, and every analysis records those.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class AxisName(NamedTuple):
     runs: Guard = TRUE
 
 
-AxisNames = dict[int, AxisName]  # by axis; one after a stretch of unknown length counts from the end
+AxisNames = dict[int, AxisName]  # by axis; an axis after a `Rest` has a negative number
 
 
 @dataclass(eq=False, slots=True)
@@ -47,12 +47,12 @@ class Sighting:
     dtype: str
     grad: Guard
     caveats: int
-    unproven: Unknown | None  # the value, if only its use can show that it is a tensor
+    unproven: Unknown | None  # set if the value is not yet known to be a tensor
     serial: int = field(default_factory=next_serial)
 
 
 class StaleFacts(NamedTuple):
-    """From a loop on, where the passes that were skipped would have gone on changing some tensor."""
+    """Facts that hover must qualify from `since` on, because skipped loop passes would have changed them."""
 
     entry: Entry
     since: int
@@ -62,27 +62,27 @@ class StaleFacts(NamedTuple):
 @dataclass
 class Sightings:
     by_node: dict[ast.AST, list[Sighting]] = field(default_factory=dict)
-    not_tensors: set[ast.AST] = field(default_factory=set)  # on at least one run
+    not_tensors: set[ast.AST] = field(default_factory=set)  # expressions that gave a non-tensor on some run
     stale: list[StaleFacts] = field(default_factory=list)
     unfollowed: set[ast.AST] = field(default_factory=set)  # functions with calls that did not run
     asked_about: set[Unknown] = field(default_factory=set)  # the program tests their type
     guessed_sizes: set[Symbol] = field(default_factory=set)
-    options: set[Symbol] = field(default_factory=set)  # what is computed from one has its name too
+    options: set[Symbol] = field(default_factory=set)  # real options; symbols derived from one share its name
 
-    numbered_items: set[Value] = field(default_factory=set)  # `batch[0]` may be a part, or else a sample
+    numbered_items: set[Value] = field(default_factory=set)  # `batch[0]`: a field, or one sample
     latest: dict[ast.AST, Value] = field(default_factory=dict)
     by_value: dict[tuple[Scope, Value], list[Sighting]] = field(default_factory=dict)
     bindings: dict[tuple[Scope, str], int] = field(default_factory=partial(defaultdict, int))
     axis_names: dict[Value, AxisNames] = field(default_factory=dict)
-    caveats: int = 0  # on all that is met now
+    caveats: int = 0  # added to every sighting that is recorded now
 
-    dtype_values: dict[Value, str] = field(default_factory=dict)  # what `x.dtype` gave, and stands for
-    devices: set[Symbol] = field(default_factory=set)  # unknowns that are surely no dtype
+    dtype_values: dict[Value, str] = field(default_factory=dict)  # the dtype behind each `x.dtype`
+    devices: set[Symbol] = field(default_factory=set)  # unknowns that are devices, and so not dtypes
     vision: dict[Symbol, object] = field(default_factory=dict)  # see `libraries/vision_data.py`
-    first_layers: dict[Tensor, Site] = field(default_factory=dict)  # that showed the width of a tensor
+    first_layers: dict[Tensor, Site] = field(default_factory=dict)  # the layer that proved a tensor's width
     buffers: set[Value] = field(default_factory=set)
     default_dtype: str = "float32"  # empty once the program may have changed it
-    has_framework: bool = False  # which may cast the model and its inputs, or turn on autocast
+    has_framework: bool = False  # a framework may cast the model and its inputs, or turn on autocast
 
     def note_use_as_tensor(self, value: Unknown, tensor: Tensor) -> None:
         """From here on, operations see `tensor` in the place of `value`."""
@@ -91,7 +91,7 @@ class Sightings:
         tensor.caveats |= self.caveats_on(value)
 
     def note_fusion(self, parts: Options, fused: Options) -> None:
-        """A tensor that stands for several keeps the names that they all have."""
+        """A tensor that was merged from several keeps only the axis names that they all had."""
         kept = {value: guard for guard, value in fused}
         for guard, gone in parts:
             for value, runs in kept.items() if gone not in kept else ():
@@ -100,7 +100,7 @@ class Sightings:
                     self.axis_names[value] = dict(shared)
 
     def caveats_on(self, value: Unknown) -> int:
-        """That an unknown starts with the samples of a batch is a guess, unless a loader stacked them."""
+        """The caveats on an unknown's shape. Its batch size is a guess, unless a loader stacked it."""
         if shapes.rank(value.shape) is not None or (value.is_data and value not in self.numbered_items):
             return 0
         if isinstance(first := value.shape[0], Symbol) and first.is_batch_size:

@@ -22,12 +22,12 @@ class Spent(NamedTuple):
 
 @dataclass(eq=False)
 class Clip(Event):
-    is_by_value: bool  # or else by the norm
-    parameters: dict[Tensor, Guard]  # those in sight
-    is_partial: bool  # it may be given further ones
+    is_by_value: bool  # `clip_grad_value_`; false for `clip_grad_norm_`
+    parameters: dict[Tensor, Guard]  # the parameters that are in sight
+    is_partial: bool  # it may also be given parameters that are out of sight
     limit: Value | None
     spent: tuple[Spent, ...] = ()  # if the parameters come from an iterator that was read before
-    unscales: bool = False  # a framework's method, which first unscales what its own scaler has scaled
+    unscales: bool = False  # it unscales first, as `accelerator.clip_grad_norm_` does
 
 
 class Scaler(NamedTuple):
@@ -52,14 +52,14 @@ class SchedulerMade(Event):
     scheduler: Instance
     optimizer: Value
     lengths: dict[str, Value]  # the arguments that count its steps, by name
-    is_handed_on: bool = False  # to a scheduler that steps it
+    is_handed_on: bool = False  # it is given to another scheduler, such as SequentialLR
     is_constant: bool = False  # its steps may change nothing
-    is_step_looked_up: bool = False  # at any time: whoever holds the method may call it
+    is_step_looked_up: bool = False  # the program reads its `.step`, so a callback may call it
 
 
 @dataclass(eq=False)
 class SchedulerStep(Event):
     made: SchedulerMade
     optimizer: Value
-    is_positioned: bool  # it is told where in the schedule it is, or goes by a metric
+    is_positioned: bool  # `step` gets an epoch or a metric, so the number of calls does not matter
     lacks_metric: bool = False

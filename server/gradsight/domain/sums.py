@@ -32,7 +32,7 @@ def signed_terms(total: Tensor) -> set[Term]:
 
 
 def has_twins(terms: set[Term]) -> bool:
-    """Whether some `t` meets `-t.detach()`: the pair adds a gradient and no value."""
+    """Whether the sum holds both `t` and `-t.detach()`, a pair that adds a gradient but no value."""
     live = {(_origin(term.tensor), term.is_negative) for term in terms if not term.is_detached}
     return any(
         term.is_detached and term.tensor.grad and (_origin(term.tensor), not term.is_negative) in live
@@ -41,7 +41,7 @@ def has_twins(terms: set[Term]) -> bool:
 
 
 def _origin(tensor: Tensor) -> Hashable:
-    """The same for a torch loss that is computed twice from the same inputs."""
+    """A key that is equal for a torch loss that is computed twice from the same inputs."""
     if tensor.loss and tensor.loss.function and not tensor.terms and tensor.node and tensor.node.edges:
         return tensor.loss.function, frozenset(parent for _, parent in tensor.node.edges)
     return tensor

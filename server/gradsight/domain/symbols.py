@@ -10,7 +10,7 @@ from itertools import count, islice
 from gradsight.domain.guards import FALSE, TRUE, Guard, Logic, Origin
 
 NO_DEFAULT = object()
-MAX_RELATED_TESTS = 64  # each costs as much as all before it, so later ones stand alone
+MAX_RELATED_TESTS = 64  # relating a test to all earlier ones is costly, so later tests stay independent
 next_serial = count().__next__  # orders symbols, storages, nodes and tensors by age
 _NUMBER = (int, float)
 
@@ -25,15 +25,15 @@ class Symbol:
     many: bool = False  # as a size, it is above one in ordinary use
     is_batch_size: bool = False  # of a DataLoader's batches
     least: float | None = None
-    formula: str = ""  # as a size that is the same wherever it is met: how to spell it
-    multiple: tuple[Symbol | None, int] | None = None  # as a size: see `multiples.py`
-    shift: tuple[Symbol, int] | None = None  # as a size: it is that one plus a number
+    formula: str = ""  # for a size that never changes: its spelling, such as "(hidden * 2)"
+    multiple: tuple[Symbol | None, int] | None = None  # for a size: (unit, factor), see `multiples.py`
+    shift: tuple[Symbol, int] | None = None  # for a size: (base, offset), as in `seq_len + 1`
     children: dict[Hashable, Symbol] = field(default_factory=dict)
     tests: dict[Hashable, Guard] = field(default_factory=dict)
     serial: int = field(default_factory=next_serial)
 
     def child(self, key: Hashable) -> Symbol:
-        """What the same operation on this symbol gives each time."""
+        """The symbol for the result of the operation `key` on this one. It is the same each time."""
         found = self.children.get(key)
         if found is None:
             found = self.children[key] = Symbol(self.logic)

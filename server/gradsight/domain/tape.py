@@ -14,7 +14,7 @@ from gradsight.domain.tensors import Edge, Node, Saved, Tensor
 from gradsight.syntax.files import Site
 
 MAX_GRAD_NODES = 100
-MAX_ARRIVAL_NODES = 600  # of the runs on which a backward gets to a node, which include its path condition
+MAX_ARRIVAL_NODES = 600  # for the guard under which a backward reaches a node; a larger one becomes UNSURE
 _SMOOTH = ("tanh", "sigmoid", "exp", "softmax", "log_softmax", "sqrt")
 
 
@@ -23,7 +23,7 @@ class Modes:
     grad: Guard = TRUE
     grad_switched_at: Site | None = None
     autocast: Guard = FALSE
-    hooked: Guard = FALSE  # hooks pack what is saved, and torch then checks no version
+    hooked: Guard = FALSE  # saved-tensor hooks are active, so torch checks no versions
 
 
 def refresh(tensor: Tensor) -> None:
@@ -44,12 +44,12 @@ def refresh(tensor: Tensor) -> None:
 
 
 def formula_of(tensor: Tensor) -> Formula:
-    """A tensor of unknown making gets one without arguments, by which it can be recognised."""
+    """The tensor's formula. If it has none, it gets one without arguments, which identifies it."""
     formula = tensor.formula
     if formula is None:
         start = "parameter" if tensor.is_parameter else "detach" if tensor.detached_from else ""
         formula = tensor.formula = Formula(start, tensor.site, tensor.shape, tensor.grad, tensor.dtype)
-    formula.shape, formula.dtype = tensor.shape, tensor.dtype  # which may have been learnt since
+    formula.shape, formula.dtype = tensor.shape, tensor.dtype  # they may have been refined since
     return formula
 
 
@@ -59,7 +59,7 @@ def either(tensor: Tensor, parts: Iterable[tuple[Guard, Formula]]) -> Formula:
 
 
 def untangled(flows: Guard) -> Guard:
-    """Gradient may or may not flow, where the runs on which it does would slow every later operation."""
+    """`flows`, or UNSURE if that guard is so large that it would slow every later operation."""
     return UNSURE if flows.is_larger_than(MAX_GRAD_NODES) else flows
 
 
@@ -160,7 +160,7 @@ def run_backward(event: Backward, starts: list[Edge], frees: Guard, wanted: dict
     event.is_linear = not any(node.holds or not guard & KNOWN for node, guard in running.items())
     event.is_curved = any(map(_is_curved, running))
     for node, guard in running.items():
-        guard.logic.overflows = 0  # a large graph is much work, and no sign of a tangle
+        guard.logic.overflows = 0  # count overflows per node, so that a large graph alone hits no bound
         if node.saved or node.freed_by:
             _check_buffers(event, node, guard)
         if node.holds is not FALSE and (freed := guard & frees & node.holds):

@@ -39,7 +39,7 @@ class Domain(NamedTuple):
     site: Site
     axis: int | None = None  # of a softmax, where that is known
     layer: Site | None = None  # where the activation was built, if it is a module
-    is_processed: bool = False  # more than a rearrangement has followed the activation
+    is_processed: bool = False  # more than a reshape or a join was applied after the activation
 
 
 class Cut(NamedTuple):
@@ -65,11 +65,11 @@ class Extremes(NamedTuple):
 
     least: int
     greatest: int
-    is_drawn: bool = False  # at random, so they need not occur
+    is_drawn: bool = False  # they bound a random draw, so they need not occur
 
 
 class Mention(NamedTuple):
-    """A variable, attribute or item that gave a loss with axes, or probabilities."""
+    """A place where code reads an unreduced loss or probabilities from a variable, attribute or item."""
 
     tensor: Tensor
     site: Site
@@ -83,10 +83,10 @@ class Storage:
     writes: list[Write] = field(default_factory=list)
     saves: list[Saved] = field(default_factory=list)
     perhaps_same_as: Storage | None = None  # `.to()` and `reshape` copy only if they must
-    allocations: tuple[Allocation, ...] = ()  # in a trial: the memory that it may be, if all is in sight
-    superseded: Guard = FALSE  # runs on which a fix under trial has stopped writing here
-    superseded_at: tuple[Span, ...] = ()  # ... the operations that stand for those writes
-    superseded_piece: object = None  # ... if it wrote to only one of several disjoint views
+    allocations: tuple[Allocation, ...] = ()  # in a trial: the allocations that it may be; empty if unknown
+    superseded: Guard = FALSE  # in a trial: the runs on which the fix removed a write to it
+    superseded_at: tuple[Span, ...] = ()  # the operations that replace those writes
+    superseded_piece: object = None  # the `Tensor.piece` that the removed write went to, if any
     gradient_of: Tensor | None = None  # the leaf whose .grad this is
     data_of: Tensor | None = None  # the tensor whose .data this is
     made_by: Derivation | None = None
@@ -95,7 +95,7 @@ class Storage:
 
     @property
     def origin(self) -> Storage:
-        """The same for all that may be one memory."""
+        """The first storage along `perhaps_same_as`. Storages that may be the same memory share it."""
         storage = self
         while storage.perhaps_same_as is not None:
             storage = storage.perhaps_same_as
@@ -122,7 +122,7 @@ class Node:
     site: Site
     edges: list[Edge]
     saved: list[Saved] = field(default_factory=list)
-    perhaps_saved: tuple[Saved, ...] = ()  # depending on layout or device. Only a fix looks at these.
+    perhaps_saved: tuple[Saved, ...] = ()  # saved only for some layouts or devices; only fixes read it
     holds: Guard = FALSE  # runs on which it has buffers that a backward frees
     freed_by: list[tuple[Guard, Backward]] = field(default_factory=list)
     leaf: Tensor | None = None
@@ -140,16 +140,16 @@ class Tensor(Value):
     dtype: str = ""  # "float" (32 bits), "other float", "int", "bool", or unknown
     exact_dtype: str = field(default="", kw_only=True)  # torch's name for it
     caveats: int = field(default=0, kw_only=True)  # the bits of `caveats.py`
-    proven_shape: Shape | None = field(default=None, kw_only=True)  # where that is not `shape`
+    proven_shape: Shape | None = field(default=None, kw_only=True)  # set where less than `shape` is proven
     extremes: Extremes | None = field(default=None, kw_only=True)
     device: str = ""  # "cpu", "model" (wherever the parameters are), or unknown
     contiguous: bool = True  # False also where that is unknown
 
     base: Tensor | None = None  # for a view, whose history follows its base's
     seen_version: int = 0
-    split_by: str = ""  # for a view that torch cannot give a new history: "chunk", "unbind", "no_grad"...
+    split_by: str = ""  # what made a view that autograd forbids writing to: "chunk", "unbind", "no_grad"...
 
-    piece: object = None  # the same for one of those several views and its own views
+    piece: object = None  # identifies one result of such a split, and is shared by the views of that result
 
     is_parameter: bool = False
     making: Making | None = None  # of a parameter, in a watched run
@@ -163,8 +163,8 @@ class Tensor(Value):
     cut: Cut | None = None
     scaling: str = ""  # "mean" once averaged, "scaled" once multiplied or divided after that
     is_difference: bool = False  # of a prediction and something else
-    reduced_by: str = ""  # the operation that made it of its one term, such as "sum"
-    is_answer: bool = False  # of an unknown model to a real batch: one loss, or else a row for each sample
+    reduced_by: str = ""  # the reduction that made it from `terms[0]`, such as "sum"
+    is_answer: bool = False  # an unknown model's output for a batch: a loss, or one row per sample
     axis_added: str = ""  # how an axis of size one was put there on purpose: "reshape" or "unsqueeze"
     terms: tuple[Tensor, ...] = ()  # what it was added up, scaled or reduced from
     negated: tuple[Tensor, ...] = ()  # those of the terms that enter with a minus sign
@@ -172,7 +172,7 @@ class Tensor(Value):
     is_differentiated: bool = False  # it is the loss of a backward, or a term of one
     symbol: Symbol | None = None  # stands for its value in conditions
     blind_spot: BlindSpot | None = None  # why its shape is not fully known
-    born: Guard = TRUE  # the runs on which it exists, or more
+    born: Guard = TRUE  # the runs on which it exists; it may include more
     serial: int = field(default_factory=next_serial)
 
     @property
@@ -191,7 +191,7 @@ class Tensor(Value):
 
     @property
     def derivation(self) -> Derivation | None:
-        """None for a view, which shares the storage and not its making."""
+        """The operation that computed it. None for a view, which only shares its base's storage."""
         made = self.storage.made_by
         return made if made and made.site == self.site else None
 

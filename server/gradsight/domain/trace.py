@@ -28,15 +28,15 @@ class Entry:
     function: Site | None = None
     top_name: str = ""  # of the function or class that it starts from
     guard: Guard = TRUE
-    complete: bool = True  # no training code was skipped, so what is absent between events did not happen
-    finished: bool = True  # it did not run out of steps, so the same holds after the last event
+    complete: bool = True  # no training code was skipped, so a missing event really did not happen
+    finished: bool = True  # it did not run out of steps, so nothing follows its last event
     may_differentiate: bool = True  # false where the index shows that it reaches no backward
     infers: bool = False  # it puts a module in evaluation mode
     events: list[Event] = field(default_factory=list)
 
     @property
     def start(self) -> ast.AST | None:
-        """What it is known by from one attempt to the next."""
+        """The node that identifies this entry across attempts."""
         return self.function.node if self.function else None
 
     def all(self, kind: type[E]) -> list[E]:
@@ -81,7 +81,7 @@ class Assumption(NamedTuple):
     guard: Guard
     site: Site
     holds: bool = True
-    wording: str = ""  # where the code at `site` does not say it
+    wording: str = ""  # used in the message if the code at `site` does not show the condition
     is_periodic: bool = False  # it tests a remainder, inside a loop
 
 
@@ -104,7 +104,7 @@ class Cutoff(NamedTuple):
 
     @property
     def is_told(self) -> bool:
-        """A module that ends early also leaves out the functions that it would have defined."""
+        """Whether to report the cut-off. A module that ends early also loses its later functions."""
         return self.entry.may_differentiate or (self.ends_entry and self.entry.function is None)
 
 
@@ -121,7 +121,7 @@ class Setup(NamedTuple):
     """Which config an analysis takes, wherever the program could be given several."""
 
     rank: int | None = 0  # 0 is the likeliest. With None, no config is read.
-    is_varied: bool = False  # its switches are options, so that branches which it turns off run too
+    is_varied: bool = False  # the config's switches become options, so the branches that it turns off run too
 
 
 LIKELIEST = Setup()
@@ -131,22 +131,22 @@ class ConfigUse(NamedTuple):
     """A config that some runs were given."""
 
     name: str  # for a message: "`configs/train.yaml` with `model=large`"
-    site: Site  # the setting, or else the top of the file, that tells it from the others
+    site: Site  # where it differs from the other configs: a setting, or the top of the file
     runs: Guard
     is_chosen: bool = True  # false for a further file that the program reads whatever it is given
     is_guess: bool = False  # a flag could name it, and nothing says which other flags go with it
-    is_doubtful: bool = False  # a guess that may be a part of other configs, or be for another script
+    is_doubtful: bool = False  # a guess that may be only a base for other configs, or for another script
 
 
 @dataclass(eq=False)
 class Trace:
     logic: Logic
     setup: Setup = LIKELIEST
-    setups: int = 0  # how many ranks lead to a config
+    setups: int = 0  # how many configs there are to analyse
     configs: list[ConfigUse] = field(default_factory=list)
     candidate_configs: dict[str, bool] = field(default_factory=dict)  # by name, and whether it was taken
     settings: dict[Value, Leaf] = field(default_factory=dict)  # the values that come from a config
-    refused_configs: dict[str, Site] = field(default_factory=dict)  # why, and the call that reads it
+    refused_configs: dict[str, Site] = field(default_factory=dict)  # the reason, and the call that reads it
     several_gpus: Guard = FALSE
     stand_in_runs: Guard = FALSE  # the runs on which something was called with stand-in arguments
     entries: list[Entry] = field(default_factory=list)
@@ -157,9 +157,9 @@ class Trace:
     sightings: Sightings = field(default_factory=Sightings)
     # For each function that ran: the entries that called it, and whether grad mode was on.
     calls: dict[ast.AST, set[tuple[Entry, bool]]] = field(default_factory=dict)
-    parallel_runs: set[Guard] = field(default_factory=set)  # on which a DataParallel splits the batch
+    parallel_runs: set[Guard] = field(default_factory=set)  # runs on which a DataParallel splits a batch
     unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
-    at_defaults: set[Entry] = field(default_factory=set)  # those in which most options were not varied
+    at_defaults: set[Entry] = field(default_factory=set)  # entries that kept most options at their defaults
     cutoffs: list[Cutoff] = field(default_factory=list)
     retried_from: list[Site] = field(default_factory=list)  # the cut-offs of a first attempt
     steps: int = 0
@@ -167,17 +167,18 @@ class Trace:
     summaries_used: int = 0
     sampling: Sampling = field(default_factory=Sampling)  # in a watched run
     graphed: set[Value] = field(default_factory=set)  # in a watched run: the parameters in any graph
-    formulas: dict[Value, tuple[str, Value, Value]] = field(default_factory=dict)  # of computed numbers
-    # By the number of a pass that trains: how many its loop has, with one value for each form of the source.
+    # How each number was computed.
+    formulas: dict[Value, tuple[str, Value, Value]] = field(default_factory=dict)
+    # The length of each training loop, by pass number. It has several if the iterable differs between runs.
     loop_lengths: dict[int, tuple[Value, ...]] = field(default_factory=dict)
     weights: WeightFacts = field(default_factory=WeightFacts)
     has_gradient_hooks: bool = False
-    container_calls: set[Site] = field(default_factory=set)  # that run a whole Sequential
-    # Under fixes on trial: those that stand for a write whose effect something used.
+    container_calls: set[Site] = field(default_factory=set)  # calls that run a whole Sequential
+    # In a trial: the operations that replace a write whose effect later code relied on.
     lost_writes: set[Span] = field(default_factory=set)
     doubts: list[Doubt] = field(default_factory=list)
     unreached: set[Replaced] = field(default_factory=set)
-    type_mixups: int = 0  # uses of a value as what it is not, of which a fix must add none
+    type_mixups: int = 0  # misuses such as `.clone()` on a number; a fix must not add any
 
     def written_at(self, value: Value) -> Site | None:
         """Where a config gives this very value."""

@@ -43,9 +43,9 @@ class Refusal(NamedTuple):
     arguments: int  # of `apply`
     gradients: int
     position: int = 0  # of the gradient in question
-    shape: Shape = ()  # ... its shape
-    wanted: Shape = ()  # ... and that of its input
-    lacks_only_nones: bool = False  # no argument that is left without a gradient needs one
+    shape: Shape = ()  # the shape of that gradient
+    wanted: Shape = ()  # the shape of its input
+    lacks_only_nones: bool = False  # the missing gradients are all for arguments that need none
 
 
 @dataclass(eq=False)

@@ -44,12 +44,12 @@ class Unknown(Value):
     varying: int = 0
     members: dict[Hashable, Value] = field(default_factory=dict)  # attributes and items
     owner: Value | None = None  # what it is an attribute of
-    name: str = ""  # ... and under which name
+    name: str = ""  # the name of that attribute
     made_at: Site | None = None  # the call that returned it
     blind_spot: BlindSpot | None = None  # why it is unknown
     from_caller: bool = False  # it comes from an argument that no caller in sight has passed
     lookup: Callable[[Call], Value | None] | None = None  # a costly way to learn what is being called
-    found: Value | None = None  # ... and its answer
+    found: Value | None = None  # what `lookup` returned
     is_layer: bool = False  # it has been called with a tensor
     is_optimizer: bool = False  # it has had its gradients cleared
     is_data: bool = False  # it comes out of a DataLoader, so it does not require grad
@@ -59,7 +59,7 @@ class Unknown(Value):
     weights: Tensor | None = None  # one stand-in for all its parameters, if it is a module
     cut: Cut | None = None  # where it was read out of the graph
     counts_elements: bool = False  # a tensor's numel()
-    is_setting: bool = False  # read from settings, or kept by a constructor: a number, if it weights a loss
+    is_setting: bool = False  # it comes from settings or a constructor argument, so is likely a number
     sources: tuple[Symbol, ...] = ()  # the options that a text with a default was computed from
 
     @property
@@ -84,7 +84,7 @@ class Seq(Value):
     gap: tuple[int, int] | None = None  # between these indices, any number of items is missing
     length: Value | None = None  # known even though there is a gap
     uniform: bool = False  # the items are alike, so a loop may skip the middle ones
-    made: int = 0  # the step at which it was made
+    made: int = 0  # the interpreter step at which it was made
 
     @property
     def values(self) -> list[Value]:
@@ -142,7 +142,7 @@ class Function(Value):
 
 @dataclass(eq=False, slots=True)
 class Native(Value):
-    """A function that a model implements: `handler(interpreter, call)`."""
+    """A built-in or library function that gradsight models as `handler(interpreter, call)`."""
 
     name: str
     handler: Callable[[Any, Call], Value]
@@ -170,9 +170,9 @@ class Class(Value):
     name: str
     ancestors: list[Class] = field(default_factory=list)  # in resolution order, without itself
     attributes: dict[Hashable, Value] = field(default_factory=dict)
-    site: Site | None = None  # None for a class that a model implements
+    site: Site | None = None  # None for a built-in or library class
     opaque: bool = False  # it has a base that is out of sight
-    construct: Native | None = None  # makes the value, where that is no Instance
+    construct: Native | None = None  # used where calling the class gives no `Instance`
     payload_kind: str = ""  # "list", "tuple" or "dict", for a class that acts as one
     is_frozen: bool = False  # its instances refuse assignments
     fields: dict[str, Value] = field(default_factory=dict)  # annotated names, with their defaults
@@ -204,7 +204,7 @@ class Instance(Value):
     attributes: dict[Hashable, Value] = field(default_factory=dict)
     payload: Seq | Dict | None = None
     namespace: Dict | None = None  # a dict that has been made its `__dict__`
-    state: Any = None  # a model's own data
+    state: Any = None  # private data of the code that models its library class
     is_stand_in: bool = False  # no code in sight builds it
     symbol: Symbol | None = None  # stands for what is unknown about it
     returned: list[Snapshot] = field(default_factory=list)  # by calls to it, for hover

@@ -1,7 +1,7 @@
 """Where a program keeps its weights, and what it does with the modules that hold them.
 
-These are no events, so a module call that leaves some can still be summarised. A replayed call leaves none,
-but the same lines have then run for another module of its class.
+These are not events, so they do not keep a module call from being summarised. A replayed call records none,
+but the same lines have already run for another module of its class.
 """
 
 from __future__ import annotations
@@ -53,13 +53,13 @@ class Handover(NamedTuple):
     given: list[tuple[Guard, Snapshot]]
     is_partial: bool
     is_empty: bool
-    listings: list[Listing]  # those of the latest statement that had any
+    listings: list[Listing]  # the `parameters()` calls of the latest statement that made any
     in_try: bool
-    serial: int  # tensors with a higher one are made later
+    serial: int  # tensors with a higher serial were made later
 
     @property
     def is_as_listed(self) -> bool:
-        """Then what is out of sight in it belongs to the modules that it was given."""
+        """Whether it holds exactly what `listings` gave, so any unseen parameter is in those modules."""
         listed = {tensor for listing in self.listings for tensor in listing.tensors}
         return bool(listed) and listed == {seen.tensor for _, seen in self.given}
 
@@ -76,11 +76,11 @@ class EmptyCheckpoint(NamedTuple):
     """A reentrant checkpoint none of whose inputs requires grad, on the runs of `at`."""
 
     at: Moment
-    modules: list[Instance]  # that run inside it
+    modules: list[Instance]  # the modules that run inside it
 
 
 class IdleFreeze(NamedTuple):
-    """False is assigned to an attribute that only looks like a tensor's `requires_grad`."""
+    """An assignment that freezes nothing: `p.require_grad = False`, or `module.requires_grad = False`."""
 
     at: Moment
     target: Value
