@@ -40,7 +40,7 @@ method(FABRIC, "clip_gradients")(lambda run, _, call: clipping.total_norm(run))
 @method(ACCELERATOR, "autocast")
 @method(FABRIC, "autocast")
 def _autocast(run: Interpreter, wrapper: Instance, call: Call) -> Value:
-    """The launcher may choose the precision."""
+    """Whether autocast is on is unknown, because `accelerate launch` may choose the precision."""
     return grad_modes.autocast(run, run.symbols.child("mixed precision").is_truthy())
 
 
@@ -121,8 +121,8 @@ def _prepare(run: Interpreter, accelerator: Instance, call: Call) -> Value:
 def _when_due(name: str, accelerator: Instance, optimizer: Instance, run: Interpreter, call: Call) -> Value:
     """A prepared optimizer steps and clears only on the last pass of an accumulation.
 
-    Where it steps first, that is like doing both on every pass. Where it clears first, the last pass throws
-    away what the others gathered, so there the first pass is taken for one that waits.
+    If the loop steps and then clears, that is modelled as doing both on every pass. If it clears first, the
+    last pass throws away the accumulated gradients, so the first pass is modelled as one that does not step.
     """
     block: _Block | None = run.memo.get(("accumulating", accelerator))
     action = partial(calls.call_value, run, attributes.special(run, optimizer, name) or NONE, call)

@@ -8,7 +8,7 @@ from gradsight.domain.values import Call, Class, Const, External, Seq, Unknown, 
 _FLOATS = ("float32", "float64")
 _DTYPES = frozenset("bool uint8 int8 int16 int32 int64 float16 float32 float64".split())
 _ALIASES = {"float": "float64", "double": "float64", "int": "int64", "bool_": "bool"}
-# By how many arguments may come before a dtype.
+# The functions that make float64 arrays, each with how many arguments may come before a dtype.
 _MAKE_DOUBLES = {
     **dict.fromkeys("zeros ones empty random random_sample standard_normal loadtxt genfromtxt".split(), 1),
     **dict.fromkeys("eye normal uniform exponential beta linspace multivariate_normal".split(), 3),
@@ -36,7 +36,7 @@ def _named(value: Value | None) -> str:
 
 
 def of_value(value: Value | None, depth: int = 0) -> str:
-    """The dtype of `np.array(value)`. One double makes all of a list doubles."""
+    """The dtype of `np.array(value)`. One float64 in a list makes the whole array float64."""
     if isinstance(value, Seq) and depth < 4:
         found = {of_value(item, depth + 1) for item in value.values[:8]}
         is_whole = len(found) == 1 and value.gap is None and len(value.items) <= 8
@@ -47,7 +47,7 @@ def of_value(value: Value | None, depth: int = 0) -> str:
 
 
 def of_call(name: str, call: Call, own: Call) -> str:
-    """`own` is `call` without the random generator or the array whose method it may be."""
+    """The dtype of a numpy call's result. `own` is `call` without its receiver, if it has one."""
     if call.more_args or call.more_kwargs or "out" in call.kwargs:
         return ""
     if "dtype" in call.kwargs or name == "astype":
@@ -75,7 +75,7 @@ def of_call(name: str, call: Call, own: Call) -> str:
 
 
 def of_arithmetic(name: str, left: Value, right: Value) -> str:
-    """It also holds for `left += right`, which keeps the dtype of `left`, and for numpy 1 and 2 alike."""
+    """The result's dtype, only where it is the same for `+` and `+=`, and for numpy 1 and 2."""
     if isinstance(left, Const):
         left, right = right, left
     if name not in _ARITHMETIC or not isinstance(left, Unknown) or not left.exact_dtype:

@@ -64,7 +64,7 @@ def data_shape(value: Value | None, depth: int = 0) -> Shape:
     for _, option in options(value) if value else ():
         if isinstance(option, Seq) and option.kind != "set" and depth < MAX_DEPTH:
             inner = (data_shape(item, depth + 1) for item in option.values[:2])
-            # What is looped over passes for a batch, but here it is one sample among several.
+            # An unknown loop item is assumed to be a batch. Here it is one row, so drop that assumption.
             rows = [ANY if shapes.is_blank(row) else row for row in inner] or [ANY if option.gap else SCALAR]
             found.append((length_of(option), *max(rows, key=lambda row: shapes.rank(row) is not None)))
         elif is_number(option):
@@ -129,7 +129,7 @@ def call_numpy(run: Interpreter, name: str, call: Call) -> Value | None:
 
 
 def result_shape(name: str, call: Call) -> Shape:
-    """Of a function of numpy, whether it gives an array or hands a tensor over to its own method."""
+    """The result shape of a numpy function, whether it is given an array or a tensor."""
     if (first := call.get(0)) is None:
         return ANY
     if name in _BROADCAST:

@@ -119,7 +119,7 @@ def _set_defaults(run: Interpreter, parser: Instance, call: Call) -> Value:
         if ("required flag", _flags(parser).get(name)) in run.memo:
             continue  # the command line always replaces its default
         if value in run.trace.settings or isinstance(value, Seq | Dict):
-            _flags(parser)[name] = value  # as a config has it
+            _flags(parser)[name] = value  # a value from a config, or a container, is kept as it is
         else:
             _flags(parser)[name] = (
                 run.option(name, value.value) if isinstance(value, Const) else run.unknown()
@@ -134,7 +134,7 @@ def _parse(run: Interpreter, parser: Instance, call: Call) -> Value:
     if not is_none(start) and (not isinstance(start, Instance) or start.is_stand_in):
         settings = {name: nodes.unread(run.unknown()) for name in settings}
     if isinstance(start, Instance):
-        # What it holds takes the place of a default.
+        # The attributes of a given namespace take the place of the defaults.
         settings |= {
             name: value
             for name, value in start.attributes.items()

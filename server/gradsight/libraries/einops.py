@@ -138,7 +138,7 @@ def _transform(name: str, run: Interpreter, call: Call) -> Value:
 
 
 def _rearranged(run: Interpreter, source: Tensor, shape: Shape) -> Tensor:
-    """It is a view or a copy, as the strides allow. As a copy, it leads to no finding."""
+    """torch gives a view or a copy, depending on strides. A copy is assumed, as it causes no false alarm."""
     result = creation.copy(run, source, source.dtype, name="rearrange")
     result.shape, result.contiguous = shape, False
     watching.note_part(run, source, result)

@@ -27,7 +27,7 @@ _OPTIMIZERS = (
 
 
 def _init_optimizer(run: Interpreter, optimizer: Instance, call: Call) -> Value:
-    """As with torch's own when their settings are unknown, a step may or may not raise the versions."""
+    """Pass unknown keywords, so that a step may or may not raise the parameters' versions, as if fused."""
     init = optimizers.OPTIMIZER.attributes["__init__"]
     return calls.call_value(run, init, Call([optimizer, *call.args], call.kwargs, call.more_args, True))
 
@@ -41,7 +41,7 @@ function("apex.parallel.convert_syncbn_model", spreads=False)(first_argument)
 
 @function("apex.amp.initialize", spreads=False)
 def _initialize_amp(run: Interpreter, call: Call) -> Value:
-    """It patches what it is given, and from then on layers work on cast copies of their inputs."""
+    """Apex patches the model so that layers work on cast copies of their inputs, as under autocast."""
     models, given = call.get(0, "models") or run.unknown(), call.get(1, "optimizers")
     run.modes.autocast |= run.pc
     return models if given is None or is_none(given) else pack(models, given)
@@ -70,7 +70,7 @@ method(_ENGINE, "forward")(parallel.call_wrapped)
 @method(_ENGINE, "backward")
 def _backward(run: Interpreter, engine: Instance, call: Call) -> Value:
     run.entry.complete = False  # its config says when the engine steps and clears
-    # Its second parameter is no gradient.
+    # DeepSpeed's second argument is not a gradient, so positional arguments are dropped.
     return backward.wrapped_backward(run, call.get(0, "loss") or NONE, Call([], call.kwargs))
 
 

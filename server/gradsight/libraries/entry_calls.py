@@ -62,7 +62,7 @@ def run_entry(run: Interpreter, function: Value, call: Call, owner: Instance | N
 
 
 def _is_self(value: Value | None) -> bool:
-    """The first argument of a method that was pasted without its class."""
+    """Whether it is the `self` of a method that was pasted without its class."""
     return isinstance(value, Unknown) and value.symbol.name == "self"
 
 
@@ -76,7 +76,7 @@ def _only_post_processes(
 
 
 def _as_in_training(run: Interpreter, call: Call) -> None:
-    """The input comes from an earlier layer, and optional inputs such as targets and masks are given."""
+    """Assume that the input comes from an earlier layer, and that optional targets and masks are given."""
     for value in call.values:
         if isinstance(value, Unknown) and value.from_caller:
             value.symbol.tests["none"] = FALSE

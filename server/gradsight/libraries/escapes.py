@@ -98,7 +98,7 @@ def forget(run: Interpreter, callee: Value, call: Call, reachable: Reachable) ->
                 dtype_sources.cast_module(run, instance, "")
             for tensor in held if instance is not getattr(callee, "owner", None) else ():
                 tensor.grad = (tensor.grad & ASSUMED) | UNSURE  # it may be frozen or thawed
-                tensor.proven_shape = ANY  # ... or its layer replaced
+                tensor.proven_shape = ANY  # its layer may be replaced, too
         for part in parts if isinstance(callee, Function) and run.loop is not None else ():
             if isinstance(part, Instance) and part.cls.site is not None:
                 _forget_results(run, part)
@@ -108,7 +108,7 @@ def forget(run: Interpreter, callee: Value, call: Call, reachable: Reachable) ->
 
 
 def _is_harmless(run: Interpreter, callback: Function) -> bool:
-    """It has captured no object and names no method of one, so it cannot set a trainer going."""
+    """Whether a callback cannot train: it captures no object and names no method of a live class."""
     graph, imported = run.call_graph, callback.scope.file.outline.imports
     captured = (name for name, *_ in graph.free_names(callback.node) if name not in imported)
     if not all(hasattr(builtins, name) for name in captured):
@@ -121,7 +121,7 @@ def _is_harmless(run: Interpreter, callback: Function) -> bool:
 
 
 def _forget_results(run: Interpreter, instance: Instance) -> None:
-    """A method that was cut short would have replaced the tensors that it left on an earlier pass."""
+    """Forget the tensors stored on an earlier pass, which the skipped method would have replaced."""
     for name, value in list(instance.attributes.items()):
         if isinstance(value, Tensor) and value.node is not None and value.node.edges:
             run.store(instance.attributes, name, run.unknown(), instance.born)

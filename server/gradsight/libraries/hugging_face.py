@@ -52,7 +52,7 @@ def _forward(run: Interpreter, model: Instance, call: Call) -> Value:
     if labelled := has_labels(run, call):
         loss = fields["loss"] = derived(run, SCALAR, [logits], "loss", holds=TRUE)
         loss.loss = Loss("mean", run.here, "transformers")
-        # With that count it is a sum, divided by the items of all the batches of one step.
+        # With `num_items_in_batch`, the loss is a sum divided by the items of all accumulated batches.
         loss.scaling = "mean" if is_none(call.get(None, "num_items_in_batch")) else "scaled"
         if labelled is not TRUE:
             backward.presume_if_trained(run, loss, labelled, "the model is given labels")

@@ -40,7 +40,7 @@ class _Slices(NamedTuple):
 
 
 def call_unknown(run: Interpreter, callee: Value, call: Call) -> Value:
-    """What jedi says is only assumed: the object may be of a subclass, or be replaced out of sight."""
+    """Follow jedi's answer on the ASSUMED runs only: the object may be of a subclass, or be replaced."""
     site, context = run.here, run.context
 
     def lost() -> Value:
@@ -112,7 +112,7 @@ def _inferences(run: Interpreter, callee: Unknown, call: Site) -> Iterator[tuple
     if is_attribute and isinstance(owner := callee.owner, Unknown) and not owner.kind:
         if found := _inferred(run, owner, call.at(getattr(function, "value", call.node))):
             yield found, callee.name
-    # A library may be the one that calls, as `map` does. Then the syntax names something else.
+    # If a library makes the call, as `map` does, the call's syntax names another callee. Do not ask then.
     if isinstance(function, _ASKABLE) and (is_attribute or callee in _held(run, function)):
         if found := _inferred(run, callee, call.at(function)):
             yield found, ""
@@ -137,7 +137,7 @@ def _inferred(run: Interpreter, value: Unknown, use: Site) -> _Inferred | None:
         found = _candidates(run, value.made_at) if value.made_at else ()
         if not found:
             found = _candidates(run, use)
-            # The interpreter saw it come from elsewhere, so jedi's constructor made another object.
+            # The interpreter saw another call make this value, so the construction that jedi found is not it.
             if value.made_at and any(candidate.built_at or not candidate.is_instance for candidate in found):
                 found = ()
         if found and (made := _make(run, found, use)):
@@ -156,7 +156,7 @@ def _candidates(run: Interpreter, site: Site) -> tuple[Candidate, ...]:
 
 
 def _make(run: Interpreter, found: tuple[Candidate, ...], use: Site) -> Value | None:
-    """It was made before all that is running now. Which of the candidates it is stays unknown."""
+    """Build the object as if before the running code. With several candidates, the result is a Choice."""
     flow, limits = run.flow(), _bound(run)
     run.pc, run.loop, run.modes = run.entry.guard & run.alive, None, Modes()
     start = run.flow()
@@ -177,7 +177,7 @@ def _make(run: Interpreter, found: tuple[Candidate, ...], use: Site) -> Value | 
 
 
 def _bound(run: Interpreter) -> tuple[int, bool]:
-    """Out of steps, it is an unknown call as it would have been anyway, which is no cut-off."""
+    """Limit the steps, and return the old limits. Running out only leaves the call unknown: no cut-off."""
     before = run.allowance, run.is_inert
     run.allowance, run.is_inert = min(run.allowance, run.steps + MAX_STEPS), True
     return before
@@ -226,7 +226,7 @@ def _arguments(run: Interpreter, construction: Site) -> Call:
 
 
 def _follow(run: Interpreter, inferred: _Inferred, method: str, call: Call) -> Value | None:
-    """None where the class leaves the work to its subclasses: the call raises, or returns a constant."""
+    """Run the inferred call. None if it looks abstract: it raises, or returns a constant."""
     flow, events, limits = run.flow(), len(run.entry.events), _bound(run)
     try:
         callee = attributes.get_attribute(run, inferred.value, method) if method else inferred.value

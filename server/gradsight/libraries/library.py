@@ -202,7 +202,7 @@ class Libraries:
 
     def elements(self, run: Interpreter, value: Value) -> Seq | None:
         if is_tensor(value):
-            run.trace.type_mixups += 1  # it is allowed, but no fix means to do it
+            run.trace.type_mixups += 1  # iterating a tensor is allowed, but no fix should cause it
             return indexing.rows(run, tensor_or_any(run, value))
         return None
 

@@ -48,7 +48,7 @@ TRAINER = define_class("lightning.Trainer", None, "pytorch_lightning.Trainer")
 CALLBACK = define_class("lightning.Callback", None, "pytorch_lightning.Callback")
 _HYPERPARAMETERS = Class("lightning.AttributeDict", opaque=True)
 _TOGGLED = Class("lightning.LightningModule.toggled_optimizer")
-# Those that run once before the first batch, in their order, with the arguments that they add.
+# The hooks that run once before the first batch, in order, with their extra arguments.
 START_HOOKS = {"setup": ["fit"], "on_fit_start": [], "on_train_start": [], "on_train_epoch_start": []}
 _BUILDING_HOOKS = ("setup", "configure_model", "configure_sharded_model")
 MINOR_HOOK_STEPS = 3_000  # for a hook that does not train: enough to reset a state, not to sample images
@@ -81,7 +81,7 @@ def _save_hyperparameters(run: Interpreter, module: Instance, call: Call) -> Val
 
 
 def _constructor_arguments(run: Interpreter, module: Instance) -> Dict:
-    """Those of every constructor that is running, where a subclass's come last and win."""
+    """The arguments of all running constructors of `module`. A subclass's override those of its base."""
     found, frame = containers.new_dict(run, {}), run.frame
     while frame.function is not None and frame.receiver is module and frame.caller is not None:
         spec, names = frame.function.node.args, frame.scope.names
@@ -189,7 +189,7 @@ def _toggle(run: Interpreter, module: Instance, call: Call) -> Value:
     current = call.get(0, "optimizer")
     own = parameters_of(run, current) if isinstance(current, Instance) else None
     earlier = run.memo.setdefault(("toggled", module), {})
-    # The parameters of an unknown module may be some of the others'.
+    # If an unknown module's parameters are among `own`, they may overlap with another optimizer's.
     is_known = all(tensor.grad & KNOWN or not tensor.grad for tensor in own or ())
     for other in iteration.elements(run, _all_optimizers(run, module)).values if own else ():
         for _, option in options(other, run.pc):
@@ -326,7 +326,7 @@ def fit(run: Interpreter, module: Instance, trainer: Instance | None = None) -> 
 
 
 def _start(run: Interpreter, module: Instance, callbacks: list[Instance]) -> None:
-    """All that comes before the first batch. It may choose which layers there are, and which train."""
+    """Run the hooks that come before the first batch. They may add layers, or freeze some."""
     run.modes.grad |= run.pc
     for name, words in START_HOOKS.items():
         _call_hook(run, module, name, *map(Const, words))
@@ -349,7 +349,7 @@ def _doubt_carried_graphs(run: Interpreter, module: Instance) -> None:
 
 def _step_each_optimizer(run: Interpreter, module: Instance, arguments: list[Value]) -> None:
     listed = iteration.elements(run, _all_optimizers(run, module))
-    # An optimizer that only some runs have may come from an attempt that fails, and is swallowed.
+    # An optimizer that exists on only some runs may come from a failed `try`, so the index is unknown.
     if listed.gap is not None or not all(run.pc.implies(guard) for guard, _ in listed.items):
         _training_step(run, module, Call(arguments, {"optimizer_idx": run.unknown_here("int")}))
         return
@@ -374,7 +374,7 @@ def _training_step(run: Interpreter, module: Instance, call: Call) -> None:
 
 
 def _automatic_step(run: Interpreter, module: Instance) -> list[Step]:
-    """That of the module's only optimizer, unless a hook takes it over."""
+    """The step that Lightning takes with the module's only optimizer, unless a hook takes it over."""
     listed = run.memo.get(("optimizers", module, run.entry))
     if not isinstance(listed, Seq) or len(listed.items) != 1 or listed.gap:
         return []

@@ -40,7 +40,7 @@ LEADING_FIELDS = "loss aux_loss logits start_logits end_logits last_hidden_state
 
 class _Layout(NamedTuple):
     names: tuple[str, ...]
-    placed: int  # so many of the first names have a known position
+    placed: int  # how many of the first names have a known position
     is_open: bool  # there may be further fields
     present: dict[str, Guard]  # fields that are there on some runs only, unless they are asked for by name
 
@@ -166,7 +166,7 @@ def _other_attribute(run: Interpreter, output: Instance, call: Call) -> Value:
 
 
 def _unseen_field(run: Interpreter, output: Instance) -> Value:
-    """It may depend on whatever the other fields do."""
+    """A field that is not modelled. It may depend on whatever the other fields depend on."""
     return run.library.call_unknown(run, External("operator.getitem"), Call([output]))
 
 

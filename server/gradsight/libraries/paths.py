@@ -41,7 +41,7 @@ NAMES["os.pardir"] = NAMES["os.path.pardir"] = Const(os.pardir)
 
 
 def _unanchored(run: Interpreter, text: str) -> Value:
-    """Of an absolute path whose start, the working directory, is left out. It still finds a file."""
+    """Mark `text` as an absolute path that lacks its start, the unknown working directory."""
     made = Const(text)
     run.memo.setdefault("unanchored paths", set()).add(made)
     return made
@@ -192,7 +192,7 @@ def module_file(run: Interpreter, text: str) -> Path | None:
 
 
 def _listing(run: Interpreter, items: list[Value]) -> Value:
-    """Only code is listed, and only where there is some: the files of a data set are not the project's."""
+    """An open list of the Python files found, or unknown if there are none. Data files are never listed."""
     if not items:
         return run.unknown_here()
     made = containers.new_list(run, items[: containers.MAX_ITEMS])
@@ -223,7 +223,7 @@ def _scandir(run: Interpreter, call: Call) -> Value:
 
 
 def _is(kind: str, run: Interpreter, value: Value) -> Value:
-    """Known only for code: anything else may be made or removed before the program runs."""
+    """`exists`, `isfile` or `isdir`. Only code is decided: data may come or go before the program runs."""
     text = constant(text_of(run, value))
     if isinstance(text, str):
         folder, name = os.path.split(text)

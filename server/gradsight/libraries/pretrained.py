@@ -61,7 +61,7 @@ def _init_model(run: Interpreter, model: Instance, call: Call) -> Value:
 
 @method(PRETRAINED, "loss_function", spreads=True)
 def _loss_function(run: Interpreter, model: Instance, call: Call) -> Value:
-    """The class's name chooses it. Those that take the size of a vocabulary are a cross-entropy."""
+    """transformers picks the loss by the class's name. One that is given `vocab_size` is a cross-entropy."""
     if "vocab_size" not in call.kwargs:
         return run.library.call_unknown(run, run.unknown_here(), call)
     loss = derived(run, SCALAR, [tensor_or_any(run, call.get(0, "logits"))], "loss_function", holds=TRUE)

@@ -87,7 +87,7 @@ function("types.MethodType", arity=2)(lambda run, call: Bound(call.args[0], (cal
 
 
 def _is_kind(kind: type, run: Interpreter, call: Call) -> Value:
-    # A model may stand for a function or for a class.
+    # A `Native` may model a function or a class, so the answer is unknown for it too.
     if isinstance(value := call.args[0], Unknown | External | Native):
         return boolean(run.symbols.child((kind, key_of(value))).is_truthy())
     return YES if isinstance(value, kind) else NO
@@ -123,7 +123,7 @@ def _signature(run: Interpreter, call: Call) -> Value:
         subject, bound = subject.find("__init__") or NONE, 1
     elif isinstance(subject, Bound) and subject.kwargs is None:
         bound, subject = len(subject.args), subject.function
-    # The signature of a decorator's wrapper is that of what it wraps.
+    # A nested function may be a decorator's wrapper, for which `inspect` gives the wrapped signature.
     if not isinstance(subject, Function) or subject.scope.parent is not None:
         return run.unknown_here()
     spec = subject.node.args

@@ -52,14 +52,14 @@ def _register(registry: Hashable, names: Value | None, run: Interpreter, call: C
         given = names if names and not is_none(names) else attributes.get_attribute(run, entry, "__name__")
         for name in given.values if isinstance(given, Seq) else [given]:
             if isinstance(text := constant(name), str):
-                # With two of one name, which is meant is not known.
+                # If two entries have the same name, it is not known which one is meant.
                 table = _table(run, registry)
                 table[text] = entry if table.get(text, entry) is entry else MISSING
     return entry
 
 
 def _entry(run: Interpreter, registry: Hashable, name: str) -> Value | None:
-    imports.run_registrations(run, name)  # also if it is there: another import may replace it
+    imports.run_registrations(run, name)  # even if the name is registered: another import may replace it
     found = _table(run, registry).get(name)
     return None if found is MISSING else found
 
@@ -108,7 +108,7 @@ def _build(run: Interpreter, call: Call, defaults_at: int | None = None) -> Valu
 
 
 def _build_with_extras(run: Interpreter, call: Call) -> Value:
-    """A builder such as `build_detector` hands its further arguments on under names of its own."""
+    """`build_detector` and the like rename their extra arguments, so a call with any is left unknown."""
     return (
         _build(run, call)
         if len(call.values) == 1

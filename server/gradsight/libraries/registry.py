@@ -1,4 +1,4 @@
-"""Library names and the models behind them."""
+"""The table from each library name to the code that models it."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def first_argument(run: Interpreter, call: Call) -> Value:
 
 
 def field(run: Interpreter, instance: Instance, name: str) -> Value:
-    """An attribute that a model's constructor stored."""
+    """An attribute that the constructor of a library class stored."""
     found = narrow(instance.attributes.get(name, MISSING), run.pc)
     return run.unknown_here(key=name) if found is MISSING else found
 

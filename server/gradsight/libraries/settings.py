@@ -28,7 +28,7 @@ from gradsight.syntax.files import Site
 
 # Among the members of an unknown value, this key says that it was moved to a device or asked for its shape.
 USED_AS_TENSOR = ("used as", "tensor")
-# ... and this one that a loop took it from something: one of several weights, or else a batch.
+# This key says that it is the item of a loop, and so may be a batch as well as a weight.
 _LOOPED_OVER = ("used as", "element")
 
 
@@ -45,7 +45,8 @@ def _holds_settings(whole: Unknown, read_at: Site) -> bool:
         return True
     match read_at.node:
         case ast.Attribute():
-            # An argument may be a batch as well, but a batch is more often a dict.
+            # A function's argument may be a batch too, but a batch is more often read by key than by
+            # attribute.
             return whole.shape == ANY or (whole.from_caller and whole.owner is None)
         case ast.Subscript(slice=ast.Constant(str())):
             return whole.shape == ANY
@@ -54,7 +55,7 @@ def _holds_settings(whole: Unknown, read_at: Site) -> bool:
 
 def _shows_tensor(value: Unknown) -> bool:
     tensor = value.tensor
-    # Any operand of a tensor gets a tensor of its own, in case it is one. That one has no history.
+    # Any unknown that meets a tensor gets a `.tensor`, just in case. Only one with a history is evidence.
     has_history = tensor is not None and (
         tensor.grad is not UNSURE or bool(tensor.node and tensor.node.edges)
     )
@@ -115,7 +116,7 @@ def weighted_shape(operation: str, operands: list[Value]) -> Shape | None:
         if tensor is None or not shapes.is_single(tensor.shape) or not is_setting(other):
             continue
         is_total = len(tensor.terms) == 1 and not shapes.is_single(tensor.terms[0].shape)
-        # What is added to a loss just as it was read may be another loss, such as `model.penalty`.
+        # An attribute or call result that is added to a loss may be another loss, such as `model.penalty`.
         is_term = (
             operation in ("add", "sub")
             and tensor.grad & ~UNSURE

@@ -198,7 +198,7 @@ for _cls in (NULL_CONTEXT, define_class("contextlib.suppress", contexts.CATCHING
 @function("copy.copy", arity=1)
 def _copy(run: Interpreter, call: Call) -> Value:
     if getattr(call.args[0], "cls", None) is nodes.DICT_CONFIG:
-        return _deepcopy(run, call)  # a node has only one parent
+        return _deepcopy(run, call)  # OmegaConf copies deeply, since a node has only one parent
     return _Copier(run).shell(call.args[0], lambda value: value)
 
 
@@ -208,7 +208,7 @@ def _deepcopy(run: Interpreter, call: Call) -> Value:
 
 
 def _loop_of_copy(run: Interpreter, making: Making) -> LoopPass | None:
-    """The copy of a sample is a sample too."""
+    """The pass that a copied parameter belongs to. A copy of one from a sampled loop keeps that pass."""
     is_sample = making.loop is not None and making.loop.number in run.trace.sampling.passes
     return making.loop if is_sample else run.loop
 

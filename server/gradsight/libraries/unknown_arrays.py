@@ -76,7 +76,7 @@ def _shaped(part: Value, shape: Shape) -> Value:
 
 
 def _may_pick_a_sample(run: Interpreter, batch: Unknown, index: Value) -> bool:
-    """`batch[0]` is taken for the first of a tuple, but not `a[i]`, `a[0, 1]` or `a.to(device)[0]`."""
+    """Whether the index may pick one sample, as `a[i]` does. Plain `batch[0]` is taken to index a tuple."""
     if not is_integer(index):
         return isinstance(index, Seq) and any(map(is_integer, index.values))
     node = run.here.node

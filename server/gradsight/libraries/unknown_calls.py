@@ -65,7 +65,7 @@ _TENSOR_ONLY = frozenset(
         "masked_select index_select unflatten clamp_min clamp_max rsqrt log1p"
     ).split()
 )
-# Other objects have these too, but not what a loader or a layer gives.
+# Other objects have these methods too, so they prove a tensor only for a loader's or a layer's output.
 _SHARED_NAMES = frozenset("gather scatter repeat t neg sub eq ne gt ge lt le".split())
 # numpy's arrays have these too, and other objects rarely do.
 _ARRAY_LIKE = frozenset(
@@ -156,9 +156,9 @@ def _is_lone(value: Value | None) -> bool:
 
 def _blind_spot(run: Interpreter, callee: Value) -> BlindSpot | None:
     if isinstance(callee, External) and callee.dotted.startswith("operator."):
-        return None  # arithmetic passes on that of its operands
+        return None  # an arithmetic result inherits the blind spot of its operands
     if isinstance(callee, Unknown) and callee.name in _ITEM_METHODS:
-        return None  # ... and a dict's method that of the dict
+        return None  # the result of `get` or `pop` inherits the blind spot of the dict
     source = callee.blind_spot if isinstance(callee, Unknown) else None
     obstacle = Obstacle.UNFOLLOWED if isinstance(callee, Function) else Obstacle.CALL
     return BlindSpot(run.here, obstacle, source and (source.callee or source))
@@ -269,7 +269,7 @@ def _of_module_or_tensor(run: Interpreter, owner: Unknown, name: str, call: Call
             train_modes.note_unknown_switch(run)
         owner.members.setdefault(settings.USED_AS_TENSOR, YES)
         if not (run.try_depth or owner.symbol.has_default):
-            owner.symbol.tests.setdefault("none", FALSE)  # nobody has asked, and None would raise here
+            owner.symbol.tests.setdefault("none", FALSE)  # if it were None, this call would raise
         is_cast = owner.is_data and name in ("float", "double")
         if (owner.tensor is None and not is_cast) or name in ("train", "eval"):
             return owner
@@ -291,7 +291,7 @@ def _of_module_or_tensor(run: Interpreter, owner: Unknown, name: str, call: Call
     method = tensors.method_named(name)
     proves = name in _TENSOR_ONLY or (name.endswith("_") and not name.startswith("_"))
     proves |= name in _SHARED_NAMES and (owner.is_data or owner.tensor is not None)
-    proves |= name == "split" and integer(call.get(0)) is not None  # a string splits at a text
+    proves |= name == "split" and integer(call.get(0)) is not None  # `str.split` takes a string
     takes_tensor = any(tensor_behind(value) for value in call.values)
     is_array_like = (name in _ARRAY_LIKE and not takes_tensor) or name in modules.MOVES
     if method is None or not (proves or is_array_like) or (name == "log" and call.values):

@@ -23,12 +23,12 @@ class _Image(NamedTuple):
 
 class _Samples(NamedTuple):
     image: _Image | None
-    classes: int | None  # where every class is there
+    classes: int | None  # None unless the labels cover every class
 
 
 _Transform = tuple[tuple[str, Call], ...]  # its steps, each with the arguments of its constructor
 
-# With where `transform` stands among the arguments.
+# For each dataset: its image, its number of classes, and the position of its `transform` argument.
 _DATASETS: dict[str, tuple[_Image, int | None, int]] = {
     **dict.fromkeys(("MNIST", "FashionMNIST", "KMNIST"), (_Image(1, 28, 28), 10, 2)),
     "CIFAR10": (_Image(3, 32, 32), 10, 2),
@@ -44,7 +44,7 @@ _READ_ONLY = ("classes", "class_to_idx")
 
 
 def describe(run: Interpreter, callee: Value, call: Call) -> object:
-    """What the result of a call gives, or None. It is asked first, since the call forgets its lists."""
+    """Describe the dataset or transform that a call makes. Ask before the call, which opens its lists."""
     dotted = callee.dotted if isinstance(callee, External) else ""
     if not dotted.startswith(("torchvision.", *_SUBSETS)) or call.more_args or call.more_kwargs:
         return None
@@ -68,7 +68,7 @@ def describe(run: Interpreter, callee: Value, call: Call) -> object:
 
 
 def _described(run: Interpreter, value: Value | None) -> object:
-    """A program that reaches into the object may have changed what it gives."""
+    """The description of `value`. None if the program has touched an attribute that may change it."""
     value = value and narrow(value, run.pc)
     if not isinstance(value, Unknown):
         return None

@@ -96,7 +96,7 @@ def _decoded(run: Interpreter, leaf: Value) -> Value:
 
 @method(CFG_NODE, "merge_from_list", spreads=True)
 def _merge_from_list(run: Interpreter, node: Instance, call: Call) -> Value:
-    """Overrides that no code spells out make another config than the one that a finding names."""
+    """Unknown overrides are ignored once a config was read, since findings name that config as written."""
     items = call.get(0)
     if not isinstance(items, Seq) or items.gap:
         return NONE if run.trace.configs else _merge(run, node, None)

@@ -30,7 +30,8 @@ MAX_IMPORTS_READ = 20
 MAX_NEIGHBOURS_READ = 20
 LEAST_FIT = 0.5  # of a config's top-level keys, the part that the code must mention
 USUAL_SHARE = 0.4
-# It matters to torch though no code spells it. But a config that nothing launches may have it for evaluation.
+# `reduction: none` matters even if no code mentions "none". It counts only in configs that are known to be
+# launched, since others may use it for evaluation.
 UNREDUCED = frozenset({"none"})
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ def is_blind(run: Interpreter) -> bool:
 
 
 def pick(run: Interpreter, worthwhile: Sequence[T], every: Iterable[T], name: Callable[[T], str]) -> T | None:
-    """The one that this analysis is to take. The worthwhile ones are in the order of their likelihood."""
+    """The candidate that this set-up takes. `worthwhile` is ordered from the likeliest down."""
     trace, rank = run.trace, run.trace.setup.rank
     trace.setups = max(trace.setups, min(len(worthwhile), MAX_SETUPS))
     trace.candidate_configs = dict.fromkeys(map(name, every), False) | trace.candidate_configs
@@ -60,7 +61,7 @@ def pick(run: Interpreter, worthwhile: Sequence[T], every: Iterable[T], name: Ca
 
 
 def distinct(candidates: Iterable[T], names: Callable[[T], frozenset[str]], first: int = 1) -> list[T]:
-    """The first few, and then those that name the most that is new. Others would show nothing more."""
+    """The first few candidates, then those that add the most new names. The rest would show nothing new."""
     left = {candidate: names(candidate) for candidate in candidates}
     chosen, seen = list[T](), set[str]()
     while left and len(chosen) < MAX_SETUPS:
@@ -74,13 +75,13 @@ def distinct(candidates: Iterable[T], names: Callable[[T], frozenset[str]], firs
 
 
 def typical_first(candidates: Sequence[T], names: Callable[[T], frozenset[str]]) -> list[T]:
-    """By how many of the others name what each names."""
+    """Sort first the candidates whose names many others share."""
     counts = Counter(name for candidate in candidates for name in names(candidate))
     return sorted(candidates, key=lambda each: -fmean([counts[name] for name in names(each)] or [0]))
 
 
 def complete_first(candidates: Sequence[T], keys: Callable[[T], frozenset[str]]) -> list[T]:
-    """A config for testing lacks sections that many others have, and that training needs."""
+    """Sort last the configs that lack common keys: they are likely for testing, and cannot train."""
     counts = Counter(key for candidate in candidates for key in keys(candidate))
     usual = {key for key, count in counts.items() if count >= USUAL_SHARE * len(candidates)}
     return sorted(candidates, key=lambda each: len(usual - keys(each)))
@@ -97,7 +98,7 @@ def note_use(run: Interpreter, name: str, site: Site, **marks: bool) -> None:
 
 
 def read(run: Interpreter, path: Path, form: str = "YAML") -> ConfigFile | None:
-    """A refusal is reported, except for JSON, where a large file is data."""
+    """Parse a config, and report a failure. A JSON file that is too large is data, and is not reported."""
     try:
         return configs.config_file(run.project, path, form)
     except UnreadableSource as error:
@@ -109,7 +110,7 @@ def read(run: Interpreter, path: Path, form: str = "YAML") -> ConfigFile | None:
 
 
 def own_site(run: Interpreter) -> Site:
-    """The last place in the script on the way here."""
+    """The innermost place on the call stack that lies in the script."""
     way = (run.here, *reversed(run.frame.callers))
     return next((site for site in way if site.file is run.script), Site(run.script, run.script.tree.body[0]))
 
@@ -157,7 +158,7 @@ def _is_doubtful(run: Interpreter, path: Path, defaults: Set[str | None]) -> boo
         return True
     near = _words(_files_so_far(run))
     words, known = near | _words(_imported(run)), run.project.observe(configs.catalogue)
-    # What the code or another config names is a base, which others complete.
+    # A config that the code or another config refers to is a base, and is not complete by itself.
     named = {text for contents in known.values() for text in contents.files}
     if any(other != path and _fits(contents.keys, words) for other, contents in known.items()):
         named |= words - defaults
@@ -206,7 +207,8 @@ def _named(run: Interpreter, spellings: list[Value], form: str) -> Path | None:
     if known := next((run.memo[key] for key in keys if key in run.memo), None):
         return Path(known)
     has_flag = any(value.symbol.origin is Origin.OPTION for value in unknowns)
-    # JSON is as often data, so it takes a flag. Either way, a script reads its config before it builds.
+    # A JSON file is as often data, so it counts only if a flag names it. Nor is a file a config if it is read
+    # after a module or dataset was built.
     is_open = has_flag or (form != "JSON" and bool(unknowns))
     if not is_open or (run.entry.function and not run.entry.may_differentiate) or _has_built(run):
         return written
@@ -237,7 +239,7 @@ def _has_built(run: Interpreter) -> bool:
 def _candidates(
     run: Interpreter, default: Path | None, form: str, file_names: set[str]
 ) -> tuple[list[Path], list[Path]]:
-    """Those worth an analysis, and all. `file_names` are those of the flag's default, which may not exist."""
+    """The configs worth analysing, and all candidates. `file_names` come from the flag's default."""
     project = run.project
     if given := [
         path for path in configs.configured(project, run.script.path).files if FORMATS[path.suffix] == form
@@ -260,7 +262,7 @@ def _candidates(
         fits = namesakes
     elif not default and file_names and form == "JSON":
         fits = []  # data that is not in the repository
-    # Small files of results fit by chance, and have nothing in common with the config.
+    # A small file of results may fit by chance, so drop those that share no key with the best fit.
     best = max((known[path].keys & words for path in fits), key=len, default=frozenset[str]())
     fits = [path for path in fits if known[path].keys & best]
     # A project may hold several programs, each with its configs beside it.

@@ -78,7 +78,7 @@ class Composition:
         self.tree.pop("hydra", None)
 
     def _forgotten(self, package: str) -> Mapping:
-        """What a config out of sight may have replaced."""
+        """The tree under `package` with unknown values, since a config out of sight may have replaced any."""
         node: Tree | None = self.tree
         for key in filter(None, package.split(".")):
             node = node.get(key) if isinstance(node, dict) else None
@@ -110,7 +110,7 @@ class Composition:
         for default in defaults:
             if default and default.is_override:
                 self._choices.setdefault(self._key(default, folder, package), default.names)
-        # The last comes first, since it may override the choices of those before it.
+        # Expand the last item first, since it may override the choices of those before it.
         parts: dict[int, list[_Part]] = {}
         order = sorted(enumerate(defaults), key=lambda pair: ("${" in str(pair[1]), -pair[0]))
         for index, default in order:
@@ -175,7 +175,7 @@ def choices_in(file: ConfigFile) -> set[tuple[str, str]]:
 
 
 def _default(item: Tree) -> _Default | None:
-    """None for `_self_`."""
+    """Parse one item of a defaults list. None for `_self_`."""
     if isinstance(item, dict) and item:
         key, value = next(iter(item.items()))
         *keywords, spelled = str(key).split() or [""]

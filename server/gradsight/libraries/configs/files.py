@@ -13,7 +13,7 @@ from gradsight.libraries.registry import NAMES, function, method
 
 
 def likely_text(run: Interpreter, value: Value) -> str | None:
-    """Of a string or a path. For an option it is the default."""
+    """The text of a string or a path. For an option, that of its default."""
     value = paths.text_of(run, value)
     text = value.symbol.default if isinstance(value, Unknown) else constant(value)
     return text if isinstance(text, str) and "\0" not in text else None
@@ -35,7 +35,7 @@ def was_written(run: Interpreter, text: str) -> bool:
 
 
 def working_folder(run: Interpreter) -> str:
-    """Relative to the one in which the program started."""
+    """The working folder, relative to the one in which the program started."""
     folder: str = run.memo.get("working folder", "")
     return folder
 

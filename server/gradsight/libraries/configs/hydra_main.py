@@ -157,13 +157,13 @@ def _name_of(run: Interpreter, folder: Path, launch: _Launch) -> str:
 
 
 def _likely_folder(run: Interpreter, name: str) -> Path | None:
-    """Where `config_path` is computed out of sight: that of the only file with the config's name."""
+    """Guess an unknown `config_path`: the folder of `name`.yaml, if the project has only one."""
     found = [path for path in run.project.observe(configs.catalogue) if path.name == f"{name}.yaml"]
     return found[0].parent if name and len(found) == 1 else None
 
 
 def _launches(run: Interpreter, folder: Path, name: str) -> tuple[list[_Launch], list[_Launch]]:
-    """Those worth an analysis, and all: the default, those in commands, and one for each option."""
+    """The launches worth analysing, and all: the default, those in commands, and one per group option."""
     project = run.project
     chosen, given = configs.configured(project, run.script.path)
     own = [
@@ -198,7 +198,7 @@ def _launches(run: Interpreter, folder: Path, name: str) -> tuple[list[_Launch],
             found = found.union(*(each.words & choosing.UNREDUCED for each in contents))
         return found
 
-    # An option that a command or an experiment chooses may work only with what they choose besides.
+    # Do not try alone an option that a command or an experiment chooses: it may need their other choices.
     commanded = {override.lstrip("+") for launch in from_commands for override in launch.overrides}
 
     def swap(key: str, option: str) -> tuple[_Launch, _Launch]:
@@ -212,7 +212,7 @@ def _launches(run: Interpreter, folder: Path, name: str) -> tuple[list[_Launch],
         for option in _options(run, folder, group.folder)[:MAX_PRIMARIES]
         if option != group.choice and f"{key}={option}" not in commanded
     ]
-    # An experiment counts for the option that it stands for.
+    # When ranking, an experiment also gets credit for the option that it was picked to cover.
     stands_for = {completed(launch): completed(alone) for launch, alone in swaps if launch != alone}
     defaults = choosing.typical_first([_Launch(primary, given) for primary in primaries], names)
     likely = [launch for launch in from_commands if launch.name]
@@ -270,14 +270,14 @@ def _from_command(run: Interpreter, folder: Path, name: str, arguments: tuple[st
             return _Launch("")
     overrides = [_settled(word) for word in words if _OVERRIDE.fullmatch(word)]
     pairs = [(word, *word.lstrip("+~").split("=", 1)) for word in overrides]
-    # A README may show an option that the reader is to write.
+    # A README may name an option whose file does not exist. Such a command is dropped.
     is_real = all(value in options for _, key, value in pairs if (options := _options(run, folder, key)))
     exists = run.project.observe(configs.exists, folder / f"{name}.yaml")
     return _Launch(name if is_real and exists else "", tuple(overrides))
 
 
 def _settled(override: str) -> str:
-    """The first value of a sweep. What the shell or the reader fills in is missing."""
+    """The override with a sweep cut to its first value, and a placeholder such as `$LR` made `???`."""
     key, _, value = override.partition("=")
     if _PLACEHOLDER.search(value) or value.count("[") != value.count("]") or "(" in value:
         return f"{key}=???"

@@ -42,7 +42,7 @@ def resolve(run: Interpreter, root: Value) -> Value:
 
 
 def refresh(run: Interpreter, *keys: Value) -> None:
-    """These keys have new values, in some node."""
+    """Resolve again each config that refers to one of `keys`, whose values have changed."""
     for root, words in list(run.memo.get("interpolated", {}).items()):
         if any(constant(key) in words for key in keys):
             resolve(run, root)
@@ -72,7 +72,7 @@ def freeze(run: Interpreter, value: Value, depth: int = 0) -> Value:
 
 
 def _twin(run: Interpreter, value: Value) -> Value:
-    """The same value as an object of its own. A mapping still shares its table."""
+    """A shallow copy with an identity of its own. A mapping still shares its table."""
     made = copy(value)
     if value in run.trace.settings:
         run.trace.settings[made] = run.trace.settings[value]

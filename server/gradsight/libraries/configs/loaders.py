@@ -52,7 +52,7 @@ def load(
 
 
 def _in_dialect(name: str, call: Call, leaf: Leaf) -> Leaf:
-    """A file is parsed as PyYAML's usual loaders do it."""
+    """Adjust a value for this loader. The file was parsed as PyYAML's usual loaders do it."""
     if not is_none(call.get(None, f"parse_{type(leaf.value).__name__}")):
         return Leaf(OPAQUE)  # `parse_int` or `parse_float` makes it
     if leaf.spelling is None:
@@ -69,7 +69,7 @@ def _in_dialect(name: str, call: Call, leaf: Leaf) -> Leaf:
 def _load(name: str, form: str, run: Interpreter, call: Call) -> Value:
     source = call.get(0, "stream", "fp", "s", "f") or NONE
     if form == "YAML" and choosing.was_read(run, source) and not files.opened(run, source):
-        run.fail()  # a helper that takes a path or a text, and this is the path of the config
+        run.fail()  # this is the config's path, not YAML text, so take the helper's other branch
         return NONE
     takes_path = name == "toml.load" or isinstance(source, Instance)
     dialect = partial(_in_dialect, name, call)

@@ -17,7 +17,7 @@ from gradsight.syntax.configs import FORMATS, ConfigFile, Keys, Leaf, Tree
 from gradsight.syntax.text import UnreadableSource
 
 MAX_FILES_READ = 12
-MAX_NESTING = 2  # further down, a class is a part of another, which may not train it
+MAX_NESTING = 2  # a class named deeper in a config is a part of another, which may not train it
 
 
 class _Mention(NamedTuple):
@@ -26,7 +26,7 @@ class _Mention(NamedTuple):
     file: ConfigFile
     keys: Keys
     key: object
-    names: frozenset[str]  # of the other classes, at any depth
+    names: frozenset[str]  # the other class names in the mapping, at any depth
     holder: object = None  # the key of the arguments, where they are not beside the name
     is_whole: bool = False  # the constructor takes the mapping as one argument
 
@@ -89,7 +89,7 @@ def _candidates(run: Interpreter, cls: Class, initializer: Function) -> list[_Me
     typical = choosing.typical_first(paths, lambda path: contents[path].names)
     ordered = choosing.complete_first(typical, lambda path: contents[path].keys)
     worth = choosing.distinct(ordered, lambda path: contents[path].names)
-    # The least typical may be the few that build the class at their top.
+    # Also read the least typical configs: they may be the only ones that name the class near the top.
     found: list[_Mention] = []
     for path in list(dict.fromkeys([*worth, *reversed(ordered)]))[:MAX_FILES_READ]:
         try:

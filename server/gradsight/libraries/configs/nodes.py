@@ -79,7 +79,7 @@ def as_part_of(run: Interpreter, items: Seq, cls: Class | None) -> Seq:
 
 
 def from_tree(run: Interpreter, root: Tree, cls: Class | None = None, is_open: bool = False) -> Value:
-    """Among plain dicts an alias is its anchor. A class copies what it is given."""
+    """Turn a parsed config into values. A YAML alias shares its anchor's dict, unless `cls` is given."""
     mappings: dict[int, Value] = {}
 
     def made(tree: Tree, is_open: bool) -> Value:
@@ -118,7 +118,7 @@ def _from_leaf(run: Interpreter, leaf: Leaf, cls: Class | None) -> Value:
 
 
 def is_switch(value: object) -> bool:
-    """A value that code tests. A size or the name of a class shapes the model, and is never varied."""
+    """Whether a value is likely a switch that code tests. Sizes and class names are not."""
     if isinstance(value, str):
         return value.isidentifier() and not is_name(value)
     return value is None or isinstance(value, float) or value in (-1, 0, 1)

@@ -75,7 +75,7 @@ def structured(run: Interpreter, value: Value, depth: int = 0) -> Value:
 
 @_static("from_cli", "from_dotlist")
 def _from_command_line(run: Interpreter, call: Call) -> Value:
-    """Overrides that no code spells out make another config than the one that a finding names."""
+    """Mark unknown overrides so that a merge skips them, since findings name the config as written."""
     items, overrides = call.get(0), _out_of_sight(run, call)
     if not (isinstance(items, Seq) and any(map(constant, items.values))):
         run.memo["overrides", overrides] = True
@@ -153,7 +153,7 @@ def _to_container(run: Interpreter, call: Call) -> Value:
     )
 
 
-# It gives dicts or dataclasses, and this serves as either.
+# `to_object` gives dicts or dataclasses. An EasyDict can be read as either.
 _static("to_object", arity=1)(lambda run, call: nodes.rebuilt(run, call.args[0], EASY_DICT))
 
 

@@ -43,7 +43,7 @@ MAX_REACH = 8
 
 
 class Change(IntEnum):
-    """How far a program has gone into a module. Each includes those before it."""
+    """How much a program has changed a module. Each level includes those before it."""
 
     NONE = 0
     REACHED = 1  # it holds parameters of a closed part, and may have frozen or thawed them
@@ -64,7 +64,7 @@ def arguments_of(module: Instance) -> dict[str, Value]:
 
 
 def fill(run: Interpreter, module: Instance, summary: ModuleSummary, arguments: Mapping[str, Value]) -> None:
-    # The state is a number, so that a call of the user's module around this one can still be replayed.
+    # Store only an id, so that a call of the user's module that wraps this one can still be summarised.
     module.state = id(summary)
     run.memo.setdefault("module summaries", {})[module.state] = summary
     module.attributes[_ARGUMENTS] = containers.new_dict(run, dict(arguments))
@@ -142,7 +142,7 @@ def _unlisted(run: Interpreter, module: Instance, call: Call) -> Value:
 
 @method(SUMMARISED, "__getitem__")
 def _item(run: Interpreter, module: Instance, call: Call) -> Value:
-    """A closed part may be a container."""
+    """Indexing is allowed, because a closed part may be a container."""
     return attributes.subscript(run, attributes.get_attribute(run, module, "_items"), call.args[0])
 
 
@@ -194,14 +194,14 @@ def own_change(module: Instance, summary: ModuleSummary) -> Change:
             if isinstance(option, Unknown) and option.owner is module:
                 found = max(found, _inside(option))
             elif isinstance(option, Unknown) and option.kind == "str" and not option.symbol.has_default:
-                continue  # a label that the program has computed; a mode is a literal or an option
+                continue  # a computed string is only a label; a mode would be a literal or an option
             elif option is not MISSING:
                 found = max(found, Change.PART if _may_be_module(option) else Change.OWN)
     return found
 
 
 def is_opened(module: Instance) -> bool:
-    """Whether a program has got at something inside it, and so may have hooked in what trains."""
+    """Whether the program has reached inside the module, and so may have added something that trains."""
     held = (option for value in module.attributes.values() for _, option in options(value))
     return modules.WALKED in module.attributes or any(
         isinstance(option, Unknown) and option.owner is module for option in held
@@ -214,7 +214,7 @@ def whole_change(run: Interpreter, module: Instance, summary: ModuleSummary) -> 
         return found
     for name, child in summary.children.items():
         held = module.attributes.get(name)
-        # A child without a tensor as its output may decide the structure of the whole.
+        # A child whose output is not described may decide the structure of the whole module's output.
         is_structural = child.output is None and child.arguments is None and not child.children
         if held not in built.values and (is_structural or not modules.is_module(held)):
             return Change.OWN

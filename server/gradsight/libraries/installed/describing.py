@@ -69,19 +69,19 @@ def _may_be_layer(value: Value) -> bool:
 
 
 class Describer:
-    """`marks` are the unknown arguments of the constructor, with the sizes that name them."""
+    """`marks` maps each unknown constructor argument to its name in the summary, such as "$num_classes"."""
 
     def __init__(self, run: Interpreter, calls: dict[Instance, SeenCall], marks: dict[Symbol, str]) -> None:
         self.run, self.calls, self.marks = run, calls, marks
 
     def opened(self, module: Instance, depth: int = 0) -> ModuleSummary:
-        """With its children, if its forward is a chain of them."""
+        """The summary with the module's children, if its forward only calls them one after another."""
         closed, children = self.closed(module), children_of(module)
         chain = self._chain(module, children) if children else ()
         own = [name for _, name, _ in modules.contents(self.run, module, recurse=False).parameters]
         if not children or not chain or None in own or (own and not any(link.output for link in chain)):
             return closed
-        # People replace the last layer, so the way to it is spelled out.
+        # Programs often replace the last layer, so describe the modules that lead to it in full.
         last = next(link.child for link in reversed(chain) if link.child)
         described = {name: self._child(part, depth + 1, name == last) for name, part in children.items()}
         parameters = tuple(filter(None, own))
@@ -90,7 +90,7 @@ class Describer:
     def closed(self, module: Instance) -> ModuleSummary:
         held = modules.contents(self.run, module)
         name = module.cls.name.rpartition(".")[2]
-        # The names of containers stand for open ones.
+        # `build` takes these two names for containers with listed children, so rename a closed one.
         name = f"closed {name}" if name in ("Sequential", "ModuleList") else name
         summary = ModuleSummary(name, has_group=bool(held.parameters) or held.is_partial)
         call = self.calls.get(module)
@@ -200,7 +200,7 @@ class Describer:
             return (BATCH, REST) if _has_batch_of(result, given) else (REST,)
         held = modules.contents(self.run, owner) if owner else modules.Contents()
         weights = held.tensors()
-        # Any other number may rest on the size of the images that the model expects by default.
+        # Keep only sizes that are a weight's width. Others may depend on the default image size.
         widths = {tensor.shape[0] for tensor in weights if tensor.shape}
         if any(getattr(getattr(part, "payload", None), "gap", None) for _, _, part in held.modules):
             widths &= self.marks.keys()  # the layers that were skipped may have changed the width
@@ -211,7 +211,7 @@ class Describer:
             elif axis == 0 and _has_batch_of(result, given):
                 sizes.append(BATCH)
             elif dim is not None and not weights and dim != 1 and given.shape.count(dim) == 1:
-                # Without weights it has no width of its own.
+                # A module without weights can only have taken this size from its input.
                 sizes.append(f"{INPUT}.{given.shape.index(dim)}" if isinstance(dim, int | Symbol) else None)
             else:
                 sizes.append(self._size(dim) if dim in widths else None)

@@ -43,7 +43,7 @@ def _forward(run: Interpreter, module: Instance, call: Call) -> Value:
         return whole(run, module, summary, call, _SOME_TENSOR, Change.PART)
     trained, change = summary.output or UNKNOWN, building.whole_change(run, module, summary)
     if len(call.values) > 1 and (trained.kind == "tensor" or not summary.inputs):
-        return whole(run, module, summary, call, UNKNOWN, change)  # it was measured with one argument
+        return whole(run, module, summary, call, UNKNOWN, change)  # the summary is for one argument
     compute = partial(whole, run, module, summary, call)
     if summary.evaluated is None:
         return compute(trained, change)
@@ -83,7 +83,7 @@ def _follow(run: Interpreter, module: Instance, summary: ModuleSummary, link: Li
 
 
 def _with_rank(shape: Shape, rank: int | None) -> Shape | None:
-    """None unless it has the rank that was measured. What goes into a layer for images is a batch of them."""
+    """`shape` if it has the measured rank, or else None. An image layer's input is taken to be 4-D."""
     if rank is None or shapes.rank(shape) == rank:
         return shape
     is_image = rank == 4 and shapes.rank(shape) is None and shapes.least_rank(shape) <= rank
@@ -116,7 +116,7 @@ def _remaining(output: Output, change: Change) -> Output:
 def whole(
     run: Interpreter, module: Instance, summary: ModuleSummary, call: Call, output: Output, change: Change
 ) -> Value:
-    """One node that depends on every argument and every parameter."""
+    """Model the call as one graph node that depends on every argument and every parameter."""
     main = call.get(0, *summary.inputs[:1], "pixel_values", "inputs_embeds", "input_features")
     if module.cls.site is not None:
         change = Change.PART if output.kind == "record" else Change.OWN  # a subclass may replace anything
@@ -142,7 +142,7 @@ def whole(
         if not change:
             _save(run, summary, hidden, given, weights, known)
         results = Results(run, summary.name, call, hidden, shape, building.arguments_of(module))
-        # The children are not called one by one, yet a program may count on what a hook of theirs collects.
+        # Children are not called one by one, so call those with hooks: the program may use what they collect.
         for part in hooked:
             calls.call_value(run, part, Call([results.value(UNKNOWN)]))
         made = results.label(hidden, known) if known.kind == "tensor" else results.value(known)
@@ -170,7 +170,7 @@ def _save(
     weights: dict[Tensor, Guard],
     output: Output,
 ) -> None:
-    """Another version of the package may save less, so whatever rests on this is a warning."""
+    """Note the saved tensors as ASSUMED, since another version of the package may save fewer."""
     node, saving = result.node, run.saving & ASSUMED & run.modes.grad
     if node is None or not weights:
         return

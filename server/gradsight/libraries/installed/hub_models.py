@@ -66,7 +66,7 @@ def _init_from_config(listed: str, run: Interpreter, model: Instance, call: Call
     config = call.get(0, "config") or run.unknown()
     put(run, model, "config", config)
     settings = config.attributes if isinstance(config, Instance) else {}
-    # Such a checkpoint brings its own class. Only a language model's output is the same everywhere.
+    # A `trust_remote_code` checkpoint brings its own class. Only a language model's output is predictable.
     is_foreign = not listed.endswith("LM") and constant(settings.get("trust_remote_code", NO), True)
     if not is_foreign and len(call.args) < 2 and "add_pooling_layer" not in {*settings, *call.kwargs}:
         sizes: dict[str, Value] = {
@@ -94,7 +94,7 @@ def of_diffusers(name: str) -> Value | None:
 
 
 def _configure(run: Interpreter, scheduler: Instance, call: Call) -> Value:
-    """A training script asks the config what the model predicts."""
+    """Set `config`, since training scripts branch on `config.prediction_type`."""
     is_plain = not (call.args or call.more_kwargs or "config" in scheduler.attributes)
     settings = {"prediction_type": Const("epsilon")} if is_plain else {}
     put(
@@ -122,7 +122,7 @@ def _mix_with_noise(run: Interpreter, scheduler: Instance, call: Call) -> Value:
         tensor_or_any(run, call.get(1, "noise")),
     ]
     shape = shapes.broadcast(parts[0].shape, parts[1].shape)
-    if shapes.size_at(shape, 0) == 1:  # several timesteps make several samples of one
+    if shapes.size_at(shape, 0) == 1:  # one sample broadcasts against several timesteps
         shape = shapes.replace(shape, 0, None)
     return derived(run, shape, parts, "add_noise", holds=ASSUMED)
 
@@ -136,7 +136,7 @@ def of_peft(name: str) -> Value | None:
 
 
 def _put_in_doubt(run: Interpreter, model: Value, grad: Guard) -> None:
-    """The adapters are not told apart from the weights that they adapt, which are frozen."""
+    """Set the `requires_grad` of all weights to `grad`: adapters and frozen weights are not told apart."""
     for guard, option in options(model, run.pc):
         if isinstance(option, Unknown):
             held = [modules.weights_of(run, option)]

@@ -102,7 +102,7 @@ def _build(run: Interpreter, recipe: Recipe, marks: dict[Symbol, str]) -> Value:
 
 
 def _undecorated(run: Interpreter, recipe: Recipe) -> Value:
-    """A factory's decorators register it and translate old arguments, which hides the arguments' values."""
+    """The factory without its decorators, which only register it and would hide the arguments' values."""
     module = imports.module_at(run, recipe.module)
     builder = run.project.find_in(recipe.module.parent, "_builder")
     if builder is not None and (scope := imports.load(run, imports.module_at(run, builder))):
@@ -196,7 +196,7 @@ def _summary(run: Interpreter, model: Instance, marks: dict[Symbol, str]) -> Mod
 def _in_mode(
     run: Interpreter, model: Instance, describer: Describer, batch: Symbol, built: Guard, is_training: Value
 ) -> tuple[ModuleSummary, ModuleSummary] | None:
-    """Its summary with children and without. None if the call raises."""
+    """The model's summary in one mode, with children and without. None if the call raises."""
     describer.calls.clear()
     run.pc = run.alive = built
     calls.call_method(run, model, "train", is_training)

@@ -74,7 +74,7 @@ class Results:
             tensor.domain = Domain("logits", self.run.here)
         if output.reduction:
             tensor.loss = Loss(output.reduction, self.run.here, self.name)
-            # With that count it is a sum, divided by the items of all the batches of one step.
+            # With `num_items_in_batch`, the loss is a sum divided by the items of all accumulated batches.
             is_scaled = not is_none(self.call.get(None, "num_items_in_batch"))
             tensor.scaling = "scaled" if is_scaled else "mean" if output.reduction == "mean" else ""
         return tensor
@@ -105,7 +105,7 @@ class Results:
         return listed
 
     def _unknown(self) -> Value:
-        """As from a module that is out of sight."""
+        """An unknown result that passes gradients back, like that of a module out of sight."""
         run = self.run
         result = run.unknown_here()
         is_batch = self.given == ANY_BATCH or (bool(self.given) and shapes.is_many(self.given[0]))

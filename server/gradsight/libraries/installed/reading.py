@@ -67,7 +67,7 @@ def read_model(run: Interpreter, callee: Value, call: Call) -> Value | None:
         return None
     if loaded := _LOADED.fullmatch(callee.dotted):
         return _read_head(run, loaded[1], call)
-    # Detectors take lists, and targets.
+    # Detection models take lists of images and targets, so they are left out.
     takes_images = callee.dotted.startswith((*_HOMES, CREATE_MODEL)) and ".detection." not in callee.dotted
     if not takes_images or call.more_args or call.more_kwargs:
         return None
@@ -105,7 +105,7 @@ def _read_image_model(run: Interpreter, dotted: str, call: Call) -> Value | None
 
 
 def _is_setting(value: Value) -> bool:
-    """As against a layer or a backbone, which the summary would not hold."""
+    """Whether an argument is a plain setting. A summary cannot hold a layer or a backbone."""
     if isinstance(value, Seq):
         return all(isinstance(item, Const | Unknown) and _is_setting(item) for item in value.values)
     if isinstance(value, Unknown):
@@ -167,10 +167,10 @@ def _summary(project: Project, dotted: str, request: str) -> _Answer:
 
 
 def _libraries(package: str) -> Library:
-    from gradsight.libraries.library import Libraries  # which imports this module
+    from gradsight.libraries.library import Libraries  # here, to avoid an import cycle
 
     class WithoutEnvironment(Libraries):
-        """An environment variable may choose another implementation. The usual one is read."""
+        """Takes every environment variable to be unset, so that the default implementation is read."""
 
         def external(self, run: Interpreter, dotted: str) -> Value | None:
             if dotted in ("os.environ.get", "os.getenv"):
@@ -207,7 +207,7 @@ def _imported_from(project: Project, module: Path, parts: list[str]) -> Iterator
 
 
 def _likely_files(project: Project, home: Path, name: str) -> Iterator[Path]:
-    """timm names a model much like its file. That only orders the search, which reads each file's index."""
+    """timm's files, those named most like the model first. The caller checks which one defines it."""
     spelled = name.replace("vit_", "vision_transformer_")
 
     def likeness(file: str) -> int:

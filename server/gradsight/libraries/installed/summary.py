@@ -27,7 +27,7 @@ class Output:
     reduction: str = ""  # of a loss
     needs: tuple[str, ...] = ()  # it is None unless one of these arguments is passed
     is_saved: bool = False  # the module's backward needs it unchanged
-    is_method: bool = False  # a part of an object, which is called to get this
+    is_method: bool = False  # the part is a method, and this output is what calling it gives
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ class ModuleSummary:
     arguments: dict[str, Any] | None = None  # for a layer of torch.nn, which is built with these
     children: dict[str, ModuleSummary] = field(default_factory=dict)
     copies: int = 1  # in a Sequential or a ModuleList: this many like it follow each other
-    parameters: tuple[str, ...] = ()  # its own
+    parameters: tuple[str, ...] = ()  # its own parameters, not those of its children
     has_group: bool = False  # it has more parameters, for which one tensor stands
     inputs: tuple[str, ...] = ()  # the parameters of its forward
     rank: int | None = None  # of the input for which the shapes hold; None for any
     chain: tuple[Link, ...] = ()  # its forward, where that passes one tensor from child to child
     output: Output | None = None  # in training mode; None if it is not known
     evaluated: Output | None = None  # in evaluation mode, where that differs
-    methods: dict[str, Output] = field(default_factory=dict)  # others that compute, such as `encode`
+    methods: dict[str, Output] = field(default_factory=dict)  # other methods, such as `encode`
     saves_input: bool = False
     complete: bool = True  # no child or output is left out, and backward reaches every parameter group
 
@@ -66,7 +66,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Factory:
-    """A class or function that makes a model. An argument that is not provided for voids the summary."""
+    """A class or function that makes a model. With an argument that is not listed, no summary applies."""
 
     variants: tuple[Variant, ...]
     positional: tuple[str, ...] = ()

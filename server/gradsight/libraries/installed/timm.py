@@ -44,13 +44,13 @@ _MIXUP_OPTIONS = "mixup_alpha cutmix_alpha cutmix_minmax prob switch_prob mode c
 
 
 def create_model(run: Interpreter, call: Call) -> Value:
-    """For a name that the project has not registered itself."""
+    """`timm.create_model` for a name that the project has not registered itself."""
     name = call.get(0, "model_name") or NONE
     rest = Call(call.args[1:], {k: v for k, v in call.kwargs.items() if k != "model_name"})
     rest.more_args, rest.more_kwargs = call.more_args, call.more_kwargs
 
     def listed(text: object) -> str | None:
-        """What follows a dot names the weights."""
+        """The name of the shipped summary. A tag for the weights, as in `resnet50.a1_in1k`, is dropped."""
         plain = text.removeprefix("timm/").partition(".")[0] if isinstance(text, str) else ""
         return shipped.factory_name(f"timm.models.{plain}") if plain.islower() else None
 

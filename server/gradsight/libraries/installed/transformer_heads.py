@@ -62,7 +62,7 @@ def _summary(run: Interpreter, cls: Class, forward: Function) -> ModuleSummary |
     model = calls.call_value(run, cls, Call([Instance(CONFIG, run.pc)]))
 
     def losses(*names: str) -> list[Value]:
-        """What the field may be, apart from None."""
+        """The values other than None that `output.loss` may have when these inputs are given."""
         given: dict[str, Value] = {name: Tensor((Batch.SIZE, Rest.PLAIN), run.here) for name in names}
         given |= {"return_dict": YES} if "return_dict" in inputs else {}
         found: list[Value] = []

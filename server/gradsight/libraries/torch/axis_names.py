@@ -24,7 +24,7 @@ _TAKE_SIZES = frozenset({"view", "reshape", "expand", "broadcast_to"})
 
 
 def names_of(run: Interpreter, value: Value, runs: Guard) -> AxisNames:
-    """Those that still mean, at this point and on these runs, what they meant when they were given."""
+    """The axis names that still hold here: given in this scope, on these runs, and not reassigned since."""
     sightings, current = run.trace.sightings, {}
     for axis, name in sightings.axis_names[value].items() if value in sightings.axis_names else ():
         text, scope, binding, given_on = name
@@ -87,14 +87,14 @@ def _axis_unpacked(target: ast.Name, items: list[ast.expr], sizes: ast.expr) -> 
         case ast.Subscript(whole, ast.Slice(lower, upper, None)) if (owner := _shape_read(whole)) is not None:
             end = lower if at >= 0 else upper
             offset = 0 if end is None else number_in(end)
-            # A slice may ask for more axes than there are, so only its own end tells where an item lies.
+            # A slice may ask for more axes than there are, so count only from the bound next to the item.
             if offset is not None and (at >= 0 or offset <= 0):
                 return owner, offset + at
     return None
 
 
 def note_binding(run: Interpreter, target: ast.Name) -> Iterator[tuple[Guard, Tensor | Unknown, int]]:
-    """A variable gets an integer. If that is the size of an axis: on which runs, of what, and which axis."""
+    """If the variable gets an axis's size, as in `b = x.size(0)`, yield the runs, the tensor and the axis."""
     parents = run.frame.scope.file.parents
     parent, read = parents.get(target), None
     if isinstance(parent, ast.Assign | ast.AnnAssign) and parent.value is not None:
@@ -111,7 +111,7 @@ def note_binding(run: Interpreter, target: ast.Name) -> Iterator[tuple[Guard, Te
 
 
 def note_sizes(run: Interpreter, name: str, result: Tensor, call: Call) -> None:
-    """`name` was given the sizes of its result, some of them by variables. The call has no receiver."""
+    """Name axes after the variables in a call such as `x.view(b, c)`. `call` has no receiver."""
     node, first = run.here.node, call.get(0, "size", "shape")
     if not isinstance(node, ast.Call) or navigation.callee_name(node) != name or first is None:
         return
@@ -151,7 +151,7 @@ def note_rule(
 
 
 def _number(shape: Shape, index: int) -> int:
-    """Of an axis, as `AxisNames` has it."""
+    """The key of an axis in `AxisNames`."""
     rest = shapes.rest_index(shape)
     return index if rest is None or index < rest else index - len(shape)
 

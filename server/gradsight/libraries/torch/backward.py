@@ -63,12 +63,12 @@ def _root(tensor: Tensor, gradient: Value | None, arguments: dict[str, Value]) -
 
 
 def presume_if_trained(run: Interpreter, loss: Tensor, exists: Guard, wording: str) -> None:
-    """`loss` is there on the runs of one variable. A backward on it shows that they are the intended ones."""
+    """`loss` exists only where the variable `exists` holds. A backward on it lets a warning assume that."""
     run.memo["premise", loss] = exists, wording
 
 
 def _mark_terms(run: Interpreter, root: Tensor) -> None:
-    """A hand-written loss shows itself to be one by being differentiated, and so do its terms."""
+    """Mark `root` and its terms as differentiated. That is how a hand-written loss is recognised."""
     todo = [root]
     while todo:
         tensor = todo.pop()
@@ -191,7 +191,7 @@ _ADDING_OR_PICKING = ("sum", "mean", "min", "max", "amin", "amax", "median", "to
 
 
 def _only_adds_or_picks(event: Backward) -> bool:
-    """Then the derivative is a constant, which has no graph even with `create_graph=True`."""
+    """Whether the graph only sums or selects. Then the derivative is a constant, and has no graph."""
     inner = [node for node in event.reached if node.leaf is None]
     is_in_sight = all(runs & KNOWN for runs in event.reached.values())
     is_plain = all(node.edges and callee_name(node.site.node) in _ADDING_OR_PICKING for node in inner)
@@ -213,5 +213,5 @@ def on_non_tensor(run: Interpreter, receiver: Value, type_name: str) -> Value:
     if run.context.implies(run.pc):
         run.entry.complete = False  # the analysis goes on, without the backward that was meant
     else:
-        run.fail()  # as for a sum that may be empty, which says nothing about the other runs
+        run.fail()  # only some runs have a non-tensor, as with an empty sum, so end just those
     return NONE

@@ -29,8 +29,8 @@ def _checkpoint(run: Interpreter, call: Call) -> Value:
     outside = modes.grad, modes.grad_switched_at, modes.hooked
     if is_cut := run.settle(is_cut & modes.grad):
         modes.grad, modes.grad_switched_at = modes.grad & ~is_cut, here
-    modes.hooked |= ~reentrant  # that variant works by hooks on what is saved
-    if run.audit is not None:  # the second run needs the inputs as they were
+    modes.hooked |= ~reentrant  # the non-reentrant variant uses saved-tensor hooks
+    if run.audit is not None:  # backward runs the function again, and needs the inputs unchanged
         run.audit.note_lent(tensor for value in inner.args for _, tensor in _tensors(run, value))
     facts, at = run.trace.weights, run.moment(is_cut)
     first_call = len(facts.calls)
@@ -41,7 +41,7 @@ def _checkpoint(run: Interpreter, call: Call) -> Value:
     outputs = [tensor for _, tensor in _tensors(run, result)]
     nodes = [tensor.node for tensor in outputs if tensor.node is not None and tensor.node.order > first]
     _drop_intact_saves(nodes, first)
-    # Without reentry the inputs are asked for only if the function saves something, as nearly all do.
+    # The non-reentrant variant needs its inputs only if the function saves something, as nearly all do.
     kept = run.saving & run.modes.grad & (reentrant | ASSUMED)
     for guard, tensor in (found for value in inner.args for found in _tensors(run, value, in_lists=False)):
         for node in nodes:
@@ -53,7 +53,7 @@ def _checkpoint(run: Interpreter, call: Call) -> Value:
 
 
 def _any_requires_grad(run: Interpreter, arguments: list[Value]) -> Guard:
-    """An argument about which there is any doubt is taken to."""
+    """The runs on which some argument requires grad. An argument in doubt is taken to require it."""
 
     def of_option(value: Value) -> Guard:
         if (tensor := tensor_behind(value)) is None:
@@ -79,7 +79,7 @@ def _tensors(run: Interpreter, value: Value, in_lists: bool = True) -> list[tupl
 
 
 def _drop_intact_saves(outputs: list[Node], first: int) -> None:
-    """The second run saves everything afresh, so only a write inside the function can spoil it."""
+    """Backward runs the function again, so keep only the saves that the function itself overwrote."""
     todo, seen = list(outputs), set(outputs)
     while todo:
         node = todo.pop()

@@ -263,7 +263,7 @@ def set_requires_grad(run: Interpreter, tensor: Tensor, wanted: Guard) -> None:
 
 
 def parameter(run: Interpreter, shape: Shape, tensors: int | None = 1, there: Guard = TRUE) -> Tensor:
-    """It stands for `tensors` of torch's, which exist on the runs of `there`."""
+    """A new parameter. It stands for `tensors` real ones, which exist on the runs of `there`."""
     made = Tensor(shape, run.here, TRUE, dtype="float", device="model", is_parameter=True, born=run.pc)
     made.making = Making(tensors, there, run.loop) if run.watched else None
     return made

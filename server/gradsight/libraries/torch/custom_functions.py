@@ -45,7 +45,7 @@ NAMES["torch.autograd.function.once_differentiable"] = native("once_differentiab
 
 @dataclass
 class _ContextState:
-    """What `ctx` has been told, and asked."""
+    """What `forward` stored on `ctx`, and whether `backward` read it."""
 
     saved: list[Value] = field(default_factory=list)
     dirty: list[Tensor] = field(default_factory=list)
@@ -61,7 +61,7 @@ def _tensors(values: list[Value]) -> list[Tensor]:
 def _save(run: Interpreter, context: Instance, call: Call) -> Value:
     context.state.saved = call.args
     if run.audit is not None:
-        run.audit.escapes.only_read(call.values)  # as any operation that saves them
+        run.audit.escapes.only_read(call.values)  # saving them for backward is not an escape
     return NONE
 
 
@@ -203,7 +203,7 @@ def _rehearse_backward(
 
 
 def _copy(run: Interpreter, value: Value) -> Value:
-    """The same for what cannot be changed, and a stand-in for the rest."""
+    """A copy of `value` that `backward` can change freely. Lists and objects become unknown."""
 
     def copy(option: Value) -> Value:
         if isinstance(option, Tensor):

@@ -111,7 +111,7 @@ def _sample(run: Interpreter, dataset: Value, is_whole: bool) -> Value:
 
 
 def _collated_dtype(number: Value) -> str:
-    """An unknown float may be one of numpy's, or come from `.item()` of a tensor of integers."""
+    """The dtype of a batch of such numbers. An unknown float has none: it may be a numpy float32."""
     if isinstance(number, Unknown):
         return "int64" if number.kind == "int" and number.symbol.whole else ""
     return {bool: "bool", int: "int64", float: "float64"}[type(constant(number))]

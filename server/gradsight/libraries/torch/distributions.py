@@ -71,7 +71,7 @@ class _Law(NamedTuple):
 
     @property
     def centre(self) -> list[Tensor]:
-        """... and those on which the mean does."""
+        """The parameters on which the mean depends."""
         is_symmetric = self.family in _SHIFTED and self.family != "Gumbel"
         return [tensor for key, tensor in self.parameters.items() if key == "loc" or not is_symmetric]
 
@@ -146,7 +146,7 @@ for _name in _SIGNATURES:
 
 @method(MIXTURE, "__init__")
 def _init_mixture(run: Interpreter, distribution: Instance, call: Call) -> Value:
-    """The last batch axis of the components counts them."""
+    """The last batch axis of the components indexes them, so the mixture does not have it."""
     weights = _law(run, call.get(0, "mixture_distribution"))
     parts = _law(run, call.get(1, "component_distribution"))
     tensors = {str(index): tensor for index, tensor in enumerate(weights.tensors + parts.tensors)}
@@ -206,7 +206,7 @@ def _log_prob(run: Interpreter, distribution: Instance, call: Call) -> Value:
     shape = shapes.reduce(value.shape, range(-len(law.event), 0), False) if law.event else value.shape
     shape = ANY if law.batch == ANY else shapes.broadcast(shape, law.batch)
     result = derived(run, shape, [*law.tensors, value], "log_prob", holds=TRUE)
-    # Indices of another type are copied.
+    # Categorical converts its value to int64, so it saves a copy of a value of any other dtype.
     is_kept = law.family in _SAVE_VALUE and (law.family != "Categorical" or value.dtype == "int")
     if is_kept and result.node is not None:
         trains = any_of(tensor.grad for tensor in law.tensors)

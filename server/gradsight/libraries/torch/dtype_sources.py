@@ -117,7 +117,7 @@ def _as_tensor(run: Interpreter, call: Call) -> str:
 _SAME = partial(_of_argument, 0)
 _CASTS = ("float", "double", "half", "bfloat16", "long", "int", "short", "bool", "byte")
 MODULE_METHODS = frozenset({"__init__", "register_buffer", "load_state_dict", "to", "type", *_CASTS})
-# By the name of the model. These return the same numbers in the same shape.
+# The functions, by `Native.name`, whose result has the shape of their first argument.
 COPIES: dict[str, Source] = {
     **dict.fromkeys(
         "detach clone cpu cuda pin_memory torch.detach torch.clone Parameter Variable".split(), _SAME
@@ -166,7 +166,7 @@ def _held(module: Instance, seen: set[Value]) -> Iterator[Tensor]:
 
 
 def cast_module(run: Interpreter, module: Instance, dtype: str) -> None:
-    """Its parameters and buffers of floats get `dtype`, which may be unknown."""
+    """Give the module's float parameters and buffers `dtype`, which may be unknown."""
     for tensor in _held(module, set()):
         is_registered = tensor.is_parameter or tensor in run.trace.sightings.buffers
         if is_registered and tensor.exact_dtype in FLOATS and tensor.exact_dtype != dtype:
@@ -175,10 +175,10 @@ def cast_module(run: Interpreter, module: Instance, dtype: str) -> None:
 
 
 def note_module_call(run: Interpreter, name: str, module: Instance, call: Call, first_new: int) -> None:
-    """One of `MODULE_METHODS` has run. `first_new` is older than the tensors that it made."""
+    """One of `MODULE_METHODS` has run. The tensors that it made have serials above `first_new`."""
     if name == "__init__":
         if next_serial() == first_new + 1:
-            return  # it made nothing, and a container's parts would be searched once for each level
+            return  # it made no tensor, so do not search a container's children again
         by_position = (value for value in call.args if isinstance(value, External))
         given = call.get(None, "dtype") or next(by_position, None)
         dtype = "" if call.more_kwargs else _default(run, call) if is_none(given) else named_by(run, given)

@@ -26,11 +26,11 @@ NAMED = {
 }
 
 _MEASURED = json.loads(Path(__file__).with_name("dtypes.json").read_text(encoding="utf-8"))
-KEEPING = frozenset(_MEASURED["operations"]["keeping"])  # the dtype of their first operand
+KEEPING = frozenset(_MEASURED["operations"]["keeping"])  # these keep their first operand's dtype
 PROMOTING = frozenset(_MEASURED["operations"]["promoting"])
 FLOATING = frozenset(_MEASURED["operations"]["floating"])  # these also promote, and make floats of integers
-COUNTING = frozenset(_MEASURED["operations"]["counting"])  # in int64, unless they are given floats
-UNIFORM = frozenset(_MEASURED["operations"]["uniform"])  # their operands must agree, so any known one tells
+COUNTING = frozenset(_MEASURED["operations"]["counting"])  # these give int64 unless given floats
+UNIFORM = frozenset(_MEASURED["operations"]["uniform"])  # operands must agree, so one known dtype is enough
 INDEXING = frozenset(
     "argmax argmin argsort sort topk max min median nonzero multinomial count_nonzero one_hot".split()
 )
@@ -80,8 +80,8 @@ def promote(left: str, right: str) -> str:
 def refusal(table: str, name: str, own: str, given: str) -> str:
     """torch's error where one of the "layers" or "losses" meets a tensor of the dtype `given`.
 
-    `own` is the dtype of the layer's weights or of the loss's input. Where that is unknown, or has half
-    precision, only what is refused whatever it is counts.
+    `own` is the dtype of the layer's weights or of the loss's input. If that is unknown or has half
+    precision, there is an error only if every measured `own` refuses `given`.
     """
     errors: dict[str, dict[str, str]] = _MEASURED[table].get(name, {})
     if own in errors:
@@ -114,7 +114,7 @@ def _result_type(run: Interpreter, tensors: list[Tensor], numbers: list[Value]) 
 def _promoted(run: Interpreter, name: str, found: Match, call: Call) -> str:
     if any(slot.is_list for slot in found.facts.slots):
         return reduce(promote, [dtype_of(run, tensor) for tensor in found.tensors])
-    skipped = int(name == "where")  # its condition
+    skipped = int(name == "where")  # the condition does not affect the dtype
     given = call.args[skipped:]
     if call.kwargs:
         given += [call.kwargs[key] for key in ("other", "exponent", "min", "max") if key in call.kwargs]

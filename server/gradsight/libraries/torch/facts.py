@@ -31,7 +31,7 @@ class Need(NamedTuple):
 
     name: str
     surely_for: tuple[str, ...]
-    perhaps_for: tuple[str, ...]  # those too
+    perhaps_for: tuple[str, ...]  # includes `surely_for`
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +42,8 @@ class OperationFacts:
     outputs: tuple[str, ...]  # "like", "float", "int" or "bool" for each result
     view: str  # "must", "may" or ""
     broadcasts: bool
-    saved_inputs: tuple[Need, ...]  # what the flows say, by slot
-    saved_results: tuple[Need, ...]  # ... and for each result in turn; empty if none is needed
+    saved_inputs: tuple[Need, ...]  # `flows` regrouped by the slot that is needed
+    saved_results: tuple[Need, ...]  # the same for each result; empty if none is needed
 
     def output(self, index: int) -> str:
         return self.outputs[index if index < len(self.outputs) else -1]

@@ -53,7 +53,7 @@ def readings(shape: Shape, ranks: Iterable[int]) -> list[Shape]:
 
 @dataclass
 class Comparison:
-    """Compares sizes, and notes the options whose defaults that took."""
+    """Compares sizes, and notes the options whose defaults a comparison relied on."""
 
     run: Interpreter
     defaults: list[str] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Comparison:
             return False
         if multiples.differ(left, right):
             return True
-        # The defaults of a function that nothing calls need not go together.
+        # Compare defaults only in a script. In a function that nothing calls, they need not fit each other.
         sizes = {multiples.default_of(left), multiples.default_of(right)}
         if self.run.entry.function is not None or len(sizes) < 2 or not all(n and n > 0 for n in sizes):
             return False

@@ -77,7 +77,7 @@ def note(run: Interpreter, result: Tensor, operation: str, given: tuple[object, 
 def note_write(
     run: Interpreter, target: Tensor, before: Formula, operation: str, given: tuple[object, ...]
 ) -> None:
-    """`given` was taken before the write, which may happen on some runs only."""
+    """Record a write's formula. `given` holds the arguments as they were before the write."""
     written = target.formula = Formula(operation, run.here, target.shape, target.grad, target.dtype, given)
     if target.node is not None and target.node.site == run.here:
         target.node.formula = written
@@ -86,7 +86,7 @@ def note_write(
 
 
 def note_filling(run: Interpreter, made: Tensor, call: Call) -> None:
-    """No size is negative, so such a number is what a new tensor is filled with."""
+    """Record a fill such as `torch.full(size, -inf)`. A negative float is no size, so it is the fill."""
     for value in call.values:
         if (
             type(number := _argument(value) if type(value) in (Const, Unknown) else None) is float

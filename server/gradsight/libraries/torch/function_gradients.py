@@ -57,13 +57,13 @@ def _refusals(
 
 
 def _may_fit(gradient: Tensor, wanted: Shape) -> bool:
-    """An empty tensor is made for a kernel or for `resize_` to give it its size."""
+    """Whether the shape may be right. An empty or resized tensor may get its size out of sight."""
     is_resized = any(write.operation.startswith(("resize", "out=")) for write in gradient.storage.writes)
     return is_resized or 0 in gradient.shape or 0 in wanted or _can_be_summed_to(gradient.shape, wanted)
 
 
 def _can_be_summed_to(gradient: Shape, wanted: Shape) -> bool:
-    """Torch undoes broadcasting by itself."""
+    """Whether torch can sum the gradient down to `wanted`, as it does to undo broadcasting."""
     rank = shapes.rank(gradient)
     if rank is not None and rank < shapes.least_rank(wanted):
         return False

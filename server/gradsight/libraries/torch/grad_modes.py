@@ -66,7 +66,7 @@ def _make(kind: str, run: Interpreter, call: Call) -> Value:
 
 
 def _note_if_idle(run: Interpreter, turns_off: Guard) -> None:
-    """Nothing enters a manager that is thrown away, or that `and` drops for its right side."""
+    """Note a `no_grad()` that is never entered: a bare statement, or `with no_grad() and other:`."""
     parents, node = run.here.file.parents, run.here.node
     parent = parents.get(node)
     is_dropped = (

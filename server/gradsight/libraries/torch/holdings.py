@@ -14,7 +14,7 @@ _HOLDERS = frozenset({Instance, Seq, Dict, Choice, Unknown})
 
 
 def holdings(run: Interpreter, extra: Mapping[Hashable, Value]) -> Holdings:
-    """A copy, since the program goes on to replace layers and rebind names."""
+    """Copy what the variables hold now, since the program may replace layers and rebind names later."""
     found = Holdings([(scope, _relevant(scope.names)) for scope in _scopes(run)])
     found.variables.append((None, dict(extra)))
     todo = [value for _, names in found.variables for value in names.values()]

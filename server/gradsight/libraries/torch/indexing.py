@@ -93,7 +93,7 @@ def get_item(run: Interpreter, source: Tensor, index: Value) -> Value:
     if not is_partial:
         formulas.note(run, result, "index", formulas.arguments([source, *parts]))
         if source.proven_shape is not None or shapes.rank(source.shape) is None:
-            # Without the guess that an index lists all axes.
+            # The proven shape must not rest on the guess that an index lists all axes.
             proven = shape if source.proven is likely else indexed_shape(source.proven, parts)
             proven_shapes.settle(result, proven)
         watching.note_index(run, source, result, parts, lambda given: indexed_shape(given[0], parts))
@@ -147,7 +147,7 @@ def indexed_shape(shape: Shape, parts: list[Value]) -> Shape:
         elif isinstance(part, Unknown) and part.kind == "array" and shapes.rank(part.shape) == 1:
             arrays[place] = (part.shape[0] if holds_integers(part) else Batch.MASKED,)
         elif place and isinstance(part, Unknown) and not part.kind and is_integer(parts[place - 1]):
-            arrays[place] = ANY  # after a number, it is one too, or an array of them
+            arrays[place] = ANY  # after an integer, an unknown index is an integer or an array of them
         elif not _is_basic(part):
             index = tensor_behind(part) if is_tensor(part) else None
             if index is not None and index.dtype == "bool" and not index.shape and len(parts) == 1:
@@ -156,7 +156,7 @@ def indexed_shape(shape: Shape, parts: list[Value]) -> Shape:
                 if list(arrays) == list(range(place)) and place and shapes.has_many(arrays[0]):
                     return (shapes.product(arrays[0]), Rest.PLAIN)  # as in `scores[range(n), labels]`
                 return _leading_slices(shape, parts[:place])
-            # A mask is as long as the axis that it selects from.
+            # A mask is as long as the axis that it selects from, so another length means indices.
             lengths = (index.shape[0] if index.shape else None, shapes.size_at(shape, sum(widths[:-1])))
             is_no_mask = (
                 shapes.count(lengths) and lengths[0] != lengths[1] and ... not in map(constant, parts)

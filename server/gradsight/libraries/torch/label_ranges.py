@@ -26,7 +26,7 @@ def _listed(data: Value | None, depth: int = 0) -> list[int | None]:
 
 
 def made_by(name: str, call: Call) -> Extremes | None:
-    """Of what a factory returns."""
+    """The range of the labels that a factory such as `torch.randint` returns."""
     if name == "torch.randint":
         given = call.args if "size" in call.kwargs else call.args[:-1]
         named = [call.kwargs[key] for key in ("low", "high") if key in call.kwargs]
@@ -45,7 +45,7 @@ def made_by(name: str, call: Call) -> Extremes | None:
 
 
 def after(name: str, source: Tensor, call: Call) -> Extremes | None:
-    """Of the result of an operation on `source`."""
+    """The range of the labels after the operation `name` on `source`."""
     if (known := of(source)) is None or name in _KEEPING:
         return known
     shift = integer(call.get(1)) if name in ("add", "sub") and len(call.values) == 2 else None

@@ -45,7 +45,7 @@ def _divisor(function: Function) -> ast.expr | None:
 
 
 def _keeps_unit(operation: ast.BinOp, operand: ast.AST) -> bool:
-    """As `step + 1` and `math.pi * step` do."""
+    """Whether the operation still counts steps, as `step + 1` and `math.pi * step` do."""
     other = operation.right if operation.left is operand else operation.left
     if isinstance(operation.op, ast.Add | ast.Sub):
         return isinstance(other, ast.Constant)

@@ -23,7 +23,7 @@ MAX_NODES = 60  # searched for the layer that gave a size
 class Intake(NamedTuple):
     """Where a layer takes its features from."""
 
-    argument: str  # of its constructor, that says how many
+    argument: str  # the constructor argument that gives the number of features
     position: int  # of that argument
     axis: int  # of the input
     error: str
@@ -90,7 +90,7 @@ def check(run: Interpreter, name: str, module: Instance, value: Value, result: V
 
 
 def _learn(run: Interpreter, axis: int, width: Dim, tensor: Tensor, layer: Site) -> None:
-    """What got through a layer has its width, if every run that sees the tensor makes this call."""
+    """Record that the tensor has the layer's input width, if every run with the tensor makes this call."""
     is_telling = isinstance(width, int) or multiples.is_steady(multiples.factored(width)[0])
     if is_telling and not tensor.is_parameter and shapes.size_at(tensor.shape, axis) is None:
         if not run.try_depth and run.covers(tensor.born & run.entry.guard):
@@ -119,7 +119,7 @@ def _of_dtype(
 
 
 def _wanted(intake: Intake, module: Instance, weight: Tensor) -> Dim:
-    """The weight decides, since a program may replace it and leave the layer's settings as they were."""
+    """The input size that the layer needs. The weight decides, since a program may replace it."""
     setting = to_size(module.attributes.get(intake.argument))
     if intake.weight_axis is None:
         return setting
@@ -136,7 +136,7 @@ def _of_size(
         return None
     forms = fitting.readings(shape, intake.ranks) if intake.ranks else [shape]
     if not forms:
-        # A rank is at times guessed to be that of a batch, and so may be one too high.
+        # The rank may rest on the guess that the input is a batch, and so be one too high.
         if shapes.least_rank(shape) > max(intake.ranks) and shapes.count(shape) is None:
             return None
         return LayerMisfit(

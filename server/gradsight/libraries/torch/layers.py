@@ -100,7 +100,7 @@ def layer(
 
 def _functional(name: str, *fields: str) -> Forward:
     """A forward that passes attributes to an operation."""
-    # Only tensors are worth running each option of.
+    # Of the attributes, only the weight and the bias are split into the options of a Choice.
     held = [index for index, key in enumerate(fields) if key in ("weight", "bias")]
 
     def forward(run: Interpreter, module: Instance, inputs: list[Value]) -> Value:
@@ -128,7 +128,7 @@ def _weights(
         ("weight", weight, wanted),
         ("bias", bias, has_bias if wanted is YES else wanted),
     ):
-        # Whether a bias is there hardly matters, so one that is in doubt is.
+        # A bias that exists on only some runs is modelled on all, since it hardly matters.
         if shape is not None and (there := operators.truth(run, flag)) & run.pc:
             module.attributes[key] = creation.parameter(run, shape, there=there)
         else:
@@ -253,7 +253,7 @@ def _dropout(run: Interpreter, name: str, value: Value, settings: dict[str, Valu
     drops = operators.truth(run, settings["training"]) & operators.truth(run, settings["p"])
     dropped = partial(_switched, run, name, value, settings["inplace"], switch, Call([value]))
     if run.settle(drops).rank >= 0 and not operators.truth(run, settings["inplace"]):
-        return dropped()  # a new tensor is the quiet reading, and spares every later operation a Choice
+        return dropped()  # assume a new tensor: it causes no false alarm, and avoids a Choice
     return run.branch(drops, dropped, lambda: value)
 
 
@@ -315,7 +315,7 @@ for _name in _DROPOUTS:
 
 
 def _normalise(name: str, run: Interpreter, module: Instance, inputs: list[Value]) -> Value:
-    """Its result remembers the layer, which a fix may remove."""
+    """Run a sigmoid or softmax layer, and note the layer on the result, since a fix may remove it."""
     result = _functional(name, *(["dim"] if "softmax" in name else []))(run, module, inputs)
     if isinstance(result, Tensor) and result.domain is not None:
         axis = softmax_axis(result.shape, module.attributes.get("dim"))

@@ -51,7 +51,7 @@ def note_doubt(result: Tensor, why: str) -> None:
 
 
 def note_read(run: Interpreter, number: Unknown, how: str, tensor: Tensor) -> None:
-    """Python's arithmetic hands on only the `Cut` of a number, so that is what its lineage is kept under."""
+    """Store a number's lineage under its `Cut`, the only thing that arithmetic on it passes on."""
     if run.watched and number.cut is not None:
         read = of_operation(run, how, [(TRUE, tensor)], FALSE)
         run.memo["read", id(number.cut)] = number.cut, read
@@ -67,7 +67,7 @@ def of_cut(run: Interpreter, cut: Cut | None) -> Lineage | None:
 
 
 def note_write(run: Interpreter, target: Tensor, written: Lineage | None) -> None:
-    """`written` is that of the new numbers."""
+    """Record a write to `target`. `written` is the lineage of the new values."""
     base = target.base or target
     if written is not None and not base.is_parameter:
         base.lineage = Lineage((Source(written, run.pc, TRUE), *sources_of(base)))

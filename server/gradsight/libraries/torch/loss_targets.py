@@ -42,7 +42,7 @@ class _Check:
         return len(left) == len(right) and not any(map(self.comparison.differ, left, right))
 
     def swapped(self) -> Problem | None:
-        """Labels come first, and a model's output second."""
+        """Detect swapped arguments, as in `criterion(labels, output)`."""
         scores, target, runs = self.scores, self.target, self.run.pc
         is_predicted = bool(target.grad & runs & ~UNSURE)
         own = fitting.proven_dtype(self.run, scores)
@@ -93,7 +93,7 @@ class _Check:
         return self.function == "cross_entropy" and self.agree(scores, target)
 
     def of_classes(self) -> Problem | None:
-        """It fits if it does so as indices or as probabilities, at any ranks that the two may have."""
+        """The target fits if it works as class indices or as probabilities, at any rank that it may have."""
         inputs = fitting.readings(self.scores.proven, _RANKS[1:])
         targets = fitting.readings(self.target.proven, _RANKS)
         pairs = [(one, other) for one, other in product(inputs, targets) if 0 <= len(one) - len(other) <= 1]

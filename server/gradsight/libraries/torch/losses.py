@@ -166,7 +166,7 @@ def _is_open(size: Dim) -> bool:
 
 
 def _divisor_options(spec: Spec, given: dict[str, Value]) -> tuple[str, ...]:
-    """Those that make the loss's own mean differ from the mean of its elements."""
+    """The given options that make the loss's own mean differ from the mean of its elements."""
     names = ("ignore_index", "weight") if spec.unreduced == "class" else ()
     return tuple(name for name in names if not is_none(given.get(name)))
 
@@ -227,7 +227,7 @@ def _init(signature: str, run: Interpreter, criterion: Instance, call: Call) -> 
     if "ignore_index" in signature and call.more_kwargs and "ignore_index" not in criterion.attributes:
         put(run, criterion, "ignore_index", run.unknown())
     put(run, criterion, "reduction", _reduction(run, call, signature))
-    # A subclass that passes its argument on did not choose it.
+    # If a subclass only passes its argument on, the reduction was chosen where the subclass is built.
     passes_on = not any(isinstance(node, ast.Constant) for node in ast.walk(run.here.node))
     criterion.state = criterion.site if passes_on and criterion.site else run.here
     return NONE

@@ -197,7 +197,7 @@ def _combined(
         and shapes.has_many(result.shape)
         and not any(t.loss and shapes.has_many(t.shape) for t in inputs)
     ):
-        loss = Loss("none", run.here, loss.function) if loss.function else None  # it is spread out
+        loss = Loss("none", run.here, loss.function) if loss.function else None  # broadcast: unreduced again
     squares = name in ("pow", "square", "abs") or (name == "mul" and inputs[0] is inputs[-1])
     if squares and inputs[0].is_difference and loss is None:
         loss = Loss("none", run.here)
@@ -209,7 +209,7 @@ def _combined(
         loss = Loss(mean, run.here, loss.function)
     result.loss = loss
     if name in _CLAMPS and inputs[0].reduced_by and not result.grad & ~UNSURE:
-        result.terms = (inputs[0],)  # a count that is kept from zero
+        result.terms = (inputs[0],)  # as in `mask.sum().clamp(min=1)`
     if name in _ARITHMETIC:
         result.terms = tuple(inputs[:1] if "div" in name else inputs)
         result.negated = _negated(name, result.terms, call)
@@ -243,7 +243,7 @@ def _mean_of(inputs: list[Tensor], call: Call) -> str:
 
 
 def _note_outer_difference(run: Interpreter, name: str, inputs: list[Tensor], result: Tensor) -> None:
-    """One without a gradient, such as an advantage, counts from where it enters the graph."""
+    """Note a difference like `(N, 1) - (N,)`. One with no gradient is emitted once it enters the graph."""
     pending: tuple[Moment, Snapshot, Snapshot] | None
     pair = [tensor.shape for tensor in inputs] if name == "sub" and len(inputs) == 2 else None
     if pair and (spare_axis(*pair) or is_stacked_column(*pair)):
@@ -274,7 +274,7 @@ def _is_negative(value: Value | None) -> bool:
 
 
 def _dead_term(run: Interpreter, name: str, value: Value) -> Cut | None:
-    """The cut of a term that trains nothing. A baseline that is subtracted is meant not to."""
+    """Where a term lost its gradient. None for a subtracted baseline, which is detached on purpose."""
     term = tensor_behind(value)
     if term is None:
         return value.cut if isinstance(value, Unknown) and name == "add" else None
@@ -396,6 +396,6 @@ def _clamped(run: Interpreter, source: Domain | None, call: Call) -> Domain | No
     if source is not None and source.kind not in ("logits", "clamped"):
         return source
     lower = constant(call.get(1, "min"))
-    # A small positive floor on something unknown is how a distribution is kept from log(0).
+    # `clamp(min=1e-8)` on an unknown tensor guards against log(0), so it may hold probabilities.
     is_no_guard = isinstance(lower, int | float) and not 0 < lower < 0.01
     return Domain("clamped", run.here) if source or is_no_guard else None

@@ -69,7 +69,7 @@ def _init_sequential(run: Interpreter, module: Instance, call: Call) -> Value:
         for layer in call.args:
             containers.append(run, _held(module), narrow(layer, run.pc), is_bound(layer))
     if call.more_args or getattr(first, "is_open", False):
-        # Of a sampled list, the first and the last layer are in sight, or only the first.
+        # If the layers come from a loop that was cut short, only the first and perhaps the last are known.
         first_end = min(1, len(call.args))
         _held(module).gap = (first_end, max(len(call.args) - 1, first_end))
         if not call.args:

@@ -165,7 +165,7 @@ def _listing(
         label = run.unknown("str") if name is None else Const(name)
         made.items.append((run.settle(guard), pack(label, value) if named else value))
     if is_partial:
-        # What has no name or is out of sight stands for many, so no position after it is known.
+        # An unnamed or opaque row may stand for many, so no position after it is known.
         vague = (
             index
             for index, (_, name, value) in enumerate(rows)
@@ -298,7 +298,7 @@ def _load_state_dict(run: Interpreter, module: Instance, call: Call) -> Value:
 
 @method(MODULE, "state_dict")
 def _state_dict(run: Interpreter, module: Instance, call: Call) -> Value:
-    """Its tensors share the parameters' memory, and are detached."""
+    """The state dict's tensors share the parameters' memory, and are detached."""
     made = containers.new_dict(run, {})
     made.is_open = True  # buffers are left out
     for _, name, tensor in contents(run, module).parameters[:MAX_LISTED] if not call.values else ():

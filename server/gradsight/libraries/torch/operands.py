@@ -1,4 +1,4 @@
-"""Which arguments of a call are tensors, and which row of the table that selects."""
+"""Which arguments of a call are tensors, and which row of `operations.json` that selects."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _NOT_OPERANDS = {"dim", "axis", "keepdim", "dtype", "device", "alpha", "p", "eps
 _OPERANDS = {"input", "tensors", "other", "index", "mask", "target"}
 _LISTS = (Seq, Unknown, iteration.Generator)
 
-# With the runs on which it is there, which for an item of a list may not be all.
+# A tensor and the runs on which it is passed. An item of a list may be there on some runs only.
 Operand = tuple[Guard, Tensor]
 
 
@@ -32,7 +32,7 @@ class Match:
     facts: OperationFacts
     slots: dict[str, list[Operand]]
     operands: list[Operand]  # of all the slots
-    tensors: list[Tensor]  # ... without their runs
+    tensors: list[Tensor]  # the operands without their guards
     strays: list[Tensor]  # tensors that the row does not cover
 
 
@@ -93,7 +93,7 @@ def tensor_or_any(run: Interpreter, value: Value | None) -> Tensor:
 
 
 def assume_prediction(tensor: Tensor) -> None:
-    """What goes into a loss as its input comes from a model, unless something says otherwise."""
+    """Assume that a loss's input requires grad, as a model's output does, if nothing is known about it."""
     if tensor.grad is UNSURE:
         tensor.grad = UNSURE | ASSUMED
 

@@ -1,4 +1,4 @@
-"""Applying an operation of the table: its result, its graph node, and what it writes."""
+"""Applying an operation from `operations.json`: its result, its graph node, and what it writes."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ def make_results(
             result.contiguous = first.contiguous and name in _KEEP_LAYOUT
         else:
             if facts.view or "dropout" in name or (name == "einsum" and len(inputs) == 1):
-                result.storage.perhaps_same_as = first.storage  # with nothing to drop or to add up
+                result.storage.perhaps_same_as = first.storage  # torch may return the input or a view of it
             result.contiguous = (
                 name in _FRESH_LAYOUT or name in _COPY_IF_NEEDED or all(map(_is_contiguous, inputs))
             )
@@ -213,7 +213,7 @@ def _check_base_unchanged(run: Interpreter, view: Tensor) -> None:
     if view.split_by and view.base is not None:
         for write in view.storage.writes[view.seen_version : view.seen_version + 1]:
             fault = write.at.guard & run.pc & run.modes.grad & view.base.grad
-            # A buffer that is filled with what is only assumed to require grad nearly always holds data.
+            # No finding if the base is only assumed to require grad: such a buffer nearly always holds data.
             if fault & KNOWN or fault & view.grad:
                 at = write.at._replace(context=write.at.context & run.pc)
                 run.emit(ForbiddenWrite(at, fault, write, view, None, run.here))
@@ -277,12 +277,12 @@ def _flowing_into(slots: tuple[str, ...], flowing: dict[str, Guard]) -> Guard:
 
 
 def _is_matrix(tensor: Tensor) -> bool:
-    """A matrix is never copied. An input from out of sight is taken to be laid out plainly."""
+    """Whether a product uses it without a copy: it is a matrix or a vector, or is not a view."""
     return tensor.base is None or shapes.rank(tensor.shape) in (1, 2)
 
 
 def _saves_copies(name: str, found: Match, call: Call) -> bool:
-    """The calls that the table's samples leave out, because torch takes another path for them."""
+    """Whether torch takes a special path for this call, to which the measured saves do not apply."""
     if call.kwargs and not is_none(call.get(None, "rounding_mode", "dtype")):
         return True
     if name.startswith("conv"):
@@ -358,7 +358,7 @@ def write(
     culprit = base if base.is_leaf and base.grad & run.pc else None
     refused = run.pc & run.modes.grad & base.grad if culprit else tracked if target.split_by else FALSE
     if not culprit and not target.grad & run.pc and not refused & KNOWN:
-        refused = FALSE  # rows of a buffer are filled with what is nearly always data
+        refused = FALSE  # filling a buffer's rows: the values are nearly always plain data
     if refused:
         run.emit(ForbiddenWrite(event.at, refused, event, target, culprit))
         if run.pc.implies(refused):

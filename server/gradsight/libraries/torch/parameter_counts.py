@@ -1,4 +1,4 @@
-"""How many of torch's parameters a layer has, where its model has another number. Only for watched runs."""
+"""How many real parameters a layer has, where gradsight models another number. Only for watched runs."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def note_opened(run: Interpreter, parameter: Value | None) -> None:
 
 
 def note_listing(run: Interpreter, parameters: list[Tensor], named: bool) -> None:
-    """One parameter that is not modelled as torch has it puts all the positions in doubt."""
+    """Note where code may pick single parameters from a `parameters()` list that is not modelled exactly."""
     made = {tensor: tensor.making for tensor in parameters if tensor.making}
     is_exact = all(making.is_plain and run.pc.implies(making.there) for making in made.values())
     if _may_be_used_up(run.here) or (not is_exact and _is_picked_from(run.here)):
@@ -76,7 +76,7 @@ def note_listing(run: Interpreter, parameters: list[Tensor], named: bool) -> Non
 
 
 def _may_be_used_up(listing: Site) -> bool:
-    """It is a generator, which is empty the second time. Its model is a list."""
+    """Whether a stored `parameters()` is read twice. torch's generator is then empty, but our list is not."""
     statement = listing.file.parents.get(listing.node)
     if not isinstance(statement, ast.Assign) or not isinstance(target := statement.targets[0], ast.Name):
         return False
@@ -114,7 +114,7 @@ def note_reparametrized(call: Call, tensors: int) -> None:
 
 
 def _setting(value: Value) -> int:
-    """A flag or a count. An option has its default."""
+    """The value of a flag or a count. An option counts with its default."""
     if isinstance(value, Unknown) and value.symbol.has_default:
         value = Const(value.symbol.default) if not value.offset else value
     if not isinstance(value, Const) or not isinstance(value.value, int | None):

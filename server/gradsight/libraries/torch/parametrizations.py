@@ -51,7 +51,7 @@ def _parametrized(base: Class, name: str) -> Class:
 
     @method(cls, "forward")
     def _forward(run: Interpreter, module: Instance, call: Call) -> Value:
-        # The models of layers read their weights from the attributes.
+        # The code that models a layer reads its weight from `attributes`, so put the computed one there.
         stored = module.attributes.get(name, MISSING)
         module.attributes[name] = attributes.get_attribute(run, module, name)
         result = calls.call_value(run, attributes.bind(run, base.find("forward") or NONE, module), call)

@@ -24,7 +24,7 @@ from gradsight.syntax.navigation import is_same_expression
 
 RESIZING = frozenset({"resize_", "resize_as_", "set_", "as_strided_", "swapaxes_", "swapdims_"})
 MOVING_AXES = frozenset({"squeeze_", "unsqueeze_", "transpose_", "t_"})
-# Their arguments may have been read from the likely shape.
+# These take sizes as arguments, which the program may have read from a shape that is only likely.
 _TAKING_SIZES = frozenset(
     "view reshape expand broadcast_to repeat tile unflatten narrow topk pad interpolate upsample".split()
 )
@@ -37,7 +37,7 @@ _proven_shape = attrgetter("proven_shape")
 
 def settle(tensor: Tensor, shape: Shape) -> None:
     if len(shape) != len(tensor.shape) and None not in (shapes.rank(tensor.shape), shapes.rank(shape)):
-        shape = ANY  # a rule took an input of unproven rank for a batch, and it is likely none
+        shape = ANY  # the ranks disagree, so a rule probably took an input for a batch by mistake
     tensor.proven_shape = None if shape == tensor.shape else shape
 
 
@@ -88,7 +88,7 @@ def _may_be_guessed(tensors: list[Tensor]) -> bool:
 
 
 def _broadcast(left: Shape, right: Shape) -> Shape:
-    """Only the last axes of two tensors surely meet. Where those clash, nothing comes out."""
+    """Broadcast only the last axes, which surely line up. If those clash, the shape is unknown."""
     if not left or not right:
         return left or right
     for one, other in zip(reversed(left), reversed(right), strict=False):
@@ -110,7 +110,7 @@ def _broadcast(left: Shape, right: Shape) -> Shape:
 
 
 def _is_width(dim: Dim) -> bool:
-    """A setting that is not one by default stays what it is when a tensor of unknown shape is added."""
+    """Whether a size comes from a setting, such as `hidden`, and so survives broadcasting."""
     return isinstance(dim, Symbol) and bool(dim.formula) and dim.default != 1
 
 

@@ -33,7 +33,7 @@ _RANKS = {
     **{f"{name}{axes}d": (axes + 2,) for name in ("conv", "conv_transpose") for axes in (1, 2, 3)},
 }
 _LEAST_RANKS = {"batch_norm": 2, "group_norm": 2, "instance_norm": 3, "interpolate": 3, "grid_sample": 4}
-# These work along the features of each sample. By position and default, the axis that holds those:
+# These work along each sample's features. Each has the position and the default of its `dim` argument.
 _FEATURE_AXES = {
     "softmax": (1, 0),
     "log_softmax": (1, 0),
@@ -73,7 +73,7 @@ def learn(run: Interpreter, value: Shaped, shape: Shape) -> Shape:
 
 
 def _is_one_setup(run: Interpreter, born: Guard) -> bool:
-    """Whether all runs make this use, and only a setting such as the device gives some another tensor."""
+    """Whether every run makes this use, though an option or the device gives some runs another tensor."""
     if run.context is run.pc or not (born & run.alive).implies(run.context):
         return False
     deciding = run.pc.ranks() - run.context.ranks()
@@ -81,7 +81,7 @@ def _is_one_setup(run: Interpreter, born: Guard) -> bool:
 
 
 def computed_from(shape: Shape, inputs: list[Tensor]) -> Shape:
-    """A batch of one must not get lost in an unknown size, which would later pass for a real batch."""
+    """Keep the mark of a batch of one, or the result's unknown size would later pass for a real batch."""
     for tensor in inputs if shape and (shape[0] is None or shape[0] is Rest.PLAIN) else ():
         if not tensor.is_parameter and shapes.is_lone(tensor.shape):
             return shapes.from_lone(shape)
@@ -108,13 +108,13 @@ def operand_shapes(run: Interpreter, name: str, operands: list[Tensor], call: Ca
 
 
 def spelled_out(shape: Shape, axes: list[int]) -> Shape:
-    """Code that lists the axes of an image, as `sum((1, 2, 3))` and `[0, 0, 0, 0]` do, lists the last too."""
+    """Fix the rank if code lists an image's axes, as `sum((1, 2, 3))` does: it lists the last axis too."""
     is_long = len(axes) >= 3 and min(axes) >= 0 and max(axes) >= 3
     return exactly(shape, max(axes) + 1) if is_long else shape
 
 
 def is_loaded(value: Value | None) -> bool:
-    """What a loop takes from an unknown source, moves to a device and feeds to a layer is a real batch."""
+    """Whether it looks like a real batch: a loop took it from an unknown source, and used it as a tensor."""
     if not isinstance(value, Unknown) or value.from_caller or USED_AS_TENSOR not in value.members:
         return False
     return (value.tensor or value).shape == ANY_BATCH and not (
@@ -138,7 +138,7 @@ def _first_operand(name: str, shape: Shape, call: Call) -> Shape:
         given = call.get(position, "dim")
         axes = [default] if given is None else axes_argument(given) or []
         is_batch = shape[0] is Batch.SIZE or getattr(shape[0], "many", False)
-        # Nobody works along the samples of a batch by calling them its last axis.
+        # `dim=-1` is never meant to be the batch axis, so a batch has at least two axes here.
         return at_least(shape, 2) if axes == [-1] and is_batch else _with_axes(shape, axes)
     if name in ("t", "T", "diag") and shapes.least_rank(shape) == 2:
         return exactly(shape, 2)
@@ -201,7 +201,7 @@ def rank_of(run: Interpreter, value: Shaped) -> Value:
 
 
 def _as_batch_of_one(run: Interpreter, value: Shaped) -> Shape:
-    """Its shape, once the size that is being read has got past `assert x.size(0) == 1` or the like."""
+    """The shape, marked as a batch of one if the code checks `assert x.size(0) == 1` or the like."""
     shape = value.shape
     if not shape or not _is_required_to_be_one(run.here):
         return shape
@@ -210,7 +210,7 @@ def _as_batch_of_one(run: Interpreter, value: Shaped) -> Shape:
 
 
 def _is_required_to_be_one(site: Site) -> bool:
-    """Of the first size that `site` reads: at once, or under the name that it is given."""
+    """Whether the code asserts that the first size read at `site` is 1, directly or through a variable."""
     parents, size = site.file.parents, site.node
     parent = parents.get(size)
     if isinstance(parent, ast.Subscript) and number_in(parent.slice) == 0:

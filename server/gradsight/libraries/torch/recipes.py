@@ -26,12 +26,12 @@ def note(run: Interpreter, name: str, found: Match, call: Call, result: Tensor) 
 
 
 def note_in_place(run: Interpreter, name: str, found: Match, call: Call) -> None:
-    """The write has happened, so the first operand is what was noted of the target before it."""
+    """Record an in-place operation. It has already run, so the first operand comes from an earlier record."""
     recipes, target = run.trace.recipes, found.tensors[0]
     earlier = target, len(target.storage.writes) - 1
     made = recipes.made.get(earlier)
     before = recipes.overwritten.get(earlier) or (made.result.seen if made else None)
-    # Under no_grad, a target keeps the gradient of what it was, which no recipe can say.
+    # After a write under no_grad, the target keeps its old graph, which no recipe can express.
     if before is not None and not before.grad & run.pc & ~run.modes.grad:
         operands = [
             Operand(target, before) if index == 0 or given.value is target else given
@@ -54,6 +54,9 @@ def _option(name: str, call: Call) -> Value | None:
 
 
 def _keep_from_summaries(run: Interpreter, result: Tensor) -> None:
-    """A replayed call has no recipes. One that adds to the memo is never replayed."""
+    """Stop a call that computes a loss from being replayed, which would lose its recipes.
+
+    A call that adds to `run.memo` is never replayed.
+    """
     if result.loss and shapes.rank(result.shape) in (0, 1):
         run.memo["part of a loss", result] = True

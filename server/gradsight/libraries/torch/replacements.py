@@ -15,7 +15,7 @@ from gradsight.interp.escape_analysis import allocations_of
 from gradsight.interp.state import Interpreter
 from gradsight.libraries.torch.operands import Match
 
-# With no dtype to mix, they give that of their first operand, under autocast too.
+# On operands of one dtype, these keep that dtype, even under autocast.
 _KEEP_DTYPE = frozenset("add sub mul div neg abs clamp clamp_min clamp_max clip sigmoid tanh relu".split())
 _NEVER_PROMOTE = frozenset("clone masked_fill index_fill index_copy index_add masked_scatter".split())
 _NEED_ONE_DTYPE = ("linear", "matmul", "mm", "bmm", "conv")
@@ -33,7 +33,7 @@ _CHOOSE_PRECISION = frozenset("accelerate apex deepspeed lightning pytorch_light
 
 @dataclass
 class _Facts:
-    float32: set[Storage] = field(default_factory=set)  # beyond those whose dtype says so
+    float32: set[Storage] = field(default_factory=set)  # known to be float32, though `dtype` is empty
     has_other_precision: bool = False
     has_unseen_hooks: bool = False
     has_inference_mode: bool = False
@@ -47,7 +47,7 @@ def _facts(run: Interpreter) -> _Facts:
 
 
 def note_name(run: Interpreter, dotted: str) -> None:
-    """Of a library's member, or of a method whose effect is not modelled."""
+    """Note what using this name says about precision, hooks and inference mode."""
     name = dotted.rpartition(".")[2]
     is_framework = dotted.partition(".")[0] in _CHOOSE_PRECISION
     _facts(run).has_other_precision |= is_framework or name in _OTHER_PRECISION
@@ -56,7 +56,7 @@ def note_name(run: Interpreter, dotted: str) -> None:
 
 
 def note_parameter(run: Interpreter, data: Tensor) -> None:
-    """The model takes every parameter for float32."""
+    """Parameters are modelled as float32, so note it if this one may not be."""
     _facts(run).has_other_precision |= not _is_float32(run, data)
 
 
@@ -126,13 +126,13 @@ def _note_write(run: Interpreter, replaced: Replaced, name: str, operands: list[
     audit, (target, *others) = run.audit, operands
     storage, base = target.storage, target.base or target
     is_leaf = base.is_leaf and bool(base.grad & run.pc)
-    # Torch lets no layer write to a leaf, so no later code can rely on that.
+    # torch refuses a layer's write to a leaf, so no later code can rely on that write.
     is_in_layer = replaced.kind == "switch" or getattr(run.here.scope, "name", "") == "forward"
     if not (is_leaf and is_in_layer and run.modes.grad & run.pc):
         storage.superseded |= run.pc
         storage.superseded_at += (run.here.span,)
         storage.superseded_piece = target.piece
-    # A write leaves a parameter in its optimizer, and under no_grad it leaves a tensor its history.
+    # Unlike a new tensor, a write keeps a parameter in its optimizer, and under no_grad keeps the graph.
     is_update = base.is_parameter and not run.modes.grad & run.pc
     if is_update or target.grad & run.pc & ~run.modes.grad & ~UNSURE:
         run.trace.lost_writes.add(run.here.span)
@@ -161,7 +161,7 @@ def _note_write(run: Interpreter, replaced: Replaced, name: str, operands: list[
 
 
 def _keeps_dtype(run: Interpreter, name: str, target: Tensor, others: list[Tensor], is_plain: bool) -> bool:
-    """A write keeps its target's dtype, where the out-of-place form promotes it."""
+    """Whether the out-of-place form gives the target's dtype, as the write did. It may promote instead."""
     is_float = target.dtype.endswith("float") or bool(target.grad) or _is_float32(run, target)
     if name not in _KEEP_DTYPE and not (is_plain and is_float):
         return False

@@ -79,7 +79,7 @@ def _step(run: Interpreter, instance: Instance, call: Call) -> Value:
 
 @method(SCALER, "update")
 def _update(run: Interpreter, instance: Instance, call: Call) -> Value:
-    # Given the new scale, it asks for no earlier check.
+    # `update(new_scale)` does not need an earlier `step` or `unscale_`.
     _note(run, instance, "set_scale" if call.values else "update")
     return NONE
 

@@ -12,7 +12,7 @@ from gradsight.libraries.registry import define_class, does_nothing, field, meth
 from gradsight.libraries.torch.lambda_lengths import length_of
 
 SCHEDULER = define_class("torch.optim.lr_scheduler.LRScheduler")
-# The arguments that say how many steps a schedule, or one stage of it, takes. That of a cycle is none.
+# The arguments that give the length of a schedule or of one stage. The length of a cycle does not count.
 _LENGTHS = "T_max total_steps epochs steps_per_epoch total_iters step_size milestones num_training_steps"
 # Each one's parameters, as far as the last that matters.
 _SIGNATURES = {
@@ -41,7 +41,7 @@ def _init(signature: str, run: Interpreter, scheduler: Instance, call: Call) -> 
     given = named_arguments(call, signature)
     optimizer = given.get("optimizer") or run.unknown()
     put(run, scheduler, "optimizer", optimizer)
-    # A subclass may mean something else by them.
+    # Ignore the length arguments of a user's subclass, which may mean something else by them.
     names = set(signature.split() if scheduler.cls.site is None else ()).intersection(_LENGTHS.split())
     lengths = {name: value for name, value in given.items() if name in names and not is_none(value)}
     if scheduler.cls.site is None and (length := length_of(run, given.get("lr_lambda"))) is not None:
@@ -91,9 +91,9 @@ _STEP = SCHEDULER.attributes["step"]
 
 @method(SCHEDULER, "step")
 def _look_up_step(run: Interpreter, scheduler: Instance, call: Call) -> Value:
-    """As a property, it also shows a method that is handed on as a callback."""
+    """`step` is modelled as a property, to notice when it is passed on as a callback."""
     own = made(run, scheduler)
-    for event in [own] if own else run.entry.all(SchedulerMade):  # a copy may be of any
+    for event in [own] if own else run.entry.all(SchedulerMade):  # an unknown scheduler may be a copy of any
         event.is_step_looked_up = True
     return Bound(_STEP, (scheduler,))
 

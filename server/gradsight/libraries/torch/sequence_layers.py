@@ -36,7 +36,7 @@ def _run(
         for item in (value.values if isinstance(value, Seq) else [value])
         if not all(is_none(option) or isinstance(constant(option), bool) for _, option in options(item))
     ]
-    # The table has no slot for a state or a memory, so they pass their gradient without being saved.
+    # Hidden states and decoder memory have no measured facts, so they get gradients but are not saved.
     given = [first, *(derived(run, ANY, [other], name) for other in others)]
     weights = tensor_or_any(run, field(run, module, ALL_WEIGHTS))
     slots = {"0": [(TRUE, tensor) for tensor in given], "1": [(TRUE, weights)]}

@@ -152,7 +152,7 @@ def _squeeze(inputs: list[Shape], call: Call) -> Shape:
         if index not in indices or isinstance(size, Rest) or shapes.is_many(size):
             dims.append(size)
         elif size != 1:
-            dims.append(Rest.PLAIN)  # it may or may not go
+            dims.append(Rest.PLAIN)  # the size may be 1, so the axis may or may not be dropped
     return shapes.tidy(dims)
 
 
@@ -342,7 +342,7 @@ def _select(inputs: list[Shape], call: Call) -> Shape:
 
 @rule("cosine_similarity")
 def _cosine(inputs: list[Shape], call: Call) -> Shape:
-    """Unlike a reduction it suggests no batch, since it is also the way to compare one pair of embeddings."""
+    """Unlike a reduction, this implies no batch axis: it is also used on a single pair of embeddings."""
     axis = _axis(call, 2, 1)
     return ANY if axis is None else shapes.reduce(reduce(shapes.broadcast, inputs), [axis], keep=False)
 

@@ -14,7 +14,7 @@ from gradsight.domain.values import Const, Seq, Unknown, Value, integer, is_inte
 from gradsight.interp.state import Interpreter
 
 RANK = "ndim"  # the name of each symbol that stands for the number of a tensor's axes
-_LONE = "1 or more"  # ... and for a size that may well be one
+_LONE = "1 or more"  # the name of each symbol for a size that may well be one
 
 
 def to_size(value: Value | None) -> Dim:
@@ -63,7 +63,7 @@ def shape_argument(values: list[Value], more: bool = False) -> Shape:
 
 
 def _is_there(seq: Seq, item: Value) -> bool:
-    """The items beside a gap may be mere samples, as in `list(unknown)` and `[1] * unknown`."""
+    """Whether an item beside a gap is a real size, and not a placeholder as in `[1] * unknown`."""
     return is_integer(item) and seq.values.count(item) == 1
 
 
@@ -80,7 +80,7 @@ def shape_value(run: Interpreter, shape: Shape, owner: Value | None = None) -> S
     """`owner.shape`."""
     length = rank_value(run, shape, owner) if owner and shapes.rank(shape) is None else None
     if shape[:1] == (Rest.BATCHED,):
-        # What a layer makes of a batch has an axis for the samples beside that for the features.
+        # A layer's output for a batch has a batch axis as well as a feature axis.
         shape = (Batch.SIZE, Rest.PLAIN, *shape[1 + (len(shape) > 2) :])
     made = sequence("tuple", [from_size(run, dim) for dim in shape if type(dim) is not Rest])
     rest = shapes.rest_index(shape)
@@ -97,7 +97,7 @@ def axes_argument(value: Value | None) -> list[int] | None:
 
 
 def first_of_remaining_axes(value: Value | None) -> int | None:
-    """The 1 of `range(1, x.ndim)`."""
+    """The start of a range of axes that runs to the last: 1 for `range(1, x.ndim)`."""
     if not isinstance(value, Seq) or value.gap is None or len(value.items) < 3:
         return None
     first, second, last = integer(value.values[0]), integer(value.values[1]), value.values[-1]

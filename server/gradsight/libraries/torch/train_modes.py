@@ -67,12 +67,12 @@ def _running(run: Interpreter) -> _Running:
 
 
 def layer_uses(run: Interpreter) -> list[LayerUse]:
-    """Those of the outermost call so far."""
+    """The dropout and batch norm layers that have run so far in the outermost module call."""
     return _running(run).uses
 
 
 def emit_outside_modules(run: Interpreter, event: Event) -> None:
-    """Inside a module's call, an event would keep that call from being summarised."""
+    """Emit only outside module calls. Inside one, an event would keep the call from being summarised."""
     if not _running(run).depth:
         run.emit(event)
 
@@ -83,7 +83,7 @@ def _is_training(run: Interpreter, module: Instance) -> Guard:
 
 
 def _exceeds(value: Value | None, least: float) -> Guard:
-    """An option counts with its default. Testing it would add a variable to every later guard."""
+    """The runs on which `value > least`. An option counts with its default, to keep guards small."""
 
     def number(option: Value) -> object:
         if isinstance(option, Unknown):
@@ -95,7 +95,7 @@ def _exceeds(value: Value | None, least: float) -> Guard:
 
 
 def note_layer(name: str, module: Instance, call: Call) -> None:
-    """A stack of transformer layers is made of copies of the one that it is given."""
+    """Remember an attention layer's dropout rate. A transformer stack takes that of the layer it copies."""
     rate: Value | None = None
     if name in _ATTENTION and not (call.more_args or call.more_kwargs):
         position, default = _ATTENTION[name]
@@ -156,7 +156,7 @@ def functional_dropout(run: Interpreter, call: Call, interpret: Callable[[], Val
 
 
 def _receivers(run: Interpreter) -> Iterator[Value | None]:
-    """Of the running functions, innermost first. None for one that is no method."""
+    """The `self` of each running function, innermost first. None for a function that is not a method."""
     return (frame.receiver if frame.function and frame.function.owner else None for frame in frames(run))
 
 

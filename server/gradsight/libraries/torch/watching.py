@@ -93,7 +93,7 @@ def _is_integer_here(run: Interpreter, value: Value) -> bool:
 
 
 def _note_changes(run: Interpreter, call: ast.Call) -> None:
-    """Those that the call has made in place, and that the analysis does not follow."""
+    """Note the changes of shape that a call makes in place, as with `resize_` or `out=`."""
     sightings = run.trace.sightings
     changed = [(keyword.value, "out") for keyword in call.keywords if keyword.arg == "out"]
     if isinstance(call.func, ast.Attribute) and call.func.attr in _CHANGING:
@@ -124,7 +124,7 @@ def _sighting(run: Interpreter, guard: Guard, value: Tensor | Unknown) -> Sighti
 
 
 def _note_size(run: Interpreter, target: ast.Name) -> None:
-    """The name also goes to where the tensor was met before, such as the parameter that brought it."""
+    """After `b = x.size(0)`, also show the name `b` at earlier uses of `x`, such as its parameter."""
     scope = run.frame.scope
     for guard, owner, axis in axis_names.note_binding(run, target):
         met = run.trace.sightings.by_value.get((scope, owner), [])
@@ -152,7 +152,7 @@ def note_results(run: Interpreter, name: str, found: Match, call: Call, results:
 
 
 def _caveats(run: Interpreter, name: str, found: Match, result: Tensor, index: int) -> int:
-    """Where the table's row says less than torch does."""
+    """The caveats on a result for which `operations.json` does not tell all that torch does."""
     if name in _ONE_FOR_EACH:
         return caveats.DTYPE | caveats.GRAD
     if name == "MultiheadAttention" and index:
@@ -161,7 +161,7 @@ def _caveats(run: Interpreter, name: str, found: Match, result: Tensor, index: i
         return caveats.RANK
     if result.grad is not FALSE or result.dtype in ("int", "bool"):
         return 0
-    # An operation without a derivative still gets a node, and a possible view keeps the flag under no_grad.
+    # torch may still set requires_grad: on an operation with no derivative, or on a view under no_grad.
     runs = run.pc if found.facts.view else run.modes.grad & run.pc
     for tensor in found.tensors:
         if tensor.grad is not FALSE and tensor.grad & runs:
@@ -239,7 +239,7 @@ def note_unknown_call(run: Interpreter, callee: Value, call: Call, result: Value
     elif (name in _ASKING_DTYPE or name.endswith("_")) and (tensor := tensor_behind(owner or call.get(0))):
         tensor.caveats |= caveats.UNPROVEN_DTYPE if name in _ASKING_DTYPE else 0
         note_write(tensor, name)
-    # A function that it is given may be called with anything.
+    # A function that is passed to unknown code may be called with anything.
     for value in call.values if run.watched else ():
         if isinstance(callback := value.function if isinstance(value, Bound) else value, Function):
             run.trace.sightings.unfollowed.add(callback.node)
@@ -289,7 +289,7 @@ def _asks_for_dtype(name: str, call: Call) -> bool:
 
 
 def _checkpointed(native: Native, run: Interpreter, call: Call) -> Value:
-    """With reentry the function runs twice, and only the second time with gradients."""
+    """A reentrant checkpoint runs its function twice, first without gradients, so add the GRAD caveat."""
     sightings = run.trace.sightings
     outside = sightings.caveats
     sightings.caveats |= 0 if call.get(None, "use_reentrant") is NO else caveats.GRAD
@@ -305,7 +305,7 @@ def _note_made(run: Interpreter, name: str, call: Call, result: Tensor, is_new: 
     if is_new:
         result.exact_dtype = dtype
     elif dtype != dtypes.dtype_of(run, result):
-        result.exact_dtype = ""  # the analysis takes the cast for none, so one tensor stands for both
+        result.exact_dtype = ""  # the cast was modelled as a no-op, so this tensor has either dtype
     if result.grad and name in ("to", "type", "type_as") and dtype_sources.may_leave_floats(run, call):
         result.caveats |= caveats.GRAD
     if name in dtype_sources.COPIES and (source := tensor_behind(call.get(0))):

@@ -40,7 +40,7 @@ def note_call(run: Interpreter, module: Instance, call: Call) -> None:
 
 
 def note_parameter(run: Interpreter, parameter: Tensor, data: Tensor) -> None:
-    """A parameter goes wherever its module does, but a `.to()` right on it finds it where its data is."""
+    """Record `nn.Parameter(data)`. A `.to()` chained right onto it starts from the device of `data`."""
     run.trace.weights.wrapped[parameter] = data
     if data.device == "cpu" and isinstance(run.here.file.parents.get(run.here.node), ast.Attribute):
         parameter.device = "cpu"
