@@ -55,7 +55,7 @@ class Audit:
         return found if found and (found.kind == "switch") == is_switch else None
 
     def doubt(self, replaced: Replaced, check: str, about: About = About.EFFECT) -> None:
-        """Only the first of a kind, since it goes into a title."""
+        """Record a doubt. Only the first of each kind is kept, since it goes into the fix's title."""
         self._doubts.setdefault((replaced, about), check)
 
     def at_the_end(self, check: Callable[[], None]) -> None:
@@ -72,7 +72,7 @@ class Audit:
             else:
                 self.note_write(replaced, site, operands[0])
                 self._require_no_late_sharing(replaced, operands[0], value)
-            # The tensor that goes on to be written.
+            # Check the tensor that later writes go to: the original of a copy, or else the new result.
             self._require_no_unseen_save(
                 replaced, _tensors(operands[0] if replaced.kind == "operand" else value)
             )
@@ -81,7 +81,7 @@ class Audit:
         self.escapes.note_value(node, value)
 
     def _require_no_late_sharing(self, replaced: Replaced, target: Value, result: Value) -> None:
-        """The last pass that is run may be the first to share what the next would have written to."""
+        """Doubt a result that the last pass shares in a new place: the next pass would have written to it."""
         carried = (each for t in _tensors(target) if self._is_carried(t) for each in allocations_of(t))
         judged = [{*each.shared_in_loop, *(holder.variable for holder in each.holders)} for each in carried]
         made = [each for tensor in _tensors(result) for each in allocations_of(tensor)] if judged else []
@@ -98,7 +98,7 @@ class Audit:
         return self._run.loop is not None and tensor.storage.serial < self._run.loop.number
 
     def _require_tensor(self, replaced: Replaced, call: Site, receiver: Value) -> None:
-        """Before the call, which the interpreter takes for proof that it is one."""
+        """Doubt a receiver that may not be a tensor. Check before the call, which would mark it as one."""
         is_argument = isinstance(call.file.parents[call.node], ast.Call | ast.keyword)
         if is_argument and self._run.entry.function is not None and getattr(receiver, "kind", None) == "":
             return  # an operation has saved it, and no caller in sight gives it anything else
@@ -106,12 +106,12 @@ class Audit:
             if isinstance(option, Unknown) and option.kind == "array":
                 self._run.trace.type_mixups += 1
             elif not (tensor_behind(option) or _is_given(option) or getattr(option, "is_data", False)):
-                # What an operation has saved nearly surely is one, so the copy beats a write that is lost.
+                # An operand that was saved is nearly surely a tensor, so raise only the milder doubt.
                 about = About.CURE if is_argument and isinstance(option, Unknown) else About.EFFECT
                 self.doubt(replaced, f"that {_receiver(call).quoted(30)} is always a tensor", about)
 
     def note_lent(self, tensors: Iterable[Tensor]) -> None:
-        """To unknown code, which may save them for backward."""
+        """Note that unknown code is given these tensors, and may save them for backward."""
         for tensor in tensors:
             self._lent.setdefault(tensor.storage, (self._run.here, len(tensor.storage.writes)))
 
@@ -131,7 +131,7 @@ class Audit:
                 self.doubt(replaced, f"{_cited(self._run.here, replaced)}, which was not followed")
 
     def _note_copy(self, replaced: Replaced, call: Site, source: Value, copy: Value) -> None:
-        """The operation must only read its copy, and nothing may write to the source while it waits."""
+        """Check that the operation only reads the copy, and that no other operand writes the source."""
         self._unreached.discard(replaced)
         user = next(node for node in call.file.ancestors(call.node) if isinstance(node, ast.expr | ast.stmt))
         beside, made = set(ast.walk(user)) - {user}, list(_tensors(copy))
@@ -154,7 +154,7 @@ class Audit:
         self.at_the_end(check)
 
     def note_write(self, replaced: Replaced, running: Site, target: Value) -> None:
-        """Nothing but the result of `running` may be left that can see the memory of `target`."""
+        """Check that nothing but the result of `running` can still see the memory of `target`."""
         self._unreached.discard(replaced)
         for _, option in options(target, self._run.pc):
             if is_number(option) or isinstance(option, Const):
@@ -234,7 +234,7 @@ class Audit:
 
 
 def _references(run: Interpreter, name: str) -> list[Site]:
-    """In the script. Any other file that has one is a root, and so a script in its turn."""
+    """The uses of `name` in the script. Any other file that uses it is a root, and gets its own trial."""
     nodes = list(ast.walk(run.script.tree))
     names = {name, *(node.asname for node in nodes if isinstance(node, ast.alias) and node.name == name)}
     return [
@@ -246,7 +246,7 @@ def _references(run: Interpreter, name: str) -> list[Site]:
 
 
 def _cited(site: Site, replaced: Replaced) -> str:
-    """By its code, since a fix may move its line."""
+    """Quote a place by its code, since a fix may move its line."""
     return site.quoted(30) + ("" if site.file.path == replaced.path else f" in {site.file.path.name}")
 
 

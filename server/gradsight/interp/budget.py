@@ -11,7 +11,7 @@ class Budget:
 
     entry: int = 1_000_000  # for an entry that may reach a backward or computes a loss, and an import
     minor_entry: int = 10_000  # for one that the index shows does neither
-    delegating_entry: int = 1_000  # ... and that leaves all tensors to its callees, which get entries too
+    delegating_entry: int = 1_000  # for a minor entry that uses tensors only in its callees
     inert_call: int = 2_000  # for a call that the index shows can reach no tensor, module or option
     file: int = 5_000_000  # all entries together; only a generated file gets this far
     side_work: int = 15_000  # for the calls from one place that neither train nor give back a graph

@@ -1,9 +1,9 @@
 """Who can see a tensor's memory. It runs only in the trial of a fix.
 
-The interpreter forgets aliases freely, which costs a bug finder only recall. To call a fix safe needs the
-opposite, so here everything counts as an escape that is not known to be none. Memory is followed only if an
-operation in sight has made it, and only through variables, calls that were followed, and views. Put into a
-container, an attribute or unknown code, it has escaped.
+The interpreter forgets aliases freely, which at worst misses a bug. Calling a fix safe needs the opposite, so
+here any use counts as an escape unless it is known not to be one. Memory is followed only if an operation in
+sight made it, and only through variables, followed calls and views. It escapes once it is put into a
+container, an attribute or unknown code.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from gradsight.syntax.files import FunctionNode, Site
 if TYPE_CHECKING:
     from gradsight.interp.state import Frame, Interpreter
 
-# Their parts' values go to a variable, go back to the caller, are tested, or are dropped.
+# A value in one of these statements does not escape: it is assigned, returned, tested or dropped.
 _PLAIN_STATEMENTS = ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return | ast.Expr
 _TESTS = ast.If | ast.While | ast.Assert
 _TRANSPARENT = ast.keyword | ast.Starred | ast.FormattedValue
@@ -42,12 +42,12 @@ _PLAIN_KINDS = ("int", "float", "str", "object")  # "object" is a device, a dtyp
 
 
 def allocations_of(tensor: Tensor | None) -> tuple[Allocation, ...]:
-    """One of which it is. None at all where its memory comes from out of sight."""
+    """The allocations that the tensor's memory may be. Empty if it comes from out of sight."""
     return (tensor.storage.data_of or tensor).storage.allocations if tensor else ()
 
 
 def _parts(values: Iterable[Value], seen: set[Value] | None = None) -> Iterator[Value]:
-    """With the options, items and bound arguments of each. An object's attributes have escaped already."""
+    """The values, with their options, items and bound arguments. Attributes have escaped already."""
     seen = set() if seen is None else seen
     for value in values:
         for _, option in options(value):
@@ -73,9 +73,9 @@ class EscapeAnalysis:
     def __init__(self, run: Interpreter) -> None:
         self._run = run
         self.evaluated: set[ast.AST] = set()
-        self._operands: dict[tuple[Frame, ast.AST], list[Value]] = {}  # of expressions that are under way
-        self._followed: dict[tuple[Frame | None, ast.AST], set[Value]] = {}  # ... those accounted for
-        self._wrapped: set[Function] = set()  # by a call, as in `functools.cache(function)`
+        self._operands: dict[tuple[Frame, ast.AST], list[Value]] = {}  # of unfinished expressions
+        self._followed: dict[tuple[Frame | None, ast.AST], set[Value]] = {}  # operands known not to escape
+        self._wrapped: set[Function] = set()  # functions wrapped by a call, as in `functools.cache(function)`
 
     def allocate(self, tensor: Tensor) -> None:
         tensor.storage.allocations = (Allocation(mode_switched_at=self._run.modes.grad_switched_at),)
@@ -98,7 +98,7 @@ class EscapeAnalysis:
         self._followed.setdefault((self._run.frame, self._run.here.node), set()).update(values)
 
     def operands(self, node: ast.AST) -> list[Value]:
-        """So far. A method's first is its receiver."""
+        """The operands of `node` that are evaluated so far. For a method call, the first is the receiver."""
         return self._operands.get((self._run.frame, node), [])
 
     def note_value(self, node: ast.expr, value: Value) -> None:
@@ -129,7 +129,7 @@ class EscapeAnalysis:
         self._note_operation(statement, [target, operand], result)
 
     def _note_operation(self, site: Site, given: list[Value], result: Value) -> None:
-        """Operands escape unless all of the result is in sight. A result of None means that it kept them."""
+        """Operands escape unless the whole result is in sight. A call that gives None may keep them."""
         if not _allocations(given):
             return
         is_method = isinstance(site.node, ast.Call) and isinstance(site.node.func, ast.Attribute)

@@ -21,7 +21,7 @@ def enter(run: Interpreter, site: Site) -> None:
     functions = [node for node in site.file.ancestors(site.node) if isinstance(node, FunctionNode)]
     nodes = [node for function in functions for node in own_nodes(function)]
     bound = {_bound_by(node) for node in nodes}
-    if module and not functions:  # those that only a run as the script binds
+    if module and not functions:  # at module level, the names bound only under `__main__`
         bound = {_bound_by(node) for node in own_nodes(site.file.tree) if _bound_by(node) not in module.names}
     for name in sorted(bound - {""}):
         scope.names[name] = Unknown(Symbol(run.logic, name), from_caller=True, shape=ANY_BATCH)

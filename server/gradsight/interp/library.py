@@ -47,10 +47,10 @@ class Library(Vocabulary, Protocol):
         """An expression or a target in a watched file has this value."""
 
     def handler_of(self, native: Native) -> Callable[[Interpreter, Call], Value]:
-        """Its handler, or one that also notes the dtype of what it makes."""
+        """The handler of `native`, wrapped where the dtype of its result must be noted too."""
 
     def note_arithmetic(self, name: str, left: Value, right: Value, result: Unknown) -> None:
-        """On unknown values, which may be sizes or arrays."""
+        """Arithmetic was done on unknown values, which may be sizes or arrays."""
 
     def stand_in(self, run: Interpreter, cls: Class) -> Value | None:
         """Some instance of a modelled class, for a parameter annotated with it."""

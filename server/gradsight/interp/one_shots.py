@@ -1,7 +1,7 @@
 """Iterators that give their items only once.
 
 The interpreter holds most of them as lists, which can be read again. This is the record of which ones have
-been read to the end. Only reads that surely get there count, so `next`, `zip` and `any` do not.
+been read to the end. Only reads that surely reach the end count, so `next`, `zip` and `any` do not.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ V = TypeVar("V", bound=Value)
 @dataclass
 class OneShot:
     made_at: Site
-    sources: Sequence[Value]  # what it reads as it is read
+    sources: Sequence[Value]  # the iterators that it consumes, as `filter` does its argument
     reads: tuple[Spent, ...] = ()
     spent: Guard = FALSE
 
@@ -58,7 +58,7 @@ def use_up(run: Interpreter, value: Value, site: Site | None = None, runs: Guard
 
 
 def note_loop(run: Interpreter, loop: Site, source: Value) -> None:
-    """The runs at this point have come to the end of `source`, unless the loop is itself a lazy one."""
+    """Mark `source` as used up after a loop, unless the loop is lazy, as in `map` or a generator."""
     node = loop.node
     if source not in run.one_shots or isinstance(node, ast.Call):
         return

@@ -39,7 +39,7 @@ def note_recipe(
 
 
 def note_arithmetic(run: Interpreter, name: str, operands: tuple[Value, ...], result: Value) -> None:
-    """On plain numbers, which matter if they count passes or were read out of the graph."""
+    """Record arithmetic on plain numbers that count loop passes or were read out of the graph."""
     counted = run.trace.recipes.counted
     if isinstance(result, Const):
         if not counted.isdisjoint(operands):

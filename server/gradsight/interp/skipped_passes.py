@@ -1,4 +1,4 @@
-"""What hover must not say, and no rule rely on, once a loop was left with its tensors still changing."""
+"""Marking the facts about tensors that a loop's skipped passes might have changed."""
 
 from __future__ import annotations
 
@@ -41,14 +41,14 @@ def note(run: Interpreter, loop: ast.AST, changes: list[Change], since: int | No
 
 
 def note_made_name(run: Interpreter, owner: Instance) -> None:
-    """An attribute gets a computed name. Their count is stored, so that a sampled loop widens it."""
+    """Count the attributes that a loop sets under computed names. Skipping passes makes the count unknown."""
     if run.loop is not None and not lacks_attributes(owner):
         owner.attributes.setdefault(_NAMES_MADE, Const(0))
         run.store(owner.attributes, _NAMES_MADE, Const(len(owner.attributes)), owner.born)
 
 
 def lacks_attributes(owner: Instance) -> bool:
-    """Whether passes that were skipped would have given it more."""
+    """Whether skipped passes of a loop would have given the object more attributes."""
     count = owner.attributes.get(_NAMES_MADE)
     return count is not None and any(isinstance(option, Unknown) for _, option in options(count))
 

@@ -225,7 +225,7 @@ def run_setup(run: Interpreter, owner: Instance, name: str) -> None:
         return
     method = setters[0]
     run.memo["setup", owner, method, run.entry] = True
-    # A method that trains, or that adds to the attribute, is not the set-up that ran earlier.
+    # A method that trains, or that does `+=` on the attribute, is not one that initialises it.
     if _adds_to(method, name) or run.call_graph.may(Effect.GRADIENTS, [method.definition], owner.cls.sites):
         return
     pc, loop, modes = run.pc, run.loop, run.modes
@@ -233,4 +233,4 @@ def run_setup(run: Interpreter, owner: Instance, name: str) -> None:
     calls.call_value(run, attributes.bind(run, method, owner), arguments(run, method, 1))
     run.pc, run.loop, run.modes = (pc & run.alive) or pc, loop, modes
     if isinstance(narrow(owner.attributes.get(name, MISSING), run.pc), Const):
-        del owner.attributes[name]  # it may just as well not have run
+        del owner.attributes[name]  # the method may not have run, so leave the value unknown

@@ -64,7 +64,7 @@ MAX_PATHS = 16
 MAX_CHECKED_PATHS = 4
 NODES_PER_STEP = 4
 MAX_OBSERVED = 24
-MAX_OPTIONS = 120  # with more, a script has too many set-ups to try
+MAX_OPTIONS = 120  # beyond this many, there are too many combinations to try
 STATEMENTS_PER_CHECKPOINT = 16
 
 _OBSERVED = frozenset({Tensor, Unknown, Instance})
@@ -131,7 +131,7 @@ class Interpreter:
         self.budget = budget
         self.resolver = Resolver(project, script.path, library.packages)
         self.call_graph = CallGraph(self.resolver, library)
-        self.live_classes: dict[Class, None] = {}  # the user's, which have instances
+        self.live_classes: dict[Class, None] = {}  # the user's classes that have instances
         self.logic = Logic()
         self.logic.keeps_default = self._keeps_default
         self.trace = Trace(self.logic)
@@ -148,7 +148,7 @@ class Interpreter:
         self.context = TRUE
         self.loop: LoopPass | None = None
         self.changes: list[Change] = []  # made inside the loops that are running
-        self.lone_pass: tuple[int, int] | None = None  # its first step and change, if it stands for many
+        self.lone_pass: tuple[int, int] | None = None  # first step and change of a loop that runs only once
         self.backward_calls = 0
         self.one_shots: dict[Value, OneShot] = {}  # the iterators among the values
         self.returned: dict[ast.Return, Guard] = {}  # the runs that last took each return statement
@@ -156,12 +156,12 @@ class Interpreter:
         self.steps = 0
         self.statements = 0
         self.options = 0
-        self.allowance = 0  # past this step, the running call follows no further call
+        self.allowance = 0  # past this step, further calls are not followed
         self.last_step = 0
         self.is_inert = False  # inside a call that can only compute plain values, where no cut-off matters
-        self.coarse_entries = coarse_entries  # those that met a cut-off in the first attempt
+        self.coarse_entries = coarse_entries  # entries that met a cut-off in the first attempt
         self.varied = varied  # options that even a coarse attempt does not keep at their defaults
-        self.needed_options: set[str] = set()  # those whose defaults lead away from a cut-off
+        self.needed_options: set[str] = set()  # options that must leave their defaults to reach a cut-off
         self.is_coarse = False  # it keeps options at their defaults, and tells few objects apart
         self.has_second_attempt = False
         self.guard_nodes = 0
@@ -169,7 +169,7 @@ class Interpreter:
 
         self.modules: dict[Path, Module] = {}
         self.importing = 0
-        self.entered: dict[Function, None] | None = None  # by a call that may get a summary
+        self.entered: dict[Function, None] | None = None  # functions entered by a call being summarised
         self.tests = 0  # conditions evaluated
         self.postponed: list[Postponed] = []
         self.registrations = 0  # modules that were run for what they register
@@ -178,7 +178,7 @@ class Interpreter:
         self._observed_file: SourceFile | None = None  # the last of them
         self.audit: Audit | None = None  # in the trial of a fix that makes new tensors
         self.operands: tuple[ast.AST | None, tuple[Value, ...]] = (None, ())  # of the latest operation
-        self.memo: dict[Hashable, Any] = {}  # for the models
+        self.memo: dict[Hashable, Any] = {}  # scratch space for caches and for the library models
 
     @property
     def saving(self) -> Guard:
@@ -225,11 +225,12 @@ class Interpreter:
         self.last_step = self.allowance + steps // 2
 
     def cut_off(self, reason: Reason, ends_entry: bool = False) -> None:
-        """An entry that is out of steps leaves out many calls, and the first says it all."""
+        """Record a cut-off, once per entry and reason: an entry that is out of steps skips many calls."""
         if ends_entry or not (self.is_inert or ("cut off", self.entry, reason) in self.memo):
             self.memo["cut off", self.entry, reason] = True
             self.trace.cutoffs.append(Cutoff(self.here, reason, self.frame.callers, self.entry, ends_entry))
-            # A script may train only when it is given data. A coarse attempt must still get as far as here.
+            # Keep varying the options that led here, or a coarse attempt at their defaults may not get this
+            # far.
             self.needed_options.update(self.logic.options_changed_on(self.pc))
             if self.has_second_attempt and self.entry.may_differentiate and not ends_entry:
                 raise TryAgain
@@ -245,7 +246,7 @@ class Interpreter:
         return {site: None for cls in self.live_classes for site in cls.sites}
 
     def skip(self, function: Function) -> None:
-        """What a function does to its arguments is forgotten anyway. It may also train with globals."""
+        """Note a call that is not followed. If the function may train, the entry is no longer complete."""
         if self.watched:
             self.trace.sightings.unfollowed.add(function.node)
         key = ("trains", function.node, len(self.live_classes))
@@ -272,7 +273,7 @@ class Interpreter:
         return Unknown(Symbol(self.logic, whole=kind == "int"), kind)
 
     def unknown_here(self, kind: str = "", key: Hashable = None) -> Unknown:
-        """An unknown that tests the same on each pass of a loop, which keeps guards small."""
+        """An unknown that is the same symbol on each pass of a loop, which keeps guards small."""
         return Unknown(self.frame.trail.child((self.here.node, key)), kind)
 
     def option(self, name: str, default: object) -> Unknown:
@@ -285,7 +286,7 @@ class Interpreter:
         return Unknown(symbol, kind)
 
     def _keeps_default(self, name: str) -> bool:
-        """Asked when an option is first tested. Those that the file's own loops test are always varied."""
+        """Whether to hold an option at its default. Never one first tested in a loop of the script."""
         if name in self.varied:
             return False
         has_many = self.entry.function is None and self.options >= MAX_OPTIONS
@@ -304,13 +305,13 @@ class Interpreter:
         return TRUE if both is self.pc else FALSE if both is FALSE else guard
 
     def manageable(self, guard: Guard) -> Guard:
-        """A tangled condition becomes one about which nothing is known, so that guards stay small."""
+        """Replace a very large condition with a new unknown one, so that guards stay small."""
         if guard.paths <= MAX_PATHS * self.pc.paths or (guard := self.settle(guard)).rank < 0:
             return guard
         return self.symbols.child(guard).is_truthy()
 
     def as_one_variable(self, guard: Guard, first_new_rank: int) -> Guard:
-        """Testing each option of a value may make a variable for each. Together they say no more than one."""
+        """Merge the variables that one test made for the options of a Choice into a single variable."""
         key = ("one variable", guard)
         if guard.paths > 1 and guard.rank > first_new_rank and key not in self.memo:
             if self.pc.implies(self.logic.left_open(guard, first_new_rank)):
@@ -343,7 +344,7 @@ class Interpreter:
             table[key] = join([(self.pc, new), (~self.pc & born & self.alive, self._untangled(old))])
 
     def _untangled(self, value: Value) -> Value:
-        """Unknown in the place of options that would make all later guards large, or all calls many."""
+        """Widen a Choice whose guards are too large, or that holds too many objects in a coarse attempt."""
         if type(value) is not Choice:
             return value
         objects = sum(type(option) is Instance for _, option in value.options) if self.is_coarse else 0
@@ -359,7 +360,7 @@ class Interpreter:
         self.pc = FALSE
 
     def forget_checks(self, before: Guard, alive: Guard) -> None:
-        """Take back the runs that have raised since, where leaving them out makes every guard tangled."""
+        """Bring back the runs that a check made raise, if leaving them out makes the guards too large."""
         is_tangled = self.pc.paths > max(MAX_CHECKED_PATHS, before.paths)
         if is_tangled and not self.try_depth and self.pc is before & self.alive:
             self.pc, self.alive = before, alive

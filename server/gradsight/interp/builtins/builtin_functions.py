@@ -43,7 +43,7 @@ from gradsight.interp.state import MAX_CHOICE_NODES, Interpreter
 Handler = Callable[[Interpreter, Call], Value]
 BUILTINS: dict[str, Value] = {name: External(f"builtins.{name}") for name in dir(builtins)}
 TYPES: dict[str, Class] = {}
-LIST_NODE = Class("list node", payload_kind="list")  # of a config; it is held as a list, but is not one
+LIST_NODE = Class("list node", payload_kind="list")  # OmegaConf's ListConfig, modelled as a list
 
 
 _ABSTRACT_TYPES: dict[str, type] = {
@@ -194,7 +194,7 @@ def _unbound(name: str, run: Interpreter, call: Call) -> Value:
 
 
 _PLAIN_METHODS = ("get", "pop", "update", "setdefault", "keys", "values", "items")
-# Not among the type's attributes: there they would stand in the way of what an instance holds.
+# Kept out of `dict`'s class attributes, where they would be found before an instance's own items.
 DICT_METHODS = {
     name: Native(name, partial(_unbound, name), spreads=False)
     for name in ("__getitem__", "__setitem__", "__delitem__", "__contains__", *_PLAIN_METHODS)
@@ -206,7 +206,7 @@ def _is_subclass(run: Interpreter, value: Value, cls: Class | None, wanted: Valu
         run.spend(len(wanted.items))
         return any_of(_is_subclass(run, value, cls, option) for option in wanted.values)
     if cls is TYPES["list"] and isinstance(value, Seq) and wanted in (cls, LIST_NODE):
-        # A copy does not always keep the mark, nor lose it, so neither class is ruled out.
+        # Copies do not track the ListConfig mark exactly, so a mismatch is unknown and not false.
         if (wanted is LIST_NODE) == (value in run.memo.get(LIST_NODE, ())):
             return TRUE
     elif cls is not None and isinstance(wanted, Class):
@@ -235,7 +235,7 @@ def _isinstance(run: Interpreter, call: Call) -> Value:
     holds = _is_subclass(run, value, class_of(run, value), call.args[1])
     if run.loop is not None:
         answers = run.memo.setdefault(("isinstance", run.here.node, run.frame.callers), set())
-        # A call that was cut short for want of steps returns the type that it did on the earlier passes.
+        # If a call ran out of steps, assume that it returns the same type as on the earlier passes.
         if isinstance(value, Unknown) and run.steps > run.allowance and answers in ({TRUE}, {FALSE}):
             (holds,) = answers
         answers.add(holds)

@@ -1,4 +1,4 @@
-"""The built-in functions that make or consume a run of items."""
+"""The built-in functions that make or consume iterables."""
 
 from __future__ import annotations
 
@@ -163,7 +163,7 @@ def _sum(run: Interpreter, call: Call) -> Value:
 
 
 def _scalar_term(run: Interpreter, guard: Guard, item: Value) -> Tensor | None:
-    """One of many scalars that may be absent, as a term that is always there and may pass no gradient on."""
+    """Turn a scalar that may be absent into one that is always there, but may pass no gradient back."""
     parts = options(item, guard & run.pc)
     if (
         guard is TRUE

@@ -180,7 +180,7 @@ def lift(run: Interpreter, result: object) -> Value:
 
 
 def bounded(run: Interpreter, result: object) -> Value:
-    """No constant is large, so no operation on constants can take long."""
+    """A constant, or an unknown if it is very large. That keeps every operation on constants fast."""
     if type(result) is int:
         if abs(result) > MAX_NUMBER:
             return run.unknown_here("int", hash(result))

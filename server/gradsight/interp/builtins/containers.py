@@ -100,7 +100,7 @@ def _length_key(container: Seq | Dict, items: Seq) -> Hashable:
 
 
 def _grows_unseen(run: Interpreter, seq: Seq) -> bool:
-    """Whether it is filled by a loop of which one pass stands for all, so that it may be longer by now."""
+    """Whether the list may be longer than it looks, because a loop that was run only once fills it."""
     if run.lone_pass is None:
         return False
     first_step, first_change = run.lone_pass
@@ -209,9 +209,9 @@ def item(run: Interpreter, seq: Seq, index: Value) -> Value:
 
 
 def _like(part: Unknown, known: Iterable[Value], is_typical: bool) -> Unknown:
-    """Some item of a container. Where those in sight are numbers, such as weights, this one is too.
+    """Give an unknown item the kind of the known items: if those are numbers, so is this one.
 
-    They are typical if no code out of sight is likely to have added others.
+    `is_typical` says that code out of sight is unlikely to have added items of another kind.
     """
     values = [
         value for item in islice(known, MAX_ALIKE) for _, value in options(item) if value is not MISSING
@@ -403,7 +403,7 @@ def likely_values(run: Interpreter, option: Unknown, known: list[object] | None 
 def _registered(run: Interpreter, table: Dict, key: Value) -> Hashable:
     hashed = key_of(key)
     name = key.symbol.default if isinstance(key, Unknown) else constant(key)
-    # Also for a key that is there: another import may replace it.
+    # Run the registrations even for a key that is there: another import may replace it.
     if table.is_registry and not table.factory and isinstance(name, str):
         imports.run_registrations(run, name)
     return hashed

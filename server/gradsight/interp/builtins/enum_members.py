@@ -10,7 +10,7 @@ from gradsight.interp.state import Interpreter
 
 class Membership(NamedTuple):
     cls: Class
-    prints_value: bool  # else its text depends on its class, and on the version of Python
+    prints_value: bool  # `str()` gives the plain value; otherwise it depends on the Python version
 
 
 def new_member(run: Interpreter, value: Const, of: Membership) -> Const:

@@ -111,7 +111,7 @@ def _call_method(run: Interpreter, text: Value, name: str, call: Call) -> Value:
         _read_formatted(run, text.value, call)
 
     def apply(receiver: str, *given: object) -> object:
-        # These repeat one text for each part of another.
+        # `replace`, `format` and `join` can multiply lengths, so refuse inputs that could give a huge result.
         multiplies = len(receiver) * len(str(given)) > 100 * container_methods.MAX_TEXT
         if (multiplies and name in ("replace", "format", "join")) or (name == "format" and ":" in receiver):
             raise ValueError
@@ -126,7 +126,7 @@ def _call_method(run: Interpreter, text: Value, name: str, call: Call) -> Value:
 
 
 def read_as_number(run: Interpreter, value: Value, how: str, code: Site | None) -> None:
-    """A format such as `.3f` asks a tensor for its one number. `code` gives it, if that is written out."""
+    """A format such as `.3f` reads a tensor as a number. `code` is the tensor's expression, if known."""
     here = run.here
     run.here = code or here
     run.each(value, lambda option: run.library.convert(run, how, option) or option)
@@ -205,7 +205,7 @@ def arithmetic(run: Interpreter, name: str, left: Value, right: Value) -> Value 
 
 
 def _interpolate(pattern: str, values: Any) -> object:
-    # A width could make the result as long as it likes.
+    # Allow only `%s` and `%d`: a width such as `%999999999d` could make the result huge.
     if set(re.findall("%(.)", pattern)) - set("sd%"):
         raise ValueError
     return pattern % values

@@ -64,7 +64,7 @@ def _attribute(run: Interpreter, value: Value, name: str) -> Value:
         # Only a member of an enumeration has this attribute.
         return Const(value.value) if membership(run, value) else value
     if isinstance(value, Const) and name == "name":
-        return run.unknown_here("str", key=key_of(value))  # likewise
+        return run.unknown_here("str", key=key_of(value))  # the name of an enumeration's member
     if value is builtin_functions.TYPES["dict"] and name in builtin_functions.DICT_METHODS:
         return builtin_functions.DICT_METHODS[name]
     if value is builtin_functions.TYPES["object"] and name == "__new__":
@@ -259,7 +259,7 @@ def set_attribute(run: Interpreter, target: Value, name: str, new: Value) -> Non
             if name == "__dict__":
                 table = containers.payload(new)
                 value.namespace = table if isinstance(table, Dict) and run.covers(value.born) else None
-                # Else its attributes are out of sight from here on.
+                # If the new `__dict__` is not fully known, neither are the attributes from here on.
                 value.is_stand_in |= value.namespace is None or value.namespace.is_open
                 if value.namespace is not None:
                     value.attributes.clear()
@@ -289,7 +289,7 @@ def _is_read_only(instance: Instance, name: str) -> bool:
 
 
 def _as_kept(whole: Unknown, new: Value) -> Value:
-    """A config keeps a copy of a section that is assigned to it, so a change to one spares the other."""
+    """A config copies a section that is assigned to it, so later changes to one do not reach the other."""
     if whole.is_setting and isinstance(new, Unknown) and new.is_setting and new.tensor is None:
         return replace(new, members={})
     return new

@@ -1,7 +1,7 @@
 """What a statement that does not parse may have done.
 
 It counts as an unknown call that is handed everything the statement mentions. So it silences the findings
-that it could be the cure for, and leaves the others.
+that the finished statement might fix, and leaves the others.
 """
 
 from __future__ import annotations

@@ -85,7 +85,7 @@ def has_attribute(run: Interpreter, owner: Value, name: Value) -> Guard:
 
 
 def chosen_code(run: Interpreter, table: Dict, key: Unknown) -> Value | None:
-    """A small, complete table of classes or functions raises for any other key, so it gives one of them."""
+    """For an unknown key, a Choice among a small table's classes or functions. Other keys would raise."""
     if (
         table.is_open
         or table.is_registry
@@ -151,7 +151,7 @@ def local_names(run: Interpreter) -> Value:
 
 
 def subclasses(run: Interpreter, cls: Class) -> Value:
-    """Those that are defined so far. Modules and definitions run when they are used, so there may be more."""
+    """`__subclasses__()`. The list stays open, since definitions only run when they are first used."""
     found = containers.new_list(run, list(run.memo.get(("subclasses", cls), ())))
     found.gap = (0, len(found.items))
     return found if found.items else run.unknown_here()
@@ -208,7 +208,7 @@ def evaluate(run: Interpreter, call: Call) -> Value:
 
 
 def _value_of(run: Interpreter, node: ast.expr) -> Value | None:
-    """These nodes lie in no file, so all that happens belongs to the call of `eval`."""
+    """Evaluate a node of `eval`'s text. It lies in no file, so its events are placed at the `eval` call."""
     if isinstance(node, ast.Constant):
         return container_methods.bounded(run, node.value)
     if isinstance(node, ast.Name):

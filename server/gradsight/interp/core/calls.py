@@ -195,7 +195,7 @@ def _running(frame: Frame | None, function: Function) -> list[Frame]:
 
 
 def _descends(call: Call, outer: list[Frame]) -> bool:
-    """A walk down a dict that is in sight, such as a config, ends by itself."""
+    """Whether a recursion walks down a known dict, such as a config, and so will end by itself."""
     tables = (containers.payload(value) for value in outer[0].arguments) if len(outer) < MAX_NESTING else ()
     held = (item for table in tables if isinstance(table, Dict) for item in table.entries.values())
     return any(
@@ -204,7 +204,7 @@ def _descends(call: Call, outer: list[Frame]) -> bool:
 
 
 def _is_deep_enough(call: Call, outer: list[Frame]) -> bool:
-    """A walk through unknown data, such as one that moves a batch to a device, shows nothing further down."""
+    """Whether to stop a recursion. One over unknown data, such as moving a batch, shows nothing new."""
     if len(outer) >= MAX_RECURSION:
         return True
     new = [value for value in call.values if not any(value is given for given in outer[0].arguments)]
@@ -214,7 +214,7 @@ def _is_deep_enough(call: Call, outer: list[Frame]) -> bool:
 
 
 def _skip_repeat(run: Interpreter, function: Function, call: Call, seen: Sequence[Value]) -> Value:
-    """What it does to the objects among `seen` is known from an earlier call, so those are not forgotten."""
+    """Skip a repeated call. An earlier call showed its effect on `seen`, so those are not forgotten."""
 
     def hidden(value: Value) -> Value:
         holds_object = any(isinstance(option, Instance) for _, option in options(value))
@@ -264,7 +264,7 @@ def _enter(run: Interpreter, function: Function, call: Call) -> Value:
 
 
 def _run_or_abandon(run: Interpreter, function: Function, call: Call, names: Table) -> Value:
-    """A call whose conditions grow too tangled becomes an unknown one, and its caller goes on."""
+    """Run a call. If its guards grow too large, treat it as unknown, and let the caller go on."""
     flow, allowance = run.flow(), run.allowance
     try:
         return _run_body(run, function, names, None)
@@ -279,7 +279,7 @@ def _run_or_abandon(run: Interpreter, function: Function, call: Call, names: Tab
 
 
 def _may_enter(run: Interpreter, frame: Frame | None, function: Function) -> bool:
-    """Recursion is sampled like a loop, which is no cut-off."""
+    """Whether the stack has room. Only the depth bound is a cut-off: limiting a recursion is not."""
     repeats = depth = 0
     while frame is not None:
         depth += 1

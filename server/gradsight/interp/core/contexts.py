@@ -81,7 +81,7 @@ def _around(run: Interpreter, manager: Value, body: Callable[[Value], None]) -> 
 
 
 def _as_try(run: Interpreter, body: Callable[[], None]) -> None:
-    """The runs that raise go on after the block."""
+    """Run `body` as if in a `try` that catches everything: runs that raise go on after the block."""
     outer, run.raised = run.raised, FALSE
     run.try_depth += 1
     body()

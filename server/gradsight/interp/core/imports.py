@@ -119,7 +119,7 @@ def imported(run: Interpreter, origin: Imported) -> list[Value]:
 
 
 def _package_name(run: Interpreter, level: int) -> str:
-    """Of the package that a relative import in the running file starts from."""
+    """The name of the package that a relative import in the running file starts from."""
     importer = run.modules.get(run.frame.scope.file.path) if level else None
     if importer is None:
         return ""
@@ -215,7 +215,7 @@ def load(run: Interpreter, module: Module) -> Scope | None:
 
 
 def run_at_import(run: Interpreter, frame: Frame, action: Callable[[], None]) -> None:
-    """It would have run before everything else, so nothing about the present applies to it."""
+    """Run import-time code from a clean state, since it would really have run before the present code."""
     flow = run.flow()
     budget = (run.steps, run.allowance, run.last_step)
     run.frame = frame

@@ -47,7 +47,7 @@ class Iterator(Value):
 
 
 def samples(make: Callable[[int], Value], size: Value | None = None) -> Seq:
-    """A run of like items. A long or unknown one is sampled: the first, the second and the last."""
+    """A list of similar items. A long or unknown one keeps only the first, the second and the last."""
     total = integer(size)
     if total is not None and total <= MAX_LISTED:
         return Seq("list", [(TRUE, make(index)) for index in range(total)], uniform=True)
@@ -131,12 +131,12 @@ def _of_choice(run: Interpreter, choice: Choice) -> Seq:
             run.pc = before
     if not forms:
         return elements(run, run.unknown_here())
-    # Matching items share a pass of the loop.
+    # The items at one index, from all options, share a pass of the loop.
     width = max(len(form.items) for _, form in forms)
     items = []
     for index in range(width):
         there = [(guard & f.items[index][0], f.items[index][1]) for guard, f in forms if index < len(f.items)]
-        # A sample stands for more items, so no pass belongs to the longer options alone.
+        # A list with a gap may be longer than it looks, so it takes part in the later passes too.
         there += [(guard, run.unknown()) for guard, f in forms if f.gap and index >= len(f.items)]
         if (present := any_of(guard for guard, _ in there)).is_larger_than(MAX_CHOICE_NODES):
             return _one_after_another(run, forms)
@@ -148,7 +148,7 @@ def _of_choice(run: Interpreter, choice: Choice) -> Seq:
 
 
 def _one_after_another(run: Interpreter, forms: list[tuple[Guard, Seq]]) -> Seq:
-    """More passes, but each with a guard of its own option alone. A run still meets only its own items."""
+    """Give each option's items their own passes. That takes more passes, but keeps each guard small."""
     items = [(run.settle(guard & inner), item) for guard, form in forms for inner, item in form.items]
     made = Seq("list", [item for item in items if item[0]])
     if any(form.gap for _, form in forms):
@@ -161,7 +161,7 @@ def unpack(run: Interpreter, value: Value, count: int, star: int | None = None) 
 
     def from_option(option: Value) -> Value:
         if isinstance(option, Tensor) and star is None and _may_be_batch(option.shape):
-            # Nobody names each sample, so this may not be the value that the code was written for.
+            # Nobody unpacks a batch into its samples, so the code probably expects another value here.
             option = run.library.call_unknown(run, run.unknown_here(), Call([option]))
         if isinstance(option, Unknown) and option.kind != "tensor":
             indices = [index if star is None or index <= star else index - count for index in range(count)]

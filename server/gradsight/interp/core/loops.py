@@ -28,7 +28,7 @@ FULL_RUN_STEPS = 2_500  # a loop over like items that would cost more is sampled
 FULL_TRAINING_PASSES = 4
 MIDDLE_PASS_STEPS = 1_500
 COSTLY_PASS_STEPS = 10_000  # after such a pass, a loop that does not train is not run again
-COSTLY_EPOCH_STEPS = 60_000  # ... nor one around a training loop, which has shown what repeats
+COSTLY_EPOCH_STEPS = 60_000  # the same for an epoch loop, whose inner loop has shown what repeats
 MAX_PASSES = 64
 LONG_RUN_STEPS = 15_000
 
@@ -67,7 +67,7 @@ class _Loop:
         return around is not None and around.lies_in(self.site)
 
     def skip_the_rest(self) -> None:
-        """Not even the last pass runs, so no number that this one has stored is the final one."""
+        """End the loop before its last pass. The numbers stored so far are not final, so widen them."""
         self.sampled, self.skips_items, self.passes = True, True, self.passes + 1
         for change in self.run.changes[self.pass_change :]:
             if isinstance(change, tuple) and (numbers := _numbers(change[0].get(change[1], MISSING))):

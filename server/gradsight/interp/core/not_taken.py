@@ -16,7 +16,7 @@ from gradsight.syntax.files import own_nodes
 
 
 def note(run: Interpreter, branch: Sequence[ast.stmt | ast.expr], test: ast.expr | None = None) -> None:
-    """Once for each entry, since later passes of a loop would tell nothing new."""
+    """Note a skipped branch, once per entry: later passes of a loop would add nothing."""
     if run.watched and test is not None and run.loop is not None:
         _note_waiting(run, branch, test, run.loop)
     if not branch or (key := ("not taken", run.entry, branch[0])) in run.memo:
@@ -30,7 +30,7 @@ def note(run: Interpreter, branch: Sequence[ast.stmt | ast.expr], test: ast.expr
 def _note_waiting(
     run: Interpreter, branch: Sequence[ast.stmt | ast.expr], test: ast.expr, loop: LoopPass
 ) -> None:
-    """A pass that was skipped may go the other way, as with `epoch == 30`."""
+    """Note a test of a counter, such as `epoch == 30`, that a skipped pass may decide the other way."""
     sampling = run.trace.sampling
     sides = sampling.sides.setdefault(test, set())
     sides.add(branch[0] if branch else None)

@@ -12,7 +12,7 @@ from gradsight.interp.core import imports, statements
 from gradsight.interp.state import Frame, Interpreter
 from gradsight.syntax.outline import Declaration
 
-# A decorator may fill a registry. A small one is split into its entries, so all of them must be there.
+# Up to this many decorated classes run at once, since a small registry is only useful when complete.
 MAX_EAGER_DECORATED = 6
 
 
@@ -66,6 +66,6 @@ def catch_up_registrations(run: Interpreter, key: str) -> None:
             continue
         if waiting.keys is None:
             waiting.keys = registered_keys(waiting.node)
-        # A decorator may also compute its key, which is worth a try where there are few.
+        # A decorator may compute its key, so run decorated definitions anyway if the module has few.
         if key.lower() in waiting.keys or (waiting.node.decorator_list and not waiting.is_one_of_many):
             catch_up(run, waiting)

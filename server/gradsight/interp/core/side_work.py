@@ -14,7 +14,7 @@ from gradsight.index.effects import Effect
 from gradsight.interp.state import Interpreter
 
 _TRAINING = (Backward, Step, Clear, GradientAccess)
-_COSTLY = 1_000  # steps; cheaper calls are not worth an account
+_COSTLY = 1_000  # steps; cheaper calls are not tracked
 MAX_DEPTH = 3
 # How often a costly function is followed from one place, and the part of an entry's steps that it may take.
 IN_TRAINING = (4, 0.15)
@@ -45,7 +45,7 @@ def note(run: Interpreter, function: Function, steps: int, first_event: int, res
 
 
 def _trains(run: Interpreter, events: list[Event]) -> bool:
-    """Also in a branch that waits for a later epoch."""
+    """Whether the events train, counting skipped branches that a later epoch may take."""
     waiting = [site for event in events if isinstance(event, NotTaken) for site in event.branch]
     return any(isinstance(event, _TRAINING) for event in events) or run.call_graph.may(
         Effect.BACKWARD, waiting

@@ -235,7 +235,7 @@ def _says_not_implemented(node: ast.Raise) -> bool:
 
 
 def _teaches_nothing(run: Interpreter, holds: Guard, first_new_rank: int) -> bool:
-    """A sanity check of data that nothing else has tested would only make every later guard longer."""
+    """Whether it tests only new, unknown data. Tracking such a sanity check would only enlarge guards."""
     return holds.rank >= first_new_rank and run.logic.origins.get(holds.rank) is Origin.OPAQUE
 
 
