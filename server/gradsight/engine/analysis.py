@@ -64,7 +64,7 @@ class Analysis:
         return self._traced_outcome(path).value.trace
 
     def later_traces(self, path: Path, is_reached: bool = False) -> Iterator[Trace]:
-        """With other configs. For a line that `trace` skips, also with its switches varied, and with none."""
+        """Traces with other configs. Unless `is_reached`, also with varied switches and with no config."""
         first = self.trace(path)
         if first is None or not (first.configs or first.setups):
             return

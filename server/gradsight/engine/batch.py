@@ -20,14 +20,14 @@ from gradsight.project.files import Project
 from gradsight.syntax.faults import internal_error
 from gradsight.syntax.text import Span
 
-FILES_PER_WORKER = 8  # for fewer, starting one does not pay
+FILES_PER_WORKER = 8  # with fewer, starting a worker costs more than it saves
 MAX_WORKERS = 32
 
 Progress = Callable[[int, int], None]  # the files done, and their total
 
 
 class FileResult(NamedTuple):
-    """Of one file's analysis as the script."""
+    """The result of analysing one file as the script."""
 
     findings: list[Finding]  # in any file
     shortfalls: list[Shortfall]
@@ -104,7 +104,7 @@ def _workers_for(files: int) -> int:
 
 
 def _largest_first(paths: Iterable[Path]) -> list[Path]:
-    """So that no worker starts on a long file when the others are about to finish."""
+    """Sort by size, so that no worker starts a long file when the others are about to finish."""
 
     def size(path: Path) -> int:
         try:
@@ -153,7 +153,7 @@ def _analyse(analysis: Analysis, path: Path) -> FileResult:
 
 
 def _verify(analysis: Analysis, task: _Fixable) -> dict[tuple[Span, str], list[Fix]]:
-    # Some are gone if the file has changed since another worker read it.
+    # Some findings may be gone, if the file has changed since another worker read it.
     wanted = set(task.findings)
     findings = [f for f in analysis.outcome(task.script).findings if (f.span, f.rule) in wanted]
     return {(f.span, f.rule): fixes for f, fixes in Verifier(analysis, task.script).fixes(findings).items()}

@@ -15,7 +15,7 @@ from gradsight.syntax.files import Site
 
 
 class Aspect(Enum):
-    """The value follows "check" in the title of a fix that changes it."""
+    """A kind of behaviour. Its value completes "check ..." in the title of a fix that changes it."""
 
     FLOW = "the gradients: less of the graph gets one"
     HANDED_GRAPH = "the code that is handed a graph, and no longer would be"
@@ -24,7 +24,7 @@ class Aspect(Enum):
     VALUE = "the losses and what is read from tensors, which change"
 
 
-# A fix may add an operation to the graph, and what it adds may be handed on.
+# A fix may add an operation to the graph, so these aspects may gain lines, though not lose any.
 MAY_GROW = (Aspect.FLOW, Aspect.HANDED_GRAPH)
 
 
@@ -51,7 +51,8 @@ def _happenings(trace: Trace) -> Iterator[tuple[Aspect, Iterable[Site], str]]:
         for event in entry.events:
             here = [event.at.site]
             if isinstance(event, Backward):
-                # Through what is only possible, a write also leads to the history that it has overwritten.
+                # Ignore nodes reached only on UNSURE runs: there a write also leads to the history that it
+                # overwrote.
                 sure = (node for node, guard in event.reached.items() if guard.holds_beside_unsure())
                 yield Aspect.FLOW, (node.site for node in sure), ""
                 yield Aspect.LEAF, (leaf.site for leaf in event.leaves), ""
@@ -66,5 +67,5 @@ def _happenings(trace: Trace) -> Iterator[tuple[Aspect, Iterable[Site], str]]:
 
 
 def _exactly(value: Snapshot) -> str:
-    """Its shape, where that is known in full."""
+    """The value's shape as text, or "" unless every size is known."""
     return str(value.shape) if all(type(size) is int for size in value.shape) else ""

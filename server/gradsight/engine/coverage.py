@@ -11,12 +11,12 @@ from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.parsing import describe
 from gradsight.syntax.text import Span
 
-MAX_CUTOFFS = 10  # that are told for one file
+MAX_CUTOFFS = 10  # reported for one file
 _RETRIED = "it is too complex to analyse in full, and was analysed again with most options at their defaults"
 
 
 class Cause(Enum):
-    SYNTAX_ERROR = "syntax error"  # it costs the broken lines only
+    SYNTAX_ERROR = "syntax error"  # only the broken lines go unchecked
     REFUSED = "refused"  # the file is unreadable, or past a limit
     CUTOFF = "cut-off"  # a bound stopped code that could have reached a backward
     CONFIG = "config"  # a config that it reads is invalid or past a limit, so its values are unknown
@@ -25,7 +25,7 @@ class Cause(Enum):
 
 @dataclass(frozen=True)
 class Shortfall:
-    """Why a file was not checked, or not in full. Silence would pass for a clean bill."""
+    """Why a file was not checked, or not in full. Without it, the file would look clean."""
 
     cause: Cause
     message: str
@@ -58,8 +58,8 @@ class Coverage:
 
     entries: int = 0
     steps: int = 0
-    functions: int = 0  # that the file defines
-    entered: int = 0  # of those
+    functions: int = 0  # functions that the file defines
+    entered: int = 0  # how many of those ran
     without_effects: int = 0  # of those not entered: the index shows that they cannot matter
     summaries_used: int = 0  # module calls that were answered from a summary
     stops: tuple[Stop, ...] = ()
@@ -88,7 +88,7 @@ def coverage_of(file: SourceFile, trace: Trace) -> Coverage:
 
 def shortfalls_of(file: SourceFile, trace: Trace) -> list[Shortfall]:
     told: dict[object, Shortfall] = {}
-    # That an entry ended says more than the calls that it left out before.
+    # Prefer the cut-off that ended an entry to the calls that the entry skipped earlier.
     for cutoff in sorted(
         trace.cutoffs,
         key=lambda cutoff: not cutoff.ends_entry,
@@ -104,7 +104,7 @@ def shortfalls_of(file: SourceFile, trace: Trace) -> list[Shortfall]:
 
 
 def _told(file: SourceFile, cutoff: Cutoff) -> Shortfall:
-    """At the last place in the file itself on the way to the cut-off."""
+    """The shortfall for a cut-off, placed at the innermost caller that lies in the file itself."""
     way = (cutoff.entry.function, *cutoff.callers, cutoff.site)
     own = next((site for site in reversed(way) if site and site.file.path == file.path), None)
     own = own or Site(file, file.tree.body[0])

@@ -1,4 +1,4 @@
-"""A script's crashes whose findings lie in other files. Without a word of them, it would pass for clean."""
+"""A script's crashes whose findings lie in other files. Unless these are told, the script looks clean."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def calls_to(script: Path, findings: Iterable[Finding], trace: Trace) -> list[Sc
 
 
 def crashes_elsewhere(script: Path, findings: Iterable[Finding], calls: Iterable[ScriptCall]) -> list[Crash]:
-    """Of the findings that the script's analysis shows."""
+    """Those of the script's findings that can raise and lie in other files."""
     crashes, called_at = [], dict(calls)
     for finding in findings:
         raises = finding.severity == "error" or (finding.severity == "warning" and finding.raises)

@@ -98,8 +98,8 @@ def _start(run: Interpreter, entry: Entry, steps: int, action: Callable[[], obje
     run.entry, run.pc, run.context, run.alive, run.raised = entry, entry.guard, entry.guard, TRUE, FALSE
     run.modes, run.loop, run.changes, run.try_depth, run.abandoned_calls = Modes(), None, [], 0, 0
     run.here = entry.function or run.here
-    run.guard_nodes = len(run.logic.nodes)  # a statement that was abandoned is not this entry's work
-    # After a coarse script, each function has only this one attempt.
+    run.guard_nodes = len(run.logic.nodes)  # do not charge this entry for an earlier one's guards
+    # If the script needed a coarse attempt, its functions get only a coarse attempt too.
     run.is_coarse = entry.start in run.coarse_entries or (
         None in run.coarse_entries and entry.may_differentiate
     )
@@ -119,7 +119,7 @@ def _start(run: Interpreter, entry: Entry, steps: int, action: Callable[[], obje
 
 
 def _disjoint_parts(logic: Logic, runs: Guard, count: int) -> list[Guard]:
-    """At least `count` of them, by halving: every guard of an entry is as long as that of its part."""
+    """Split `runs` into at least `count` parts. Halving keeps each part's guard short."""
     parts = [runs]
     while len(parts) < count:
         variable = logic.variable()
@@ -134,7 +134,7 @@ class _Uncalled:
         self.run = run
         self.file = run.script
         run.trace.stand_in_runs = run.logic.variable()
-        # A share for every definition, so that none depends on which others are run.
+        # Every definition gets its own runs, even if it is not run, so that none depends on the others.
         top = [node for node in run.definitions if not self._is_method(node)]
         parts = _disjoint_parts(run.logic, start & run.trace.stand_in_runs, len(top))
         self._parts = dict(zip(top, parts, strict=False))
@@ -168,7 +168,7 @@ class _Uncalled:
         return self.file.outline.parents[node] is self.file.tree
 
     def _is_inert(self, node: Declaration) -> bool:
-        """The index does not know the variables of a function, so what is defined inside one always runs."""
+        """Whether it can be skipped. Never a nested definition: the index does not know local variables."""
         if self.run.budget.skips_inert_code and self._is_top_level(node):
             if not self._may(Effect.ANY, Site(self.file, node)):
                 self.run.trace.inert.add(node)
@@ -185,7 +185,7 @@ class _Uncalled:
         return run.budget.minor_entry if cls or own else run.budget.delegating_entry
 
     def _calls(self, node: ast.AST) -> list[tuple[Entry, bool]]:
-        """The calls that have analysed a function, which those under a minor share that ran out have not."""
+        """The calls that analysed a function, except in entries that ran out of a small budget."""
         return [call for call in self.run.trace.calls.get(node, ()) if call[0] not in self._starved]
 
     def _start(self, entry: Entry, steps: int, action: Callable[[], object]) -> Guard:
@@ -252,7 +252,7 @@ class _Uncalled:
         return stand_ins.instance(self.run, cls, given=given)
 
     def _methods(self, node: ast.ClassDef, cls: Class) -> list[Function]:
-        """Its own, and the inherited ones that train, which only a subclass gives a model to train."""
+        """The class's own methods, and inherited ones that train: only the subclass may supply the model."""
         own = (self.run.definitions[part].raw for part in node.body if part in self.run.definitions)
         inherited = (
             method

@@ -22,7 +22,7 @@ _OUTERMOST = FunctionNode | ast.ClassDef | ast.For | ast.While
 
 
 def trace_to(project: Project, site: Site) -> Trace:
-    """It starts in the loop or function around `site`. What it needs from before that is jedi's to tell."""
+    """Run from the start of the loop or function around `site`. jedi infers the values from before that."""
     run = Interpreter(project, Libraries(), site.file, BUDGET)
     run.watched, run.entry = frozenset({site.file.path}), Entry(site)
     run.trace.entries.append(run.entry)
@@ -33,7 +33,7 @@ def trace_to(project: Project, site: Site) -> Trace:
         for statement in (*reversed(list(_preceding(site))), site.statement):
             pc, alive = run.pc, run.alive
             statements.exec_block(run, [statement])
-            if not run.pc:  # this is what kept the entries from the line
+            if not run.pc:  # this statement ended every run, so go on regardless
                 run.pc, run.alive = pc, alive
 
     with suppress(TooComplex, RecursionError):
@@ -42,7 +42,7 @@ def trace_to(project: Project, site: Site) -> Trace:
 
 
 def _preceding(site: Site) -> Iterator[ast.stmt]:
-    """Backwards, and without the tests of the branches that `site` lies in."""
+    """The statements before `site`, last first, without the tests of the branches that it lies in."""
     inner: ast.AST = site.statement
     for outer in site.file.ancestors(inner):
         for _, block in ast.iter_fields(outer):

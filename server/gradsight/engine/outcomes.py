@@ -1,4 +1,4 @@
-"""Analysing one file as the script, and judging its trace. A fault costs that file alone."""
+"""Analysing one file as the script, and running the rules on its trace. An error affects only that file."""
 
 from __future__ import annotations
 
@@ -47,11 +47,12 @@ class Outcome:
     doubts: list[Doubt] = field(default_factory=list)
     unreached: set[Replaced] = field(default_factory=set)
     type_mixups: int = 0
-    setups: int = 0  # the script's configs, until what the others show has been added
+    setups: int = 0  # how many configs the script has; 0 once their findings are merged in
     # The rest is filled in by `judged`.
     is_judged: bool = False
     findings: list[Finding] = field(default_factory=list)  # in any file
-    calls: list[ScriptCall] = field(default_factory=list)  # to those in other files
+    # The script's calls that lead to findings elsewhere.
+    calls: list[ScriptCall] = field(default_factory=list)
     suspects: set[Span] = field(default_factory=set)  # writes that do harm on some runs, reported or not
     presumptions: Presumptions = field(default_factory=Presumptions)
     behaviour: list[Fact] = field(default_factory=list)

@@ -17,14 +17,14 @@ from gradsight.engine.trials import Change, Difference, Line, Shift
 from gradsight.syntax.line_maps import LineMap
 from gradsight.syntax.text import Edit
 
-MAX_ALONE = 12  # so few are tried one by one
+MAX_ALONE = 12  # up to this many changes are tried one by one
 
 Trial = Callable[[Sequence[Change]], set[Difference]]
 Differences = dict[Change, set[Difference]]
 
 
 class Pool:
-    """Changes of which none edits a line that another edits, or that has to do with another's findings."""
+    """Changes that can share a trial: none edits a line that another edits or has a finding on."""
 
     def __init__(self) -> None:
         self.changes: list[Change] = []
@@ -73,7 +73,7 @@ def _pooled(changes: list[Change], trial: Trial) -> Differences:
         if difference.shift is Shift.UNJUDGED and len(trials) == size:
             for each in found.values():
                 each.add(difference)
-        elif trials in owners and difference.shift is not Shift.UNCHECKED:  # which hides all the rest
+        elif trials in owners and difference.shift is not Shift.UNCHECKED:  # UNCHECKED hides the rest
             found[owners[trials]].add(difference)
         else:
             unexplained.add(trials)

@@ -1,4 +1,4 @@
-"""A `forward` that its own file never calls is presumed to be trained. The project's callers know better.
+"""A `forward` that its own file never calls is presumed to be trained. Its real callers can refute that.
 
 Without this, moving a module into a file of its own could bring a finding.
 """
@@ -21,18 +21,18 @@ from gradsight.syntax.text import Span
 class Presumptions:
     """The places of writes, as one analysis saw them."""
 
-    presumed: frozenset[Span] = frozenset()  # that do harm, but only to a backward that is presumed
-    harmless: frozenset[Span] = frozenset()  # that a real backward went through, and that can harm none
-    before_layers: frozenset[Span] = frozenset()  # that harm a whole network only if its input requires grad
-    behind_layers: frozenset[Span] = frozenset()  # that may do harm whatever the input
+    presumed: frozenset[Span] = frozenset()  # harmful, but only to a presumed backward
+    harmless: frozenset[Span] = frozenset()  # a real backward passed through them unharmed
+    before_layers: frozenset[Span] = frozenset()  # harmful only if the network's input requires grad
+    behind_layers: frozenset[Span] = frozenset()  # may be harmful whatever the input
     trains: bool = False
 
     def is_refuted(self, finding: Finding, others: Iterable[Presumptions]) -> bool:
-        """`others` are those of all the roots of the finding's file."""
+        """Whether real callers show the write to be harmless. `others` come from all the file's roots."""
         span, seen = finding.span, [self, *others]
         if span not in self.presumed:
             return False
-        # In a project that trains, a network that no code puts behind a layer is fed with data.
+        # If the project trains, and nothing feeds this network from another layer, its input is plain data.
         gets_data = (
             any(other.trains for other in seen)
             and any(span in other.before_layers for other in seen)
@@ -72,7 +72,7 @@ def presumptions_of(trace: Trace) -> Presumptions:
 
 
 def _span(trace: Trace, write: Write) -> Span:
-    """That of its finding."""
+    """The span that a finding for this write would underline."""
     site = write.at.site
     return WriteSite(
         site, write.operation, write.switch, in_container=site in trace.container_calls

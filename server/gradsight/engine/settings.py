@@ -57,7 +57,7 @@ class Settings:
     code_lens: bool = True
     hover: HoverSettings = HoverSettings()
     file: Path | None = None  # the pyproject.toml that they come from
-    problems: tuple[str, ...] = ()  # each about a value that was passed over
+    problems: tuple[str, ...] = ()  # one message for each invalid value, which was ignored
 
     def is_enabled(self, rule: str) -> bool:
         return (self.select is None or rule in self.select) and rule not in self.ignore
@@ -68,12 +68,12 @@ class Settings:
     def overridden(
         self, values: Mapping[str, Any], folder: Path, origin: str = "editor settings"
     ) -> Settings:
-        """With `values` in place of these. None is not set, and paths are relative to `folder`."""
+        """These settings with `values` over them. None means unset. Paths are relative to `folder`."""
         return _Reader(folder, origin, _EDITOR_KEYS).read(self, values)
 
 
 def settings_for(path: Path) -> Settings:
-    """Those of the nearest pyproject.toml with a `[tool.gradsight]`, at or above a file or folder."""
+    """The settings of the nearest pyproject.toml with a `[tool.gradsight]`, at or above `path`."""
     for folder in (path, *path.parents):
         file = folder / "pyproject.toml"
         try:
@@ -105,7 +105,7 @@ def why_no_expression(text: str) -> str:
 
 
 def rule_names() -> list[str]:
-    from gradsight.rules.catalog import RULES  # which loads the whole analysis
+    from gradsight.rules.catalog import RULES  # here, since it loads the whole analysis
 
     return list(RULES)
 

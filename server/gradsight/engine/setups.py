@@ -1,6 +1,6 @@
 """A script that reads a config is analysed again with each other config, and once with none.
 
-What the analysis with none shows holds under any config. The others' findings each name theirs.
+A finding of the analysis with no config holds under any config. Every other finding names its config.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from gradsight.syntax.text import Position, Span
 MAX_STEPS = 250_000  # once the configs of a script have taken this many, no further one is tried
 NO_CONFIG = Setup(None)
 _ALWAYS_TOLD = (Cause.CONFIG, Cause.INTERNAL_ERROR)
-_FURTHER = replace(BUDGET, entry=400_000)  # with every setting unknown, a script tries all its models at once
+# A smaller budget, since a script with unknown settings tries all its models at once.
+_FURTHER = replace(BUDGET, entry=400_000)
 
 
 def analyse_with(
@@ -33,7 +34,7 @@ def analyse_with(
     watched: frozenset[Path] = frozenset(),
     replaced: frozenset[Replaced] = frozenset(),
 ) -> Outcome:
-    """A further analysis. The first one reports the syntax errors, and what is too complex.
+    """Analyse with a further set-up. Syntax errors and complexity are left to the first analysis to report.
 
     Where this one falls short, only the statistics say so.
     """

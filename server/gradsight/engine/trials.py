@@ -46,7 +46,7 @@ class Shift(Enum):
     LOST_WRITE = auto()
     TYPE_MIXUP = auto()
     LESS_TRAINED = auto()
-    # These three make a fix unsafe, and their `rule` is what to check.
+    # These three make a fix unsafe. Their `Difference.rule` holds the text of what to check.
     DOUBT = auto()
     DOUBT_OF_FINDER = auto()  # it counts only in the script that shows the finding
     DOUBT_OF_CURE = auto()
@@ -86,7 +86,7 @@ def differences(analysis: Analysis, script: Path, changes: Sequence[Change]) -> 
 
 
 def _moved(change: Change, joint: LineMap) -> Iterable[Replaced]:
-    """Their places are in the text with this change alone, and the others move whole lines."""
+    """Shift the change's `Replaced` places from the text with this change alone to the text with all."""
     alone = LineMap(change.edits)
     for write in change.replaced:
         origin = Position(alone.before(write.path, write.start.line), 1)

@@ -27,10 +27,10 @@ Proposal = tuple[Finding, Fix]
 
 class _Risk(IntEnum):
     NONE = 0
-    UNSEEN = 1  # all that was analysed is fine, but not all was
+    UNSEEN = 1  # no problem was seen, but some code was not analysed
     NO_CURE = 2
-    CHANGE = 3  # to what the program computes
-    HARM = 4  # some script relies on the write, so it is not offered
+    CHANGE = 3  # the fix may change what the program computes
+    HARM = 4  # some script relies on the write, so the fix is not offered
 
 
 class _Offer(NamedTuple):
@@ -44,7 +44,7 @@ def verified_fixes(analysis: Analysis, finding: Finding, script: Path | None = N
 
 
 class Verifier:
-    """For the findings that one script shows."""
+    """Verifies the fixes for the findings that one script shows."""
 
     def __init__(self, analysis: Analysis, script: Path) -> None:
         self._analysis, self._script = analysis, script
@@ -70,7 +70,7 @@ class Verifier:
         return {finding: [offer.fix for offer in offers] for finding, offers in offered.items()}
 
     def apart(self, chosen: Mapping[Finding, Fix]) -> list[Proposal]:
-        """Of verified fixes, the first and those that neither touch nor cure what an earlier one does."""
+        """Pick fixes that can be applied together: none touches or cures what an earlier one does."""
         pool, kept, cured = Pool(), [], set[Difference]()
         for finding, fix in chosen.items():
             change = Change.of(fix)
@@ -81,7 +81,7 @@ class Verifier:
         return kept
 
     def work_together(self, proposals: list[Proposal]) -> bool:
-        """Verifies fixes that are apart on the very text that they make."""
+        """Verify the fixes that `apart` picked, with all of them applied at once."""
         found = differences(self._analysis, self._script, [Change.of(fix) for _, fix in proposals])
         return all(self._works(finding, fix, found) for finding, fix in proposals)
 
@@ -109,7 +109,7 @@ class Verifier:
         )
 
     def _assessed(self, proposals: list[Proposal]) -> dict[Fix, _Offer]:
-        """Fixes that are proposed as safe, by the worst that any script which may run their edits shows."""
+        """Rate each fix that claims to be safe by the worst risk in any script that may run its edits."""
         analysis = self._analysis
         offers = {fix: _Offer(fix, _Risk.NONE) for _, fix in proposals}
 
@@ -141,7 +141,7 @@ class Verifier:
 
 
 def _risk(found: set[Difference], other_script: str | None) -> tuple[_Risk, str]:
-    """With what to check."""
+    """The risk that a trial's differences show, and the text of what the user should check."""
 
     def check(*shifts: Shift) -> str:
         first = min((each.rule for each in found if each.shift in shifts), default="")
@@ -157,7 +157,7 @@ def _risk(found: set[Difference], other_script: str | None) -> tuple[_Risk, str]
 
 
 def _add(offers: list[_Offer], new: _Offer) -> None:
-    """Of a group, only the first with the least risk."""
+    """Add an offer. Within a group of alternative fixes, keep only the first with the least risk."""
     if (rival := _of_group(offers, new.fix)) is None:
         offers.append(new)
     elif new.risk < rival.risk:

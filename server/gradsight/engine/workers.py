@@ -1,4 +1,4 @@
-"""Processes that each hold an analysis of the same project. A task that kills one costs that task alone."""
+"""Worker processes, each with an analysis of the same project. If a task kills one, only that task fails."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _in_worker(work: Callable[[Analysis, Task], T], task: Task) -> tuple[T, tall
 
 
 def _then_collect(work: Callable[[Analysis, Task], T], analysis: Analysis, task: Task) -> T:
-    """An analysis leaves cycles behind. What outlives it has none, and need not be searched again."""
+    """Run a task, collect its garbage cycles, and freeze what is left so that it is not searched again."""
     result = work(analysis, task)
     gc.collect()
     gc.freeze()
@@ -92,7 +92,7 @@ class Workers:
         for task in left:
             if self._count <= 1:
                 yield task, _then_collect(work, self._analysis, task)
-            else:  # a worker has died: one task at a time shows of which
+            else:  # a worker died, so run the tasks one at a time to find the culprit
                 yield next(self._spread(work, [task]), (task, on_crash))
 
     def _spread(self, work: Callable[[Analysis, Task], T], tasks: Sequence[Task]) -> Iterator[tuple[Task, T]]:
