@@ -47,7 +47,7 @@ class Cache:
 
     def __init__(self, folder: Path | None = None, max_bytes: int = MAX_BYTES) -> None:
         self.folder = folder
-        # Taken now, since a server outlives an upgrade of the files that it has loaded.
+        # Hash the code now, since its files may be upgraded while a server is running.
         self._build = _build() if folder else ""
         self._share = max_bytes // SHARDS
         self._room: dict[Path, int] = {}  # what may be written to a shard before it is measured again
@@ -64,7 +64,7 @@ class Cache:
         if content != _sealed(file, value):
             return None
         with suppress(OSError):
-            os.utime(file)  # the entries that were used longest ago make room
+            os.utime(file)  # mark it as used, since the oldest entries are evicted first
         return converter().structure(json.loads(value), kind)
 
     def put(self, key: str, value: object) -> None:
@@ -115,7 +115,7 @@ def _trim(shard: Path, most: int) -> None:
 
 
 def _sealed(file: Path, value: bytes) -> bytes:
-    """The checksum covers the file's name, so an entry is worthless under another key."""
+    """The entry with its checksum. That covers the file name too, so an entry fits only its own key."""
     checksum = hashlib.sha256(file.name.encode() + value).hexdigest()
     return b'{"sha256":"%s","value":%s}' % (checksum.encode(), value)
 
@@ -125,7 +125,7 @@ _VALUE_START = len(_sealed(Path(), b"")) - 1
 
 @cache
 def converter() -> Converter:
-    """Between plain data and JSON's types. Loaded on first use, as it takes longer than many a check."""
+    """The JSON converter. It is loaded on first use, since that takes longer than many checks do."""
     from cattrs.cols import is_namedtuple
     from cattrs.preconf.json import make_converter
 
@@ -157,7 +157,7 @@ def _build() -> str:
     for folder, inner, names in os.walk(package):
         inner[:] = sorted(name for name in inner if name != "__pycache__")
         files += [os.path.join(folder, name) for name in sorted(names) if name.endswith((".py", ".json"))]
-    # These state their versions, and reading them is much quicker than importing them.
+    # These files hold the version numbers, and reading them is much quicker than importing them.
     files += [spec.origin for name in ("jedi", "parso") if (spec := find_spec(name)) and spec.origin]
     found = hashlib.sha256(f"{sys.version} {sys.platform}".encode())
     for file in files:

@@ -48,8 +48,8 @@ class CallGraph:
     def may(self, wanted: Effect, code: Iterable[Site], live: Iterable[Site] = ()) -> bool:
         """Whether running `code` may have one of the effects. `live` are the classes that have instances."""
         code, live = list(code), list(live)
-        # The functions of a file share most of their callees, so one search grows for as long as it finds
-        # nothing. Only when it does must the code be searched by itself.
+        # Functions share most of their callees, so extend an earlier search that found nothing. Only if that
+        # now finds the effect must `code` be searched on its own.
         clean = self._without.pop(wanted, None)
         if clean is None or self._search(clean, code, live, wanted) & wanted:
             if self._search(clean := self._new_search(), code, live, wanted) & wanted:
@@ -61,7 +61,7 @@ class CallGraph:
         return self._search(self._new_search(), code, live, Effect.NONE)
 
     def own_effects(self, code: Site) -> Effect:
-        """Without those of its callees."""
+        """The effects of `code` itself, without those of its callees."""
         return self._links_of(code.file.path, self.facts(code.node)).effect
 
     def effects_in_file(self, path: Path) -> Effect:

@@ -173,7 +173,7 @@ def commands(project: Project) -> tuple[Command, ...]:
 
 
 def _script_of(project: Project, mentioner: Path, script: Path) -> Path:
-    """A command is run from the folder of its file, or from one above it."""
+    """The file that a command's script is. The command runs from its own file's folder or one above."""
     places = (Path(os.path.normpath(folder / script)) for folder in mentioner.parents)
     return next((place for place in places if exists(project, place)), Path(script.name))
 
@@ -192,7 +192,7 @@ def configured(project: Project, script: Path) -> Configured:
 
 @question
 def _configured(project: Project, start: Path) -> Configured:
-    """Of the nearest pyproject.toml with a `[tool.gradsight]`. Its faults are reported with the settings."""
+    """The `config` setting of the nearest pyproject.toml. Errors in it are reported with the settings."""
     for folder in (start, *start.parents):
         with suppress(OSError, ValueError, RecursionError, AttributeError, KeyError, TypeError):
             file = folder / "pyproject.toml"

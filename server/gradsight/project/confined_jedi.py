@@ -18,7 +18,7 @@ from gradsight.project.files import Project
 from gradsight.project.observations import question
 from gradsight.syntax.text import Position, UnreadableSource
 
-# Inferring through these takes seconds, and the models know them by name.
+# Inference through these packages takes seconds, and `libraries/` models them by name anyway.
 KEPT_OUT = frozenset({"torch", "numpy", "transformers", "tensorflow", "jax", "scipy", "pandas"})
 STUBS = Path(__file__).parent / "stubs"
 MAX_NODES = 2_000  # that jedi may infer for one question
@@ -75,8 +75,8 @@ def ask(
 def complete_values(script: Any, end: Position) -> list[Any]:
     """The values of the expression that ends there, without None.
 
-    Where one of several assignments or returns is beyond it, jedi answers with the others. Here that ends
-    the question, since the others say nothing about the whole.
+    If jedi cannot infer one of several assignments or returns, it normally answers with the rest. A partial
+    answer would mislead, so here there is then no answer at all.
     """
     from jedi.api import helpers
 
@@ -108,7 +108,7 @@ def _jedi() -> tuple[Any, Any]:
     import jedi
 
     class ReadOnlyEnvironment(jedi.InterpreterEnvironment):  # type: ignore[misc]
-        # jedi imports compiled modules that lie on this path.
+        # jedi imports the compiled modules on this path, so keep it empty.
         def get_sys_path(self) -> list[str]:
             return []
 
@@ -174,7 +174,7 @@ def _read_through_project() -> None:
 
 
 def _ignore_comments() -> None:
-    """A comment or a docstring is no evidence."""
+    """Keep jedi from inferring types from comments and docstrings, which may be wrong."""
     from jedi import parser_utils
     from jedi.inference import docstrings
     from jedi.inference.base_value import NO_VALUES
@@ -199,7 +199,7 @@ def _stop_at_gaps() -> None:
         return values
 
     def declared(name: Any) -> Any:
-        """A parameter's default is only one of its values."""
+        """Infer a parameter from its annotation alone, since a default is only one of its values."""
         if not _open[-1].must_be_complete:
             return infer_parameter(name)
         if not (values := name.infer_annotation()):

@@ -100,7 +100,7 @@ def _is_ignored(ignored: list[Patterns], path: Path, is_folder: bool) -> bool:
 
 
 def _ignored_from_above(folder: Path) -> list[Patterns]:
-    """The patterns of the folders above, up to the repository's, or without one the working directory."""
+    """The ignore patterns of the folders above, up to the repository root or else the working directory."""
     top = next((above for above in (folder, *folder.parents) if os.path.exists(above / ".git")), Path.cwd())
     above = [parent for parent in reversed(folder.parents) if parent.is_relative_to(top)]
     found = _patterns_in(top, ".git/info/exclude") if above else []

@@ -14,11 +14,11 @@ def is_environment(folder: Path) -> bool:
 
 
 def site_packages(root: Path, interpreter: Path | None = None) -> list[Path]:
-    """Those of the chosen interpreter, the active environment, the project's own, then gradsight's."""
+    """The package folders: of the chosen interpreter, the active environment, the project, then gradsight."""
     prefixes = _prefixes(interpreter) if interpreter else []
     prefixes += [Path(os.environ[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)]
     prefixes += [root / ".venv", root / "venv"]
-    if sys.flags.no_site:  # as an editor's bundle runs, with no packages on its path
+    if sys.flags.no_site:  # the editor's bundled server has no site-packages on its path
         prefixes += _prefixes(Path(sys.executable))
     folders = [folder for prefix in prefixes for layout in _LAYOUTS for folder in sorted(prefix.glob(layout))]
     folders += [Path(entry) for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
@@ -26,7 +26,7 @@ def site_packages(root: Path, interpreter: Path | None = None) -> list[Path]:
 
 
 def _prefixes(interpreter: Path) -> list[Path]:
-    """It lies in bin/ or Scripts/, or on Windows in the prefix. A setting may name the prefix itself."""
+    """The environment folders that an interpreter may belong to. A setting may also name such a folder."""
     prefixes = [interpreter, *interpreter.parents[:2]]
     is_isolated = any(os.path.exists(prefix / "pyvenv.cfg") for prefix in prefixes)
     return prefixes if is_isolated else [*prefixes, Path(os.path.expanduser("~/.local"))]

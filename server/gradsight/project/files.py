@@ -87,7 +87,7 @@ class Project(Observer):
         self.interpreter = interpreter  # whose packages come first; it is never run
         self.cache: Cache = cache or (earlier.cache if earlier else Cache())
         self.unsaved = dict(unsaved or {})
-        self.watched: frozenset[Path] = frozenset()  # files whose very nodes hover looks up in a trace
+        self.watched: frozenset[Path] = frozenset()  # hover looks up these files' nodes by identity
         self.checkpoint: Callable[[], None] = lambda: None  # called often; it may raise to end the work
         self._parsed: ParsedFiles = earlier._parsed if earlier else ParsedFiles()
         # For each file, with the hash of its text or the stamp that it was made from.
@@ -133,7 +133,7 @@ class Project(Observer):
         return self.observe(Project._watched_file, path) or self.parsed(path, text)
 
     def parsed(self, path: Path, text: str) -> SourceFile:
-        """For a result that keeps none of the tree's nodes."""
+        """Parse without recording a dependency. Only for results that keep none of the tree's nodes."""
         self.checkpoint()
         return self._parsed.get(path, text, self.watched)
 
@@ -206,7 +206,7 @@ class Project(Observer):
         return self._modules[folder, name]
 
     def _entries(self, folder: Path) -> set[str] | None:
-        """One listing spares a package hundreds of look-ups. None for a folder too large to list."""
+        """The names in a folder, listed once to save many look-ups. None if the folder is too large."""
         depth = len(folder.parts)
         names = {path.parts[depth] for path in self.unsaved if _is_within(path, folder) and path != folder}
         with suppress(OSError, ValueError), os.scandir(folder) as listing:

@@ -36,7 +36,7 @@ class Importers:
         self._reach: dict[Path, dict[Path, int]] = {}
 
     def of(self, path: Path) -> list[Path]:
-        """Those that need the fewest imports come first."""
+        """The files that can run the code of `path`, those with the shortest chain of imports first."""
         found = [(self._reach_of(other).get(path), other) for other in self._candidates({path})]
         if path.suffix == ".py" and not _is_test(path):
             homes = (path, *path.parents)
@@ -85,11 +85,11 @@ class Importers:
 
     @cached_property
     def _stems(self) -> set[str]:
-        """All that an import of a project's module can start with."""
+        """Every name with which an import of a project module can start."""
         return {name for path in self._files for name in (path.stem, *path.parent.parts)}
 
     def _candidates(self, paths: set[Path]) -> set[Path]:
-        """The files whose imports name the module, and so on, wherever those imports lead."""
+        """The files that may import `paths`, directly or not. Only names are compared, so some do not."""
         found, todo, asked = set(paths), list(paths), set[str]()
         while todo:
             file = todo.pop()
@@ -130,7 +130,7 @@ class Importers:
     def _reach_of(self, script: Path) -> dict[Path, int]:
         if script not in self._reach:
             hops, trains = self._walk(script, everything=False)
-            if trains:  # what it uses by name is still nearest
+            if trains:  # it may run all its imports, but those used by name rank first
                 further = self._walk(script, everything=True)[0]
                 hops = {**{path: len(hops) + count for path, count in further.items()}, **hops}
             self._reach[script] = hops

@@ -31,7 +31,7 @@ class Candidate:
     name: str  # dotted, for a name of torch
     path: Path | None  # None for a name of torch
     is_instance: bool = False
-    built_in: Path | None = None  # where the call that made the instance ends; None if it is only declared
+    built_in: Path | None = None  # the file of the constructor call, if there is one
     built_at: Position | None = None
 
 
@@ -50,7 +50,7 @@ _remembered: dict[str, Recorded[_Answer]] = {}
 
 
 def candidates(project: Project, expression: Site) -> tuple[Candidate, ...]:
-    """All that a name, attribute, item or call may be, but None. Nothing unless jedi knows it all."""
+    """What an expression may be, apart from None. Empty unless jedi knows every possibility."""
     return project.observe(_candidates, expression.file.path, expression.span.end)
 
 

@@ -51,7 +51,7 @@ class Observer:
         self.digests: dict[Question, str] = {}  # of the answers, for the disk cache
 
     def observe(self, ask: Callable[..., T], *arguments: Hashable) -> T:
-        """`ask(self, *arguments)`, asked once per state. Its answer is recorded, not how it got there."""
+        """`ask(self, *arguments)`, cached per state. What `ask` itself observes is not recorded."""
         question = (ask, *arguments)
         answer = self._answers.get(question, _UNASKED)
         if answer is _UNASKED:

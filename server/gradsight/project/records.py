@@ -86,7 +86,7 @@ def _spelling(question: Question) -> str:
 
 
 def _question(spelling: str) -> Question | None:
-    """None unless it is registered: an entry never chooses any other function."""
+    """Parse a stored question. None unless it is registered, so a cache entry cannot run other code."""
     try:
         return _parsed(spelling)
     except KeyError:

@@ -61,7 +61,7 @@ class Resolver:
         return min(filter(None, found), key=lambda path: path.suffix != ".py", default=None)
 
     def _namesake(self, package: Path, member: str) -> Path | None:
-        """A script that is run inside the package `agent` finds `agent/agent.py` under that name."""
+        """From a script in the folder `agent`, `import agent` finds `agent/agent.py`, not the package."""
         if package != self.script.with_name("__init__.py") or (member and self.submodule(package, member)):
             return None
         index = index_of(self.project, package)
@@ -69,7 +69,7 @@ class Resolver:
         return self.submodule(package, package.parent.name) if is_empty else None
 
     def submodule(self, module: Path, name: str) -> Path | None:
-        """A module is its file, or a folder without `__init__.py`."""
+        """The submodule `name` of `module`, which is a file or a folder without `__init__.py`."""
         if module.name == "__init__.py":
             return self.project.find_in(module.parent, name)
         return None if module.suffix in (".py", ".ipynb") else self.project.find_in(module, name)
@@ -84,7 +84,7 @@ class Resolver:
         return [path for path in dict.fromkeys(found) if path and path.suffix == ".py"]
 
     def targets(self, path: Path, dotted: str, visited: list[Path] | None = None) -> list[Target]:
-        """All that a dotted name may start with, at the top of a file. `visited` gets the files read."""
+        """The definitions that a dotted name in `path` may refer to. `visited` collects the files read."""
         return list(self._member(path, dotted.split("."), set(), [] if visited is None else visited))
 
     def _member(

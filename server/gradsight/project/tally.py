@@ -46,7 +46,7 @@ _open: list[WorkCounts] = []
 
 @contextmanager
 def tallied() -> Iterator[WorkCounts]:
-    """What this process does meanwhile. Otherwise nothing is counted."""
+    """Count the work done inside the block. Outside such a block nothing is counted."""
     _open.append(WorkCounts())
     try:
         yield _open[-1]
