@@ -11,7 +11,7 @@ class Effect(Flag):
     TENSORS = auto()  # it makes or uses a tensor or a module
     OPTIONS = auto()  # it defines command-line options
     REDUCTION = auto()  # a mean or a sum
-    LOSS = auto()  # one of torch's
+    LOSS = auto()  # it uses one of torch's losses
     BACKWARD = auto()
     STEP = auto()
     CLEAR = auto()
@@ -27,20 +27,20 @@ class Vocabulary(Protocol):
 
     @property
     def implicit_methods(self) -> frozenset[str]:
-        """Those that a library calls on the user's classes, such as `forward`."""
+        """The methods that a library calls on the user's classes, such as `forward`."""
 
     @property
     def packages(self) -> frozenset[str]:
         """The top-level packages that are known by name and never read."""
 
     def effect_of_attribute(self, name: str) -> Effect:
-        """Of using this attribute of an object whose type is not known."""
+        """The effect of using this attribute of an object whose type is not known."""
 
     def effect_of_external(self, dotted: str) -> Effect:
-        """Of using a name from outside the project."""
+        """The effect of using a name from outside the project."""
 
     def effect_of_undefined(self, dotted: str) -> Effect:
-        """Of using a name that nothing defines, as a pasted fragment does."""
+        """The effect of using a name that nothing defines, as a pasted fragment does."""
 
     def effect_of_method(self, name: str) -> Effect:
-        """Of what a library does around a method of this name."""
+        """The effect that a library adds to such a method, like the backward after `training_step`."""

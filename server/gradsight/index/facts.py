@@ -19,13 +19,13 @@ _LEAVES = frozenset({ast.Load, ast.Store, ast.Del, str, int, bool, type(None)})
 
 @dataclass(frozen=True)
 class Facts:
-    """Nested functions count as part of the code. Annotations of variables and parameters do too."""
+    """What some code refers to and stores, including its nested functions and its annotations."""
 
     references: frozenset[str] = frozenset()  # dotted names that are read: `np.random.rand`, `helper`
     attributes: frozenset[str] = frozenset()  # read on anything: `step` in `self.optimizers[0].step()`
     stores: frozenset[str] = frozenset()  # attributes that are assigned
     functions: frozenset[str] = frozenset()  # that it defines
-    modules: frozenset[str] = frozenset()  # imported by a string. What is computed ends it, as `ANY_MODULE`
+    modules: frozenset[str] = frozenset()  # imported by string; `f"models.{name}"` gives "models.*"
     texts: frozenset[str] = frozenset()  # the strings that could name a module, such as "nets.small"
 
 
@@ -140,7 +140,7 @@ def _is_builtin(node: ast.expr, name: str) -> bool:
 def _add_dynamic(
     calls: list[ast.Call], fetched: list[ast.Assign], attributes: set[str], stores: set[str]
 ) -> None:
-    """The attributes that `getattr` and `setattr` name. Most computed names only read settings."""
+    """Add the attributes that `getattr` and `setattr` name. A computed name counts only if it is called."""
     for call in calls:
         for builtin, names in (("getattr", attributes), ("setattr", stores)):
             if _is_builtin(call, builtin) and isinstance(name := call.args[1], ast.Constant):

@@ -33,7 +33,7 @@ class FileIndex:
     top_level: Facts = field(default_factory=Facts)  # of the statements outside functions and classes
     registered_keys: frozenset[str] = frozenset()
     added_folders: tuple[AddedFolder, ...] = ()  # to `sys.path`
-    unused_imports: tuple[str, ...] = ()  # top-level modules that are imported for what that does
+    unused_imports: tuple[str, ...] = ()  # modules imported only for their side effects
     is_script: bool = False  # its top level does more than define things
 
     def all_facts(self) -> Iterator[Facts]:

@@ -8,7 +8,7 @@ from gradsight.syntax.outline import Declaration
 
 
 def registered_keys(statement: ast.AST) -> frozenset[str]:
-    """In lower case, since registries often fold it. Empty for a statement that can register nothing."""
+    """The keys under which a statement may register something, in lower case as registries often use."""
     names: list[str] = []
     parts: list[ast.AST] = []
     if isinstance(statement, ast.ClassDef) and (statement.decorator_list or statement.bases):

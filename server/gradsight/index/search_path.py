@@ -19,7 +19,7 @@ class AddedFolder(NamedTuple):
 
 
 def added_folders(tree: ast.Module) -> tuple[AddedFolder, ...]:
-    """Also those that go through a function of the file, as in `add_path(folder)`."""
+    """The folders added to `sys.path`, also through a helper of the file, as in `add_path(folder)`."""
     variables: dict[str, str | None] = {"__file__": THIS_FILE}
     helpers: dict[str, bool] = {}
     found: list[AddedFolder] = []
