@@ -88,13 +88,13 @@ def with_leaves(root: Tree, change: Callable[[Leaf], Leaf]) -> Tree:
 
 
 class InvalidConfig(UnreadableSource):
-    """Its syntax is wrong, as opposed to its size."""
+    """The config's syntax is wrong. One that is too large raises the base class instead."""
 
 
 class ConfigFile(SourceFile):
-    """Its syntax tree has a call with one keyword for each setting whose site was asked for.
+    """A config as a source file. Its made-up syntax tree has one call for each setting that is looked up.
 
-    So code that links to `reduction="none"` in a call serves `reduction: none` too.
+    So code that points at `reduction="none"` in a call also works for `reduction: none` in YAML.
     """
 
     def __init__(self, path: Path, text: str, form: str) -> None:
@@ -182,13 +182,13 @@ class ConfigFile(SourceFile):
         return [0, *(end.end() for end in re.finditer(r"\r\n|\r|\n", self.text))]
 
     def _at(self, offset: int) -> Position:
-        """PyYAML's own lines also end at characters such as U+2028."""
+        """The position of a character offset. PyYAML's line numbers differ: it also breaks at U+2028."""
         line = bisect_right(self._line_starts, offset)
         return Position(line, offset - self._line_starts[line - 1] + 1)
 
     @cached_property
     def _places(self) -> dict[Keys, _Place]:
-        """The readers of JSON and TOML keep no positions."""
+        """Where each setting is written. The JSON and TOML parsers do not say, so the text is read again."""
         if self.form == "JSON":
             self._values = 0
             with suppress(ValueError, UnreadableSource):
@@ -204,13 +204,13 @@ class ConfigFile(SourceFile):
         return self._marks
 
     def site_of(self, keys: Keys = ()) -> Site:
-        """Of a setting, or else of the nearest one around it, or else of the first line."""
+        """The site of a setting, or else of the nearest setting around it, or else of the first line."""
         while keys and keys not in self._places:
             keys = keys[:-1]
         if keys not in self._sites:
             top = _Place(Position(1, 1), Position(1, 1), Position(1, len(self.lines[0]) + 1))
             key, start, end = self._places.get(keys, top)
-            whole = self._extent(min(key, start), end)  # an alias stands for an earlier value
+            whole = self._extent(min(key, start), end)  # an alias's value is written before its key
             value = ast.Constant(None, **self._extent(start, end))
             setting = ast.keyword(str(keys[-1]) if keys else "", value, **whole)
             call = ast.Call(ast.Name("", ast.Load(), **whole), [], [setting], **whole)
@@ -243,7 +243,7 @@ def parse_data(text: str, form: str) -> Any:
 
 
 def _scalar(loader: Any, node: yaml.Node) -> Any:
-    # Base 60, as in `1:30`, can make a huge number of a short text.
+    # Refuse long numbers: YAML's base 60, as in `1:30`, can make a huge one from a short text.
     if node.tag in _PLAIN_TAGS and isinstance(node.value, str):
         with suppress(ValueError, LookupError, OverflowError):
             if node.tag == _TAG + "str" or len(node.value) < 100:

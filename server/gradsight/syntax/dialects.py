@@ -70,7 +70,7 @@ def cause(code: str) -> str | None:
 
 
 def in_older_syntax(code: str) -> str | None:
-    """The statement without what only typing or speed needs, with all else at the same offsets."""
+    """The statement without type parameters, `lazy` or the `*` of `except*`. All else keeps its offset."""
     if star := _EXCEPT_STAR.match(code):
         return f"{code[: star.end() - 1]} {code[star.end() :]}"
     if lazy := _LAZY.match(code):

@@ -1,4 +1,4 @@
-"""Faults of gradsight's own. One costs the user a file or an answer; in the tests it must cost the run."""
+"""Errors in gradsight itself. For users they lose one file or answer; in tests they end the run."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def internal_error(error: Exception) -> str:
     """The message for an exception that is about to be swallowed."""
     if os.environ.get(FATAL_SWITCH) == "1":
         traceback.print_exception(error)
-        # SystemExit passes every `except Exception`, and it alone also leaves an event loop.
+        # SystemExit passes every `except Exception`, and also gets out of an asyncio event loop.
         raise SystemExit(FATAL_STATUS) from error
     log.debug("internal error", exc_info=error)
     return f"internal error in gradsight ({type(error).__name__}: {error})"

@@ -13,10 +13,10 @@ MAX_CODE_BYTES = 4_000_000
 MAX_TOKENS = 1_000_000  # Python's parser needs up to half a kilobyte for each
 MAX_BRACKETS = 200  # Python's own
 MAX_INDENTS = 99  # Python's own
-MAX_TREE_DEPTH = 1_000  # what Python's parser takes differs by release, and all take this
+MAX_TREE_DEPTH = 1_000  # the parser's limit varies by Python release; all accept this depth
 MAX_BROKEN_STATEMENTS = 500
 
-_SAFE_DEPTH = 5 * MAX_TREE_DEPTH  # for a count of signs, which overestimates
+_SAFE_DEPTH = 5 * MAX_TREE_DEPTH  # counting operators overestimates the depth
 _LINKS = "+-*/%@&|^<>.(["
 _CHAIN_SIGN = re.compile(r"[-+*/%@&|^.()\[\]{},;=]|<(?=<)|>(?=>)|(?<!\\)\n|\b(?:and|or)\b")
 
@@ -44,7 +44,7 @@ def check_text(text: str) -> None:
 
 
 def _fields(text: str, found: re.Match[str]) -> str:
-    """Of strings and comments, only an f-string can hold code."""
+    """Keep an f-string, which can hold code. Drop any other string or comment."""
     return found[0] if found[0][0] != "#" and text[found.start() - 1] in "fF" else ""
 
 
@@ -72,7 +72,7 @@ def _may_overflow_stack(text: str) -> bool:
 
 
 def check_error(error: SyntaxError) -> None:
-    """Python reports its own limits as syntax errors, but no half-typed line causes them."""
+    """Refuse a file that hits one of the parser's limits. It reports them as syntax errors."""
     if "too many nested parentheses" in error.msg:
         raise UnreadableSource(f"brackets are nested more than {MAX_BRACKETS} deep at line {error.lineno}")
     if "too many levels of indentation" in error.msg:

@@ -15,7 +15,7 @@ _BLOCKS = ("body", "orelse", "finalbody")
 
 
 class Liveness:
-    """Of one variable. `variable` is a name or a parameter that stands in its scope."""
+    """Where one variable is live. `variable` is a name or a parameter in that variable's scope."""
 
     def __init__(self, variable: Site) -> None:
         self._file, self._scope, self._name = variable.file, variable.scope, variable_name(variable)

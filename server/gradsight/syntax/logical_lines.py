@@ -51,7 +51,7 @@ class Statement:
 class _Extent(NamedTuple):
     last: int
     opens: bool
-    is_ragged: bool  # a line inside its brackets stands as far left as its first
+    is_ragged: bool  # a continuation line is not indented past the first line
 
 
 def first_word(code: str) -> str:
@@ -60,7 +60,7 @@ def first_word(code: str) -> str:
 
 
 def indentation(line: str) -> str:
-    """As Python counts it: a form feed starts it again."""
+    """A line's indentation as Python counts it: a form feed starts it again."""
     return line[: len(line) - len(line.lstrip(_BLANKS))].rpartition("\f")[2]
 
 
@@ -83,7 +83,7 @@ class Scanner:
         self.unpaired = {quotes for quotes in ('"""', "'''") if self.text.count(quotes) % 2}
 
     def statements(self, doubted: range) -> Iterator[Statement]:
-        """Only those that touch the lines in `doubted`, or that look odd, are put to the parser."""
+        """Split the file. Only statements that touch `doubted`, or look odd, are checked by parsing."""
         first = 0
         while first < len(self.lines):
             if self._is_code(first):
@@ -150,7 +150,7 @@ class Scanner:
             if len(quotes) == 3:
                 self.last_opened[quotes] = at
             return None
-        # Quotes that were just typed pair up with those that open the next docstring.
+        # Unclosed quotes would pair with those that open the next docstring, so treat them as unclosed.
         if quotes in self.unpaired and self.text.find("\n", at, rest.end()) >= 0:
             end = rest.end()
             if self.text[end].isalnum() or _BEFORE_OPENING_QUOTES.search(
@@ -172,13 +172,13 @@ class Scanner:
         return found
 
     def _simple_end(self, last: int, below: list[int]) -> int:
-        """What hangs from a simple statement continues it, unless that is plainly more statements."""
+        """The last line of a broken statement. Indented lines continue it, unless they are statements."""
         if any(_is_plainly_a_statement(self.lines[line]) for line in below) and self._is_statement(below[0]):
             return last
         return max(below, default=last)
 
     def _header_end(self, last: int, below: list[int]) -> int:
-        """Where a header that lacks its colon or a bracket gives way to its block."""
+        """The last line of a broken header, which lacks its colon or a bracket."""
         for line in (last, *below):
             code = self.lines[line].lstrip(_BLANKS)
             if line > last and (_is_plainly_a_statement(code) or first_word(code) in HEADER_WORDS):

@@ -12,7 +12,7 @@ from gradsight.syntax.text import UnreadableSource
 
 # These run the Python after them once, in the notebook's own namespace.
 _TRANSPARENT = frozenset({"time", "capture", "prun", "debug", "memit"})
-# These run Python that cannot be seen, or not as it stands.
+# These may run Python that is out of sight, or not run it as it is written.
 _OPAQUE = _TRANSPARENT | {"run", "load", "timeit", "lprun", "mprun", "rerun", "store", "px"}
 _CELL_MAGIC = re.compile(r"\s*%%(\w*)")
 _MAGIC = re.compile(r"%+(\w*)\s*|[!?]|[\w.*\[\]]+\?\??\s*$")
@@ -59,7 +59,7 @@ def _parse_cell(cell: Cell) -> Parsed:
         parsed.tree.body[:1] = wrapper.body
     if parsed.error:
         parsed.error.lineno = min(max((parsed.error.lineno or 2) - 1, 1), len(lines))
-        # Python's own mentions of a line count the marker too.
+        # Line numbers inside Python's message count the marker line too, so subtract one.
         said = re.sub(r"(?<=line )\d+", lambda number: str(int(number[0]) - 1), parsed.error.msg)
         parsed.error.msg = f"{said} (in cell {cell.number})"
     parsed.broken_lines |= {index + 2 for index in unknown}
@@ -114,7 +114,7 @@ def _replacement(line: str) -> str | None:
 
 
 def _is_command(code: str, arguments: int) -> bool:
-    """`pip install torch`, as against a statement about a variable called `pip`."""
+    """Whether it is a command like `pip install torch`, and not Python about a variable named `pip`."""
     return not re.match(
         r"[-+*/|&@%]*=|[(\[,:]|(?:if|in|is|and|or|not)\b", code[arguments:]
     ) and not _is_python(code)

@@ -44,7 +44,7 @@ def operands(site: Site) -> list[Site]:
 
 
 def inputs(operation: Site) -> list[Site]:
-    """In the order of their evaluation. For a call, the first is its receiver or its callee."""
+    """An operation's inputs in order of evaluation. For a call, the first is its receiver or callee."""
     node = operation.node
     parts: list[ast.expr] = []
     if isinstance(node, ast.BinOp):
@@ -59,7 +59,7 @@ def inputs(operation: Site) -> list[Site]:
 
 
 def name_start(site: Site) -> Position:
-    """Of the last name of `a.b.c`, or of the whole of any other expression."""
+    """Where the last name of `a.b.c` starts, or where any other expression starts."""
     _, start, end = site.span
     return (
         Position(end.line, end.column - len(site.node.attr))
@@ -95,7 +95,7 @@ def is_same_expression(left: object, right: object) -> bool:
 
 
 def assigned(node: ast.AST) -> list[ast.expr]:
-    """The targets of `a = b = value` or `a: T = value`. None for anything else, `a += value` included."""
+    """The targets of `a = b = value` or `a: T = value`. Empty for anything else, even `a += value`."""
     if isinstance(node, ast.AnnAssign):
         return [node.target] if node.value else []
     return node.targets if isinstance(node, ast.Assign) else []

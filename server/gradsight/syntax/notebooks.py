@@ -35,9 +35,9 @@ def is_notebook(path: Path) -> bool:
 
 def join_cells(cells: Iterable[tuple[int, str]]) -> str:
     """The program text of code cells, given as their numbers and texts."""
-    # A cell must not forge a marker. The stand-in is as long, so no position moves.
+    # Defuse a marker inside a cell's own text. The replacement has the same length, so no position moves.
     safe = [(number, text.replace(_MARK, _MARK.replace(_SEPARATOR, " "))) for number, text in cells]
-    # Fixes copy the text's first line end.
+    # Fixes use the text's first line end for new lines, so the first marker must end as the cells do.
     newline = "\r\n" if any("\r\n" in text for _, text in safe) else "\n"
     return "".join(f"{_MARK}{number}{newline}{text}{_closing(text)}" for number, text in safe)
 

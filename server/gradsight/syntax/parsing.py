@@ -74,7 +74,7 @@ def _attempt(text: str) -> ast.Module | SyntaxError:
 def _repaired(lines: list[str], error: SyntaxError) -> Parsed:
     limits.check_error(error)
     blamed = (error.lineno or 1) - 1
-    # Nearly always the fault is where the parser says. Only if that is not all is each statement tried.
+    # The error is nearly always where the parser says. If repairing that fails, check every statement.
     for doubted in (range(blamed - 1, blamed + 1), range(len(lines))):
         repair = Repair(lines, _is_valid)
         statements: list[Statement] = []
@@ -115,7 +115,7 @@ def _downgraded(statement: Statement, lines: list[str]) -> Statement:
 
 
 def _explained(error: SyntaxError, broken: list[Statement]) -> SyntaxError:
-    """The parser's error, or a truer one: it knows no other release, and blames an open string too late."""
+    """A better error than the parser's, for another Python release's syntax or an unclosed string."""
     if not broken:
         return error
     first = broken[0]

@@ -21,7 +21,7 @@ _TARGET = re.compile(r"([^=]*?)(?:[-+*/@%|&^]|//|\*\*|<<|>>)?(?:=(?!=)|\Z)")
 _NAMED = re.compile(r"(?:async\s+)?\w+\s+(\w+)")
 _LOOP_TARGET = re.compile(r"(?:async\s+)?for\s+(.*?)(?:\sin\b|\si?\Z|\Z)", re.S)
 _ALIAS = re.compile(r"\bas\s+(\w+)|(\w+)\s*:=")
-# The clauses that may stand just before each.
+# For each clause, the clauses that may come just before it.
 _FOLLOWS = {
     "elif": ("if", "elif"),
     "else": ("if", "elif", "for", "while", "except"),
@@ -148,7 +148,7 @@ class Repair:
 
 
 def _with_strays_indented(statements: list[Statement]) -> list[Statement]:
-    """A line typed too far left must not cut the block around it in two."""
+    """Indent a line that was typed too far left, so that it does not cut its block in two."""
     mended = list(statements)
     for index in range(1, len(statements) - 1):
         above, stray, below = statements[index - 1 : index + 2]
@@ -183,7 +183,7 @@ def _level_of(body: list[Statement], outer: str) -> str:
 
 
 def _same_level(indent: str, level: str) -> bool:
-    """Python takes two indentations for one only if they agree however wide a tab is."""
+    """Whether Python takes two indentations as equal: they must agree for any width of a tab."""
     return len(indent) == len(level) and width(indent) == width(level)
 
 

@@ -67,7 +67,7 @@ def decode(content: bytes) -> str:
 
 
 def decode_data(content: bytes) -> str:
-    """Outside Python, a comment such as `# encoding: onehot` is only a comment."""
+    """Decode a config as UTF-8 first, since `# encoding: onehot` in it is only a comment."""
     with suppress(UnicodeDecodeError):
         if not _wide_encoding(content):
             return content.decode("utf-8-sig")
@@ -75,7 +75,7 @@ def decode_data(content: bytes) -> str:
 
 
 def encoding_of(content: bytes) -> str:
-    """Of a file that has been decoded."""
+    """The encoding of a file that is already known to decode."""
     try:
         "#".encode(encoding := _declared_encoding(content))
     except (SyntaxError, LookupError):
@@ -93,7 +93,7 @@ def _declared_encoding(content: bytes) -> str:
 
 
 def _wide_encoding(content: bytes) -> str | None:
-    """Without a byte order mark, these show by the zeros between the first letters."""
+    """Detect UTF-16 and UTF-32, by a byte order mark or by the zero bytes between the first letters."""
     for name, start in _WIDE_STARTS.items():
         if start.match(content):
             return name

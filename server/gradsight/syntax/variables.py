@@ -24,12 +24,12 @@ class Access(NamedTuple):
 
 
 def variable_name(variable: Site) -> str:
-    """Of a name or a parameter."""
+    """The identifier of a name or a parameter."""
     return getattr(variable.node, "id", "") or getattr(variable.node, "arg", "")
 
 
 def accesses(variable: Site) -> list[Access]:
-    """Those in the scope of `variable`, a name, in the order of evaluation. A loop counts as one pass."""
+    """The reads and writes of a variable in its scope, in order of evaluation. A loop counts once."""
     name, parents = variable_name(variable), variable.file.parents
     found = []
     telling = {name, *_READ_ALL_VARIABLES}
