@@ -19,7 +19,7 @@ Action = types.CodeAction | types.Command
 
 
 def fingerprint(documents: Documents) -> str:
-    """It changes with the text of any open file."""
+    """A hash that changes with the text of any open file."""
     return str(hash(frozenset(document.buffers for document in documents.by_path.values())))
 
 

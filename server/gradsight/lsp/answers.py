@@ -34,7 +34,7 @@ def diagnostics(snapshot: WorkspaceSnapshot, path: Path, sources: Iterable[Sourc
     if document is None or not document.python_buffers or snapshot.is_excluded(path):
         return found
     analysis, convert = snapshot.view(document)
-    # Silence would pass for a clean file. A half-typed line needs no second underline from us.
+    # Say what was not checked, or the file would look clean. Other tools already underline syntax errors.
     shortfalls = [each for each in snapshot.check(path).shortfalls if each.cause is not Cause.SYNTAX_ERROR]
     found[:0] = [
         convert.remark(each.span, each.message, types.DiagnosticSeverity.Information)
@@ -57,7 +57,7 @@ def _diagnostic(shown: Shown) -> Placed:
 
 
 def _crashes(snapshot: WorkspaceSnapshot, document: Document) -> list[Placed]:
-    """Each points from the script to its finding in another file, and belongs to no rule itself."""
+    """Diagnostics in the script that point to findings in other files which will make it raise."""
     (analysis, convert), placed = snapshot.view(document), []
     shown = {each.finding: each for each in snapshot.check(document.path).shown if each.severity != "hint"}
     for _, span, finding in crashes_elsewhere(document.path, shown, analysis.outcome(document.path).calls):
@@ -76,7 +76,7 @@ def _crashes(snapshot: WorkspaceSnapshot, document: Document) -> list[Placed]:
 
 
 def _other_python(snapshot: WorkspaceSnapshot, document: Document) -> list[Placed]:
-    """A statement for another release is no typo, so no other tool may show that it was passed over."""
+    """Report a statement that was skipped as another Python's syntax. No other tool may underline it."""
     analysis, convert = snapshot.view(document)
     file = analysis.project.file(document.path)
     if not isinstance(file.syntax_error, OtherRelease) or not file.broken_lines:
@@ -92,7 +92,7 @@ def _other_python(snapshot: WorkspaceSnapshot, document: Document) -> list[Place
 
 
 def _undecodable(document: Document) -> str:
-    """Editors open files in encodings that Python refuses, and save them so again."""
+    """Why Python cannot decode the saved file, or "". An editor may show such a file without complaint."""
     if document.is_notebook or not os.path.isfile(document.path):
         return ""
     try:
@@ -165,11 +165,11 @@ def _probe_command(place: types.Location, title: str | None = None) -> types.Com
 def code_actions(
     snapshot: WorkspaceSnapshot, document: Document, params: types.CodeActionParams, sources: Iterable[Source]
 ) -> list[types.CodeAction | types.Command]:
-    """For every finding on the selected lines, those under the cursor first."""
+    """The actions for every finding on the selected lines, those under the cursor first."""
     analysis, convert = snapshot.view(document)
     uri, selection, only = params.text_document.uri, params.range, params.context.only
     start, end = (convert.from_client(document, uri, at) for at in (selection.start, selection.end))
-    # Kinds form a tree, and the empty one is its root.
+    # Code action kinds form a tree whose root is the empty kind, so asking for that asks for all.
     wants_all = not only or types.CodeActionKind.Empty in only
     if not wants_all and QUICK_FIX not in (only or ()):
         return []

@@ -78,9 +78,9 @@ class Dialect:
 
 
 async def death_of(process: int) -> None:
-    """Returns once the process has ended. One that is never seen, as from a container, never ends."""
+    """Return once the process has ended. Never if it was not visible at all, as from a container."""
     was_seen, was_parent = _is_alive(process), os.getppid() == process
-    # A dead parent that nobody has reaped still answers to its number.
+    # A dead parent that nobody has reaped still has its process id, so check the parent id too.
     while not was_seen or (_is_alive(process) and (not was_parent or os.getppid() == process)):
         await asyncio.sleep(HEARTBEAT_SECONDS)
 

@@ -69,7 +69,7 @@ class Commands:
 
     def _started(self) -> Probing:
         if self._probing is None:
-            from gradsight.lsp.probing import Probing  # most sessions never pay for it
+            from gradsight.lsp.probing import Probing  # imported late: most sessions never probe
 
             self._probing = Probing(self._session)
         return self._probing
@@ -89,7 +89,7 @@ class Commands:
             raise JsonRpcInvalidParams('"format" must be "tree" or "svg".')
         position = None if given.get("position") is None else _position(given, FLOW)
         question = partial(flow_view, uri=uri, position=position, is_svg=form == "svg")
-        while True:  # a view wants the latest text, whichever that is
+        while True:  # retry until the answer is for the latest text
             with suppress(Outdated):
                 return await self._session.ask(uri, question, Urgency.DECORATION)
 

@@ -29,7 +29,7 @@ class Configuration:
 
     @property
     def home(self) -> Path:
-        """Where untitled buffers count as lying."""
+        """The folder that untitled buffers are taken to be in."""
         return self.folders[0] if self.folders else cache_folder() / "untitled"
 
     def folder_of(self, path: Path) -> Path | None:
@@ -41,11 +41,11 @@ class Configuration:
         return self.folder_of(document.path) or root_of(document.path)
 
     def settings(self, path: Path) -> Settings:
-        """Those of the file's pyproject.toml, with the editor's over them."""
+        """The settings of the file's pyproject.toml, with the editor's over them."""
         return self._over(settings_for(path.parent), self.folder_of(path) or root_of(path))
 
     def editor_settings(self, path: Path) -> Settings:
-        """The editor's alone, which takes no look at the disk."""
+        """The editor's settings alone. Unlike `settings`, this does not read the disk."""
         return self._over(Settings(), self.folder_of(path) or self.home)
 
     def problems(self) -> list[str]:
@@ -53,7 +53,7 @@ class Configuration:
         return [problem for folder in folders for problem in self._over(Settings(), folder).problems]
 
     def interpreter(self, path: Path) -> Path | None:
-        """Links are not followed, since a virtual environment is known by where its link lies."""
+        """The chosen Python. Links are not resolved: a virtual environment's python is one."""
         name = self.editor_settings(path).interpreter
         if name is None:
             return None

@@ -62,7 +62,7 @@ def _tolerant_converter() -> Converter:
 
 
 def without_links(message: str) -> str:
-    """VS Code turns [text](command:...) into a link, and messages quote the workspace's own text."""
+    """Break Markdown links. Messages quote the user's text, and VS Code would link [text](command:...)."""
     return message.replace("](", "] (")
 
 
@@ -117,7 +117,7 @@ class Connection(JsonRPCServer):
         self.notify(types.WINDOW_LOG_MESSAGE, types.LogMessageParams(kind, message))
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run in the background. A fault is logged, and costs that task only."""
+        """Run in the background. An exception is logged, and ends only that task."""
 
         def finished(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
@@ -169,7 +169,7 @@ class Connection(JsonRPCServer):
                 self._receive(body)
             except Exception as error:
                 self.log(types.MessageType.Error, internal_error(error))
-            await asyncio.sleep(0)  # an async handler starts, and so sees the text that it was asked about
+            await asyncio.sleep(0)  # let an async handler start before the next message changes the text
         self.end()
 
     def _receive(self, body: bytes) -> None:

@@ -160,7 +160,7 @@ class Documents:
 def _cells(
     cells: Iterable[types.NotebookCell], opened: Iterable[types.TextDocumentItem], known: Iterable[Buffer]
 ) -> tuple[Buffer, ...]:
-    """A cell that only moves is not sent again."""
+    """The cells' buffers. A cell that only moved is not sent again, so it is taken from `known`."""
     buffers = {buffer.uri: buffer for buffer in known}
     for item in opened:
         buffers[item.uri] = Buffer(item.uri, item.version, item.text, item.language_id == "python")

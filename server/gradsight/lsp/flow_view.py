@@ -39,7 +39,7 @@ def flow_view(
         places = [line.span for line in lines]
     line = convert.from_client(document, uri, position).line if position else 0
     asked = [
-        flow.caller or flow.span  # where its title leads
+        flow.caller or flow.span  # the place that the flow's title links to
         for flow in flows
         for span in (flow.span, flow.caller)
         if span and span.path == document.path and span.start.line <= line <= span.end.line

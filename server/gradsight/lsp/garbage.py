@@ -1,8 +1,7 @@
 """When the server collects cycles.
 
-Each edit leaves a whole trace behind, which by then is old. Python's own schedule counts allocations while
-it is switched on, which it is not during an analysis, so it would let dozens of them pile up, and then stop
-the server in the middle of a request.
+Each edit leaves a whole trace as garbage. Python's collector is off during an analysis, so its own schedule
+would let dozens of traces pile up, and then pause the server in the middle of a request.
 """
 
 from __future__ import annotations

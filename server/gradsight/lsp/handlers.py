@@ -65,7 +65,7 @@ def _table(value: object, otherwise: Any) -> Any:
 
 
 class Handlers:
-    """Those that are not async take effect before the next message is read. None of them analyses."""
+    """The message handlers. Those that are not async take effect before the next message is read."""
 
     _session: Session
 
@@ -225,7 +225,7 @@ class Handlers:
     async def _code_lenses(self, params: types.CodeLensParams) -> list[types.CodeLens]:
         if self._session.dialect.refreshes_lenses:
             self._session.wanted_refreshes.add(types.WORKSPACE_CODE_LENS_REFRESH)
-        # A lens that the editor does not renew would go on offering to cancel.
+        # If the editor cannot refresh lenses, a "Cancel" lens would stay after the probe has ended.
         is_probing = self._session.dialect.refreshes_lenses and bool(
             self._commands and self._commands.is_probing
         )
@@ -239,6 +239,6 @@ class Handlers:
         try:
             return await self._session.ask(uri, question, Urgency.DECORATION) or []
         except Outdated:
-            # An empty answer would make those on the screen flicker.
+            # An empty answer would make the hints or lenses on the screen flicker.
             code = types.LSPErrorCodes.ContentModified.value
             raise JsonRpcException("The document has changed.", code) from None

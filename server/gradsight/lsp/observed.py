@@ -54,7 +54,7 @@ class Probed(_OfTexts):
         return f"Observed by the probe on {self._device}."
 
     def remark_on(self, finding: Finding, script: Path) -> str:
-        """For a finding that the analysis of `script` shows. A run of another can only confirm it."""
+        """What the probe says of a static finding of `script`. Another script's run can only confirm it."""
         is_tested = script in (self.script, finding.span.path)
         for marked in self.result.static:
             if (marked.finding.span, marked.finding.rule) == (finding.span, finding.rule):
@@ -68,7 +68,7 @@ class Probed(_OfTexts):
         return ""
 
     def lens_title(self, backward: Span) -> str:
-        """A verdict holds only for the backward calls that ran."""
+        """The title of a backward's lens. It shows the verdict only if the probe reached that backward."""
         status, verdict = self.result.coverage.status_at(Lines.of(backward)), self.result.verdict
         script = relative(self.script, self.folder)
         ran = f"a call in {script}" if self.call else script
@@ -104,7 +104,7 @@ class Probed(_OfTexts):
         return sorted(Hint(span, label) for span, label in labels.items())
 
     def flows(self, static: list[Flow], path: Path) -> list[Flow]:
-        """Each measured one in the place of the analysis's. A run of `path` adds those that only it saw."""
+        """Replace static flows with measured ones. A run of `path` also adds those that only it saw."""
         is_own, flows = path in (self.script, self.document.path), list(static)
         # Another script may hand the same backward other losses and other modules.
         free = {index: flow for index, flow in enumerate(static) if is_own or flow.script == self.script}
@@ -127,7 +127,7 @@ class Probed(_OfTexts):
 
 
 def _likeness(static: Flow, measured: Flow) -> tuple[bool, int]:
-    """A helper's backward has a flow for each caller."""
+    """How well two flows match. A backward in a helper has one flow for each caller."""
     shared = {term.span for term in static.terms} & {term.span for term in measured.terms}
     return static.caller == measured.caller, len(shared)
 

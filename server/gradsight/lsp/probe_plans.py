@@ -32,7 +32,7 @@ class Aim(NamedTuple):
     uri: str
     call: str
     position: types.Position | None  # of a backward or a finding
-    asks: bool  # which script to run, whatever was chosen before
+    asks: bool  # ask which script to run, even if one was chosen before
     batch: str = ""
 
 

@@ -65,7 +65,7 @@ class Probing:
         self._turn = asyncio.Lock()
         self._numbers = count(1)
         self._choices = ScriptChoices(self._connection)
-        self._batches: dict[Path, str] = {}  # that each script's latest probe was given, for its trials
+        self._batches: dict[Path, str] = {}  # each script's latest stand-in batch, reused for its trials
         self.token = ""  # of the latest run's progress
 
     @property
@@ -258,7 +258,7 @@ class Probing:
         return outcome, probed, report
 
     def _runner(self, script: Path, cancel: threading.Event, progress: _Progress) -> Run:
-        """The function blocks, so it is for another thread."""
+        """Make the function that runs one probe. It blocks, so call it on another thread."""
         on_loop = asyncio.get_running_loop().call_soon_threadsafe
 
         def run(request: Request, which: str) -> Report:

@@ -17,11 +17,11 @@ from gradsight.lsp.snapshot import Caller, Source, WorkspaceSnapshot
 from gradsight.lsp.worker import Urgency, Worker
 from gradsight.syntax.faults import internal_error
 
-FEW_CALLERS = 8  # that the first answer for a file without findings of its own waits for
+FEW_CALLERS = 8  # a file with no findings of its own waits for this many callers before its first answer
 
 
 class _Summary(NamedTuple):
-    """Of a source's last check. It holds nothing of the analysis, so that this can be freed."""
+    """What a source's last check found. It holds no reference to the analysis, so that can be freed."""
 
     reveals: frozenset[Path] = frozenset()  # the files that its findings lie in
     read: frozenset[Path] = frozenset()
@@ -48,9 +48,9 @@ class Publisher:
         self._sent: dict[Path, dict[str, types.PublishDiagnosticsParams]] = {}
         self._editor_problems: list[str] = []
         self._fresh: set[Source] = set()  # checked in this round
-        # These outlast a round that an edit cuts short.
+        # The files still to publish, and those to send even if unchanged. Both outlast an interrupted round.
         self._owed: dict[Path | None, None] = {}
-        self._expected: set[Path] = set()  # the editor hears of these even if nothing has changed
+        self._expected: set[Path] = set()
 
     @property
     def files_read(self) -> set[Path]:
@@ -61,7 +61,7 @@ class Publisher:
         return [path, *(source for source, known in self._summaries.items() if path in known.reveals)]
 
     def owe(self, paths: Iterable[Path], is_held: Callable[[Path], bool], touched: Path | None) -> None:
-        """These files, `touched` first, and those that show diagnostics now."""
+        """Queue these files for publishing, `touched` first, with all that show diagnostics now."""
         first: list[Path | None] = [touched] if touched else []
         others = (path for path in (*paths, *self._sent) if not is_held(path))
         self._owed = dict.fromkeys([*first, *self._owed, *others, None])
@@ -72,7 +72,7 @@ class Publisher:
         self._editor_problems = problems
 
     async def publish(self, snapshot: WorkspaceSnapshot, is_held: Callable[[Path], bool]) -> None:
-        """All that is owed. A file that `is_held` keeps its diagnostics, whatever others reveal in it.
+        """Publish every queued file. One that `is_held` keeps the diagnostics that it has.
 
         Each file gets its own findings, and those of the sources that showed some in it last time, so that
         none flickers.
@@ -112,7 +112,7 @@ class Publisher:
         if target is None:
             return
         placed = await self._diagnostics(snapshot, target)
-        # An empty first answer shows nothing, and a client may take it for the last. So it waits.
+        # Hold back an empty first answer: callers may still add findings, and a client may take it for final.
         if placed or target in self._sent:
             self._send(snapshot, target, placed)
 
@@ -162,7 +162,7 @@ class Publisher:
             for uri in dict.fromkeys([*versions, *(each.uri for each in placed)])
         }
         before = self._sent.pop(path, {})
-        # These go first, since the editor may have opened the same file under another spelling.
+        # Clear the old URIs first, since the editor may now have the same file open under another URI.
         gone = [types.PublishDiagnosticsParams(uri, []) for uri in before if uri not in now]
         changed = [
             params for uri, params in now.items() if path in self._expected or params != before.get(uri)

@@ -27,8 +27,8 @@ class Candidates(NamedTuple):
     path: Path  # the file that they reach
     root: Path
     scripts: list[Path]  # the likeliest, which are offered
-    others: tuple[Path, ...] = ()  # that would do too, if the user has chosen one
-    is_by_finding: bool = False  # they are those that a finding comes from
+    others: tuple[Path, ...] = ()  # scripts that are accepted if the user chose one earlier
+    is_by_finding: bool = False  # the scripts were picked because a finding comes from them
 
 
 def candidates(
@@ -68,7 +68,7 @@ class ScriptChoices:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._chosen: dict[Path, Path] = {}  # by the user
-        self._implied: dict[Path, Path] = {}  # by a finding: once that is mended, it is the one to run again
+        self._implied: dict[Path, Path] = {}  # by a finding; probe the same script after the fix
 
     def forget(self, path: Path) -> None:
         self._chosen.pop(path, None)
@@ -105,6 +105,6 @@ class ScriptChoices:
             await asyncio.wait([answer], timeout=POLL_SECONDS)
         if answer.cancel() or cancel.is_set():
             return None
-        if answer.result() is REFUSED:  # the editor cannot ask, and the verdict names the script
+        if answer.result() is REFUSED:  # the editor cannot ask, so take the likeliest script
             return among.scripts[0]
         return offered.get(str(member(answer.result(), "title")))

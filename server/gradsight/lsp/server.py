@@ -9,7 +9,7 @@ import threading
 from functools import partial
 from typing import BinaryIO
 
-# How long the analysis thread may keep a message waiting, at each of its steps through the other threads.
+# How long the analysis thread may hold the GIL while another thread waits to pass a message on.
 SWITCH_SECONDS = 0.001
 # How long a thread that is stuck on a slow disk may hold up the exit.
 EXIT_SECONDS = 10.0

@@ -62,14 +62,14 @@ class Session:
             task.cancel()
 
     def touched(self, document: Document | None) -> None:
-        """It was opened, saved or closed."""
+        """The document was opened, saved or closed."""
         if document is not None:
             self._decorations_are_stale = True
             self._refresh([document.path], self._is_unsaved, touched=document.path)
 
     def edited(self, document: Document | None) -> None:
         if document is not None:
-            # The editor asks again by itself only for the text that changed.
+            # The editor asks for new hints and lenses only for the edited text, so others need a refresh.
             self._decorations_are_stale |= len(self.documents.by_path) > 1 or document.is_notebook
             touched = None if self._runs_on_save(document.path) else document.path
             self._refresh([document.path], self._runs_on_save, DEBOUNCE_SECONDS, touched)
@@ -98,7 +98,7 @@ class Session:
             self._refresh([], lambda _: False)
 
     def add_trials(self, tried: Tried) -> None:
-        """They outlast later probes, and are shown until the code changes."""
+        """Keep the results of trials. They outlast later probes, and are shown until the code changes."""
         self._tried = (
             *(each for each in self._tried if not each.trials.keys() <= tried.trials.keys()),
             tried,
@@ -157,7 +157,7 @@ class Session:
         delay: float = 0,
         touched: Path | None = None,
     ) -> None:
-        """Work on the old state ends, and requests see the new one. Only diagnostics wait for `delay`."""
+        """Cancel work on the old state, and make a new snapshot. Only diagnostics wait for `delay`."""
         documents = self.documents.by_path
         if self._probed and self._probed.is_outdated(changed, documents):
             self._probed, self._decorations_are_stale = None, True
@@ -202,7 +202,7 @@ class Session:
         return self.publisher.files_read | tried | {folder / "pyproject.toml" for folder in folders}
 
     def _unwatched_files(self) -> Iterable[Path]:
-        """Any of these may be new, and be imported by an open file or call it."""
+        """The files that the editor does not watch. A new one may be imported by an open file, or call it."""
         configuration, documents = self.configuration, list(self.documents.by_path.values())
         watched = configuration.folders if self.dialect.watches_files else ()
 

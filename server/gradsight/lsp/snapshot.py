@@ -49,7 +49,7 @@ class _ProjectKey(NamedTuple):
 
 
 class View(NamedTuple):
-    """One project."""
+    """The analysis of one project, and the converter for its positions."""
 
     analysis: Analysis
     convert: Converter
@@ -61,7 +61,7 @@ class Shown(NamedTuple):
     view: View
     remark: str  # what the probe made of it
     observed_fixes: list[Fix] | None = None  # None unless the probe found it
-    distance: int = 0  # the place of its script among the roots of its file
+    distance: int = 0  # how far its script is down the list of the file's roots
 
 
 class FileDiagnostics(NamedTuple):
@@ -75,7 +75,7 @@ class FileDiagnostics(NamedTuple):
 
 @dataclass
 class History:
-    """The last analysis of each open file's project, which the next one builds on. The worker's alone."""
+    """Each project's last analysis, which the next one builds on. Only the worker may use it."""
 
     checkpoint: Callable[[], None]
     cache: Cache = field(default_factory=lambda: Cache(cache_folder()))
@@ -114,7 +114,7 @@ class WorkspaceSnapshot:
         return self._settings[path]
 
     def is_excluded(self, path: Path) -> bool:
-        """Also by a table further up than the file's own, as in a walk from above."""
+        """Whether this pyproject.toml or any above excludes the file, as `check` from above would find."""
         settings = self.settings(path)
         while not settings.is_excluded(path):
             if settings.file is None or len(settings.file.parents) < 2:

@@ -20,7 +20,7 @@ from gradsight.probe.trial_runs import Edits, Subject, TrialPlan, subjects_of
 
 
 class Wish(NamedTuple):
-    """What the editor asked to have tried. Without a position, that is all that the probe lists."""
+    """What the editor asked to try. Without a position: every fix that the probe lists."""
 
     uri: str
     position: types.Position | None
@@ -66,7 +66,7 @@ def choice_of(
 
 
 def subjects_for(choice: Choice, result: Result, analysis: Analysis) -> list[Subject]:
-    """The other findings stay, without fixes: one of them may be why a trial does not run."""
+    """The chosen findings with their fixes, and the rest without: one may explain a failed trial."""
     if not choice.fixes:
         return subjects_of(result, analysis)
     observed = {(seen.finding.span, seen.finding.rule): seen for seen in result.findings}

@@ -34,7 +34,7 @@ class Urgency(IntEnum):
 
 
 class _Abandoned(BaseException):
-    """Not an Exception, so that nothing in the analysis takes it for a fault."""
+    """Not an Exception, so that no `except Exception` in the analysis catches it."""
 
 
 @dataclass(eq=False)
@@ -81,10 +81,10 @@ class Worker:
         return future
 
     def checkpoint(self) -> None:
-        """For the running work to call often."""
+        """Run more urgent jobs, and stop if this one was dropped. The running job calls it often."""
         running = self._running[-1]
         while not running.is_dropped and self._waiting and (job := self._take(running)):
-            # How deep the other work stood must not decide whether this counts as too complex.
+            # Raise the recursion limit by the interrupted job's depth, so that this job gets its full stack.
             limit = sys.getrecursionlimit()
             sys.setrecursionlimit(limit + _depth())
             self._do(job)
