@@ -16,17 +16,17 @@ from .tracer import running_operation
 
 
 def install(on_save: Function) -> None:
-    """Before the tracer, whose hooks get the copies too, as do those of checkpointing and offloading."""
+    """Call before the tracer is installed, so that every saved-tensor hook gets the copies."""
     copies: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
 
     def copy_of(tensor: torch.Tensor) -> torch.Tensor:
         with torch._C.DisableTorchFunction():
             on_save(tensor)
             if running_operation().startswith("rrelu") and not tensor.requires_grad:
-                return tensor  # its noise, which it fills only after saving it
+                return tensor  # rrelu fills its noise tensor only after saving it
             if not has_values(tensor):
                 return tensor.detach().clone()
-            # A loop saves the same weights in each pass.
+            # A loop saves the same weights in each pass, so reuse the copy while it is still equal.
             key = storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
             copy = copies.get(key)
             if copy is None or copy.device != tensor.device or not torch.equal(copy, tensor):

@@ -19,10 +19,10 @@ from .patching import Function, wrap
 stood_in = False
 
 FALLBACK_LENGTH = 100  # of a loader whose sampler cannot count without the data
-LEAST_CLASSES = 10  # a top-5 accuracy needs more than a few labels show
+LEAST_CLASSES = 10  # a top-5 accuracy needs more classes than a small batch may show
 # A pass that trains nothing, such as a validation, ends after this many batches.
 IDLE_BATCHES = 8
-IDLE_BATCHES_BY_HAND = 256  # a caller of `next` may not expect the end
+IDLE_BATCHES_BY_HAND = 256  # more, since code that calls `next` may not expect the end
 
 
 class Batch:
@@ -33,7 +33,7 @@ class Batch:
         self._values: list[Any] = []
 
     def copy(self) -> Any:
-        """The program may write to what it is given."""
+        """A fresh copy, since the program may write to its batch."""
         value = self._value()
         with torch._C.DisableTorchFunction():
             return copy.deepcopy(value)
@@ -43,7 +43,7 @@ class Batch:
             return _first_row(self.copy())
 
     def classes(self) -> int:
-        """A count that every whole number in the batch is below."""
+        """A number of classes that is greater than every label in the batch."""
         tensors = list(_tensors(self._value()))
         with torch._C.DisableTorchFunction():
             tops = [int(t.max()) for t in tensors if t.dtype in (torch.int64, torch.int32) and t.numel()]
@@ -59,7 +59,7 @@ class Batch:
 
     def _evaluate(self) -> Any:
         names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional}
-        # The same in each run and process, and without drawing on the program's random numbers.
+        # Use a fixed seed, so that every run gets the same batch, and restore the program's random state.
         state = torch.default_generator.get_state()
         torch.default_generator.manual_seed(0)
         try:
@@ -101,7 +101,7 @@ class _Pass:
         self._backwards_before, self._given = backwards(), 0
         try:
             self._length: int | None = DataLoader.__len__(loader)
-        except TypeError:  # a stream
+        except TypeError:  # an iterable dataset has no length
             self._length = None
 
     def __iter__(self) -> _Pass:
@@ -133,10 +133,10 @@ def _length(original: Function, loader: Any) -> int:
 
 
 def install(batch: Batch, backwards: Callable[[], int]) -> None:
-    """`backwards` tells how many have run."""
+    """`backwards` gives the number of backward calls so far."""
     for name in ("__iter__", "_get_iterator"):
         wrap(DataLoader, name, lambda _, loader: _Pass(loader, batch, backwards))
     wrap(DataLoader, "__len__", _length)
-    # A list of files is empty where they are missing, and this sampler would refuse it.
+    # If the data files are missing, the dataset may be empty, and RandomSampler would refuse it.
     count = vars(RandomSampler)["num_samples"].fget
     RandomSampler.num_samples = property(lambda sampler: count(sampler) or FALLBACK_LENGTH)  # type: ignore[method-assign,assignment]

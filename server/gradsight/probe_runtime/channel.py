@@ -44,7 +44,7 @@ def own_error() -> None:
     """For an exception in the probe's own work, which must not change what the program does."""
     error = sys.exc_info()[1]
     if error and (device_errors.has_failed(error) or device_errors.is_out_of_memory(error)):
-        raise error  # the program's own, which the probe was only the first to wait for
+        raise error  # the program's own GPU error, which surfaced in the probe's call
     text = traceback.format_exc()
     if text not in _noted:
         _noted.add(text)

@@ -90,7 +90,7 @@ def _program(word: str) -> str:
 
 
 def _inner_command(words: list[str]) -> str | None:
-    """Of a shell. Those of Windows take all the remaining words for it, and the others one."""
+    """The command in `sh -c ...` and the like. A Windows shell takes all the remaining words as it."""
     shell = _program(words[0]) if words else ""
     is_posix = shell not in ("cmd", "powershell", "pwsh")
     for index in range(1, len(words) - 1) if shell in _SHELLS else ():
@@ -134,7 +134,7 @@ def _changes_files(words: list[str], is_line: bool) -> bool:
 
 
 def _imitate(words: list[str], folder: str, is_line: bool) -> bool:
-    """Does a row of plain mkdir, touch, rm, cp and mv in the overlay."""
+    """Carry out a sequence of plain mkdir, touch, rm, cp and mv in the overlay. False for anything else."""
     steps: list[list[str]] = [[]]
     for word in words:
         if is_line and word in _SEPARATORS:

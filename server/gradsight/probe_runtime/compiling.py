@@ -18,7 +18,7 @@ _BUILT_ON_IT = ("torch._higher_order_ops.", "torch.nn.attention.")
 
 def install(tracer: type) -> None:
     def higher_order_operator(compiled: Function, /, *args: Any, **keywords: Any) -> Any:
-        """One operation to the tracer, which is off meanwhile. Dynamo would try to compile it too."""
+        """Show the call to the tracer as one operation. It is off inside, or Dynamo would trace it."""
         if any(isinstance(mode, tracer) for mode in _get_current_function_mode_stack()):
             return handle_torch_function(higher_order_operator, (), compiled, *args, **keywords)
         return compiled(*args, **keywords)
@@ -33,12 +33,12 @@ def install(tracer: type) -> None:
 
 
 def _eagerly(compile: Function, model: Any = None) -> Any:
-    """Compiling would take minutes, and hide the lines."""
+    """Leave the model uncompiled. Compiling would take minutes, and hide the source lines."""
     channel.note("torch.compile was switched off: the program ran eagerly.")
     if model is None:
         return functools.partial(_eagerly, compile)
     if not isinstance(model, torch.nn.Module):
         return model
-    wrapper = compile(model, backend="eager")  # for its `_orig_mod`, and the keys of its state
+    wrapper = compile(model, backend="eager")  # keeps `_orig_mod` and the state_dict keys
     wrapper.forward = model.__call__
     return wrapper

@@ -27,12 +27,12 @@ def _stores(function: FunctionType) -> Iterator[str]:
 
 
 def attributes_stored_by(cls: type) -> set[str]:
-    """Those that an instance might have had. Any other is missing in a real run too."""
+    """The attributes that the class's methods assign. Any other is missing in a real run too."""
     return {name for function in _functions(cls) for name in _stores(function) if name[:2] != "__"}
 
 
 def plain_attributes(cls: type, args: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    """Those that the constructor sets once, to an expression without a call: `self.width = args.width`."""
+    """The attributes that the constructor sets once and without a call, as in `self.width = args.width`."""
     found = SimpleNamespace()
     with suppress(TypeError):  # a decorator may take other arguments than the function does
         _follow(cls.__mro__, found, args, keywords)
@@ -68,7 +68,7 @@ def _follow(order: Sequence[type], found: SimpleNamespace, args: Sequence[Any], 
             _follow_base(order[index + 1 :], found, value, names)
         for target in getattr(statement, "targets", None) or [getattr(statement, "target", None)]:
             if value and isinstance(target, ast.Attribute) and _evaluated(target.value, names) is found:
-                # An empty container or a None may wait for the data.
+                # An empty container or a constant may be a placeholder that is filled from the data later.
                 is_open = isinstance(value, (ast.List, ast.Dict, ast.Constant)) and target.attr in by_others
                 is_empty = isinstance(value, (ast.List, ast.Dict)) and not _evaluated(value, names)
                 is_plain = stores[target.attr] == 1 and not (is_open or is_empty)

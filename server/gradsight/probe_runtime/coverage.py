@@ -18,13 +18,13 @@ _HOOKS = ("training_step", "compute_loss")
 
 class Coverage:
     def __init__(self) -> None:
-        self._hooks: dict[CodeType, FrameType] = {}  # that have computed a loss since the last backward
+        self._hooks: dict[CodeType, FrameType] = {}  # hooks that computed a loss since the last backward
         self._returns: list[Place] = []
-        self._inner: dict[Place, None] = {}  # of calls inside the backward that is running
+        self._inner: dict[Place, None] = {}  # backward calls nested in the running one
         self._sent: dict[tuple[Place, ...], bool] = {}
 
     def note_scalar(self, frame: FrameType | None) -> None:
-        """The frame is kept, since it will tell where it returned."""
+        """Keep the frame of each running hook, to learn later which `return` it took."""
         while frame is not None:
             if frame.f_code.co_name in _HOOKS and places.is_users(frame):
                 self._hooks[frame.f_code] = frame
@@ -41,7 +41,7 @@ class Coverage:
         self._returns = list(filter(None, map(_return_of, ended)))
 
     def after_backward(self, stack: list[Place], has_raised: bool = False) -> list[Place]:
-        """Gives all the places that it belongs to."""
+        """Report the backward, and return all the places that it belongs to."""
         returns, inner, self._returns, self._inner = self._returns, list(self._inner), [], {}
         every = (*stack, *returns, *inner)
         if self._sent.get(every) != has_raised:
@@ -56,7 +56,7 @@ def _return_of(frame: FrameType) -> Place | None:
 
 @functools.lru_cache(maxsize=None)
 def _return_before(code: CodeType, path: str, instruction: int) -> Place | None:
-    """The frame's last line will not do: that is the `with` or `finally` around the `return`."""
+    """The `return` that a frame took. Its last line may be that of a `with` or `finally` around it."""
     try:
         nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
     except (SyntaxError, ValueError):

@@ -25,7 +25,7 @@ _OF_MISSING_DATA = (OSError, RuntimeError, AssertionError, ValueError, IndexErro
 
 
 class Unread(int):
-    """For an attribute that only the data could give. Most are a count of classes, or a list of them."""
+    """Stands in for an attribute that needs the data. It acts as a class count and as a list of classes."""
 
     def __len__(self) -> int:
         return int(self)
@@ -38,7 +38,7 @@ class Unread(int):
 
 
 def install(batch: Batch) -> None:
-    # Not when the class is defined: a decorator such as `dataclass` adds the constructor after that.
+    # Patch a class at its first instance, since a decorator such as `dataclass` adds `__init__` late.
     def new(cls: Any, /, *args: Any, **keywords: Any) -> Any:
         if _MARK not in vars(cls) and _may_load(cls):
             _hollow_out(cls, batch)
@@ -52,7 +52,7 @@ def install(batch: Batch) -> None:
 
 
 def _may_load(cls: type) -> bool:
-    """Torch's own, such as `Subset` and `TensorDataset`, only hold what they are given."""
+    """Whether its constructor may read data. Torch's own, such as `Subset`, only wrap their arguments."""
     return not cls.__module__.startswith("torch.utils.data.") and not issubclass(cls, torch.nn.Module)
 
 
@@ -95,7 +95,7 @@ def _hollow_out(cls: Any, batch: Batch) -> None:
 
 
 def _of_torchvision(cls: type, name: str, classes: int) -> Any:
-    """The attributes by which scripts count, weigh and split the samples of its datasets."""
+    """Made-up values for the attributes of torchvision's datasets that scripts read, such as `targets`."""
     if not any(base.__module__.startswith("torchvision.") for base in cls.__mro__):
         return None
     names = [f"class {number}" for number in range(classes)]
@@ -113,22 +113,22 @@ def _is_unopened(dataset: Any) -> bool:
 
 
 def _split(original: Function, dataset: Any, lengths: Any, *args: Any, **keywords: Any) -> Any:
-    """Lengths that add up to that of the real data."""
+    """`random_split`, accepting lengths that add up to the real data's length and not to the made-up one."""
     if not _is_unopened(dataset) or sum(lengths) <= 1 + 1e-6 or not len(dataset):
         return original(dataset, lengths, *args, **keywords)
-    # What is left over from the made-up length may be nothing.
+    # A length computed from the made-up one, such as `len(data) - 70_000`, may be negative.
     sizes = [size if size >= 0 else LENGTH for size in map(operator.index, lengths)]
     return [data.Subset(dataset, [index % len(dataset) for index in range(size)]) for size in sizes]
 
 
 def _looks_like_dataset(cls: Any) -> bool:
-    """A loader takes any object that has a length and items."""
+    """Whether it has a length and items, which is all that a DataLoader needs."""
     is_plain = type(cls) is type and not issubclass(cls, (torch.nn.Module, dict, list, tuple, str))
     return is_plain and hasattr(cls, "__len__") and hasattr(cls, "__getitem__")
 
 
 def _build_class(batch: Batch, original: Function, /, *args: Any, **keywords: Any) -> Any:
-    """Without the base class it may as well be a buffer or a vocabulary, so its constructor is tried."""
+    """Patch dataset-like classes without the base. Try the constructor first: it may be a vocabulary."""
     cls = original(*args, **keywords)
     if not _looks_like_dataset(cls) or issubclass(cls, data.Dataset) or "__init__" not in vars(cls):
         return cls
@@ -138,7 +138,7 @@ def _build_class(batch: Batch, original: Function, /, *args: Any, **keywords: An
             own(dataset, *args, **keywords)
         except FileNotFoundError:
             if inspect.unwrap(type(dataset).__init__) is not own:
-                raise  # to the subclass's constructor, which must not go on
+                raise  # let the subclass's wrapper handle it, so that its constructor stops
             _hollow_out(type(dataset), batch)
             dataset.__init__(*args, **keywords)
 

@@ -1,4 +1,4 @@
-"""The errors of a device. A GPU runs behind Python, so it raises them in whichever call waits for it."""
+"""The errors of a device. A GPU runs asynchronously, so they surface in whichever call waits for it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _OUT_OF_MEMORY = re.compile(r"(CUDA|HIP|MPS backend) out of memory")
 
 
 def has_failed(error: BaseException | None) -> bool:
-    """A kernel has, as with a device-side assert. As a rule every later call fails too."""
+    """Whether a kernel failed, as with a device-side assert. Usually every later call fails too."""
     return isinstance(error, RuntimeError) and bool(_FAILED.match(str(error)))
 
 

@@ -20,7 +20,7 @@ def choose(wanted: str) -> str:
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     # Unlike is_available(), this does not start CUDA, so the script can still set CUDA_VISIBLE_DEVICES.
     gpus = torch.cuda.device_count() if wanted in ("auto", "cuda") else 0
-    if gpus == 1:  # so that a kernel fails on its own line. With more, NCCL could deadlock
+    if gpus == 1:  # makes a kernel's error appear on its own line; with several GPUs, NCCL could deadlock
         os.environ.setdefault("CUDA_LAUNCH_BLOCKING", "1")
     getattr(torch.cuda.device_count, "cache_clear", lambda: None)()
     found = "cuda" if gpus else "mps" if wanted != "cpu" and torch.backends.mps.is_available() else "cpu"
@@ -52,26 +52,26 @@ def install(device: str, replicas: int) -> StandIn | None:
 
 
 def _hide_gpus() -> None:
-    """Also from a script that chooses its own. Torch counts them by `os.environ`, and the driver natively."""
+    """Hide all GPUs, from torch and from the driver, even if the script sets CUDA_VISIBLE_DEVICES."""
     environment.pin("CUDA_VISIBLE_DEVICES", "-1")
     wrap(torch.cuda, "device_count", lambda _: 0)
     wrap(torch.cuda, "is_available", lambda _: False)
 
 
 def _for_the_user(answer: Any) -> Function:
-    """Torch and other libraries get the truth, since they would act on it natively."""
+    """A wrapper that gives `answer` to the user's code only. Libraries need the real one to work."""
     return lambda original, *args: answer if places.is_users(sys._getframe(2)) else original(*args)
 
 
 def _claim_gpus(count: int) -> None:
-    """So that `if torch.cuda.device_count() > 1` takes the branch that is to be imitated."""
+    """Report `count` GPUs, so that `if torch.cuda.device_count() > 1` takes the imitated branch."""
     for owner in (torch.cuda, getattr(torch, "accelerator", None)):
         wrap(owner, "device_count", _for_the_user(count))
         wrap(owner, "is_available", _for_the_user(True))
 
 
 class StandIn:
-    """Rewrites devices. A move copies once, as a real one does, or tensors would alias that never do."""
+    """Replaces a missing GPU with another device. A move still copies, or unrelated tensors would alias."""
 
     def __init__(self, device: str) -> None:
         self.device, self.is_cpu = torch.device(device), device == "cpu"
@@ -194,5 +194,5 @@ def _one_process_group(device: str) -> None:
             "barrier",
             lambda original, *args, device_ids=None, **more: original(*args, **more),
         )
-        # It refuses any other device, and in a group of one it is an ordinary batch norm.
+        # SyncBatchNorm needs a GPU, and in a group of one it is an ordinary batch norm, so do not convert.
         wrap(torch.nn.SyncBatchNorm, "convert_sync_batchnorm", lambda _, module, *__, **___: module)

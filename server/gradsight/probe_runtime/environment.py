@@ -1,4 +1,4 @@
-"""The environment variables that the program sets, where the probe has got ahead of it or overrules it."""
+"""Environment variables that the program sets after the probe has loaded torch, or that the probe fixes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _on_change(listener: Function) -> None:
         original(name, *value)
         listener(os.fsdecode(name), os.fsdecode(value[0]) if value else None)
 
-    for owner in (os, os.environ):  # which has its own references in Python 3.8
+    for owner in (os, os.environ):  # in Python 3.8, `os.environ` has its own putenv
         wrap(owner, "putenv", change)
         wrap(owner, "unsetenv", change)
 
@@ -48,7 +48,7 @@ def _assign(variables: Variables) -> None:
 
 
 class EarlyVariables:
-    """Those that the program sets above `import torch`.
+    """The environment variables that the program sets above `import torch`.
 
     The probe loads torch before the program starts, with the variables that gradsight expects. If the
     program turns out to set others, the run ends at that import, and gradsight starts it again with them.
@@ -62,7 +62,7 @@ class EarlyVariables:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Only for the time being, since the program may add to a value, or test for one."""
+        """Set the variables only inside the block, since the program may append to one or test for it."""
         before = {name: os.environ.get(name) for name in self._expected}
         _assign(self._expected)
         yield
@@ -97,6 +97,6 @@ class EarlyVariables:
 
 
 def _is_the_programs_doing() -> bool:
-    """What a library sets while it is imported is for its own use."""
+    """Whether the user's code is setting a variable, and not a library that is being imported."""
     modules = (frame for frame in places.frames(sys._getframe()) if frame.f_code.co_name == "<module>")
     return any(map(places.is_users, itertools.islice(modules, 1)))

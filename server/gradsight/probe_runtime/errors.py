@@ -57,7 +57,7 @@ def of_operation(run: Training, operation: Operation, args: Any, keywords: Any, 
     elif how is not None and _is_bad_read(how, first, error):
         links, facts = losses.origin(first, run.origins.get(first))
         places.send_fault("read", stack, error, links, how=how, is_float=first.is_floating_point(), **facts)
-    else:  # at once, since DataParallel raises a replica's error anew, without its frames
+    else:  # explain now: DataParallel re-raises a replica's error without its frames
         layers.explain(run, Failure.here(error))
 
 
@@ -132,7 +132,7 @@ def _of_refusal(run: Training, error: BaseException, stack: list[Place]) -> None
 
 
 def of_uncaught(run: Training, error: BaseException, stack: list[Place]) -> None:
-    """The errors that are raised before any mode is asked, or inside a transform."""
+    """Explain the errors that the tracer never saw: raised outside its mode, or inside a transform."""
     try:
         _of_refusal(run, error, stack)
     except Exception:

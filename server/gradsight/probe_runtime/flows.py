@@ -29,7 +29,7 @@ class Flows:
         self.sources = Sources()
         self._modules, self._optimizers = modules, optimizers
         self.optimizer_places = ByIdentity()
-        self._changed_leaves = ByIdentity()  # with hooks, to what a node's metadata would say
+        self._changed_leaves = ByIdentity()  # for each leaf with a hook: its marks, like a node's metadata
         self._updates: dict[tuple[Place, ...], Updates] = {}  # by the stack of the backward
         self._measurement: Measurement | None = None
         self._seconds = MAX_SECONDS
@@ -40,7 +40,7 @@ class Flows:
             self._stepping = None
             self.before_step(optimizer)
             result = original(scaler, optimizer, *args, **keywords)
-            if self._stepping is None:  # skipped, which is no sign that nothing uses the gradient
+            if self._stepping is None:  # the scaler skipped the step; still count the gradient as used
                 self.after_step(optimizer)
             return result
 
@@ -48,7 +48,7 @@ class Flows:
         wrap(scaler, "step", step)
 
     def watched_hook(self, tensor: torch.Tensor, hook: Function, place: Place | None) -> Function:
-        """A term's own gradient passes no hook, so it is not the true one behind a hook that changes it."""
+        """Note if a hook changes the gradient. Per-term gradients skip hooks, so they would be wrong."""
         node: Any = tensor.grad_fn
         if node is None and self._changed_leaves.get(tensor) is None:
             self._changed_leaves.set(tensor, {})
@@ -67,7 +67,7 @@ class Flows:
 
     @contextlib.contextmanager
     def backward(self, call: Any, is_in_step: bool, damaged: list[Any]) -> Iterator[None]:
-        """Around the real one. Nothing is reported of one that fails."""
+        """Measure the real backward that runs inside the block. One that fails is not reported."""
         with unseen():
             if not is_in_step:  # a closure clears the gradient that its step has already used
                 self._each(Updates.before_backward, self._held())
@@ -84,7 +84,7 @@ class Flows:
                     measurement.close()
                     if has_worked:
                         self._report(call, measurement)
-                    if not has_worked or measurement.has_overflowed:  # so the next one there is measured
+                    if not has_worked or measurement.has_overflowed:  # measure the next backward here instead
                         del self._updates[tuple(call.stack)]
 
     def inner_backward(self, roots: list[Any]) -> None:
@@ -112,7 +112,7 @@ class Flows:
     def _each(self, action: Function, *args: Any) -> None:
         for updates in list(self._updates.values()):
             action(updates, *args)
-            if self._measurement is None:  # or its flow is yet to be sent
+            if self._measurement is None:  # during a measurement, the flow must be sent first
                 updates.send()
 
     def _held(self) -> set[int]:

@@ -146,7 +146,7 @@ class FileGuard:
         return self.overlay.known_as(self._location_of(descriptor))
 
     def _real_file(self, descriptor: int) -> OverlayEntry | None:
-        """What is opened for reading is the user's own file, and its mode and times can still be changed."""
+        """The user's real file behind a descriptor, which can change its mode even if read-only."""
         with suppress(OSError):
             location = self._location_of(descriptor)
             is_same = os.path.samestat(real.stat(location), os.fstat(descriptor))
@@ -321,7 +321,7 @@ class FileGuard:
         return self.overlay.known_as(real.getcwd())
 
     def _change(self, name: str, path: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(path, int) and name != "truncate":  # which needs it open for writing
+        if isinstance(path, int) and name != "truncate":  # truncate needs a writable descriptor, so is safe
             return self._change_open(name, path, *args, **kwargs)
         if is_path(path):
             follow = name not in _LINK_CHANGERS and kwargs.get("follow_symlinks", True)
@@ -353,7 +353,7 @@ class FileGuard:
         real.symlink(src, self._new(dst, dir_fd), target_is_directory)
 
     def _link(self, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None, **_: Any) -> None:
-        # To a copy, since a write through the new name would reach the real file.
+        # Link to the overlay's copy, since a write through a link to the real file would change it.
         real.link(self.for_writing(src, dir_fd=src_dir_fd), self._new(dst, dst_dir_fd))
 
     def _unlink(self, path: Any, *, dir_fd: int | None = None) -> None:
@@ -373,7 +373,7 @@ def _opener(path: Any, flags: int) -> int:
 
 
 def _replace_everywhere(stand_ins: dict[Any, Any]) -> None:
-    """Also where a module has kept a function under a name of its own."""
+    """Replace the functions in every loaded module too, as after `from os import stat`."""
     by_identity = {id(original): stand_in for original, stand_in in stand_ins.items()}
     owners: list[Any] = [builtins]
     for name, module in list(sys.modules.items()):

@@ -27,7 +27,7 @@ def _call(*args: int | bytes | None) -> int:
 
 
 def version() -> int:
-    """0 where there is no Landlock, or only the first, which forbids every move between folders."""
+    """The Landlock version, or 0. Version 1 counts as none, since it forbids moves between folders."""
     try:
         found = _call(_CREATE_RULESET, None, 0, _ASK_VERSION) if sys.platform == "linux" else 0
     except ImportError:
@@ -36,7 +36,7 @@ def version() -> int:
 
 
 def allow_writes_only_in(folders: list[str]) -> bool:
-    """For this thread, and the threads and processes that it starts. False if that is not possible."""
+    """Restrict this thread, and the threads and processes that it starts. False if that fails."""
     # The first use of CUDA after a boot runs a setuid helper, which Landlock would strip of its rights.
     if not version() or (os.path.exists("/proc/driver/nvidia") and not os.path.exists("/dev/nvidia-uvm")):
         return False

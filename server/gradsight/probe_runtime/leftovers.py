@@ -21,11 +21,11 @@ class _Ledger:
         self._guard, self._path = guard, os.path.join(guard.overlay.scratch, "leftovers")
 
     def _enter(self, kind: str, name: Any, is_held: bool = True) -> None:
-        with suppress(FileNotFoundError), real.FileIO(self._path, "a") as file:  # or the run is over
+        with suppress(FileNotFoundError), real.FileIO(self._path, "a") as file:  # gone once the run ends
             file.write(("\n" + json.dumps([kind, os.fsdecode(name), is_held]) + "\n").encode())
 
     def watch_build_locks(self, module: Any) -> None:
-        """While its file exists, every build of the extension waits, in any process."""
+        """Track torch's build locks. One that is left behind blocks every later build of its extension."""
 
         def enter(baton: Any, is_held: bool) -> None:
             entry = self._guard.find(baton.lock_file_path)
@@ -38,7 +38,7 @@ class _Ledger:
             return is_acquired
 
         def release(original: Function, baton: Any) -> None:
-            enter(baton, False)  # first, since the next holder's lock has the same name
+            enter(baton, False)  # before releasing, since the next holder's lock has the same name
             original(baton)
 
         def wait(original: Function, baton: Any) -> None:
@@ -60,7 +60,7 @@ class _Ledger:
     def watch_shared_memory(self, module: Any) -> None:
         def open_memory(original: Function, path: str, flags: int, *args: Any, **keywords: Any) -> Any:
             descriptor = original(path, flags, *args, **keywords)
-            if flags & os.O_EXCL:  # or it may be another program's
+            if flags & os.O_EXCL:  # only memory that this program created
                 self._enter("memory", path)
             return descriptor
 
@@ -72,7 +72,7 @@ class _Ledger:
         wrap(module, "shm_unlink", unlink)
 
     def watch_shared_tensors(self, torch: Any) -> None:
-        """Under the `file_system` strategy, which is the only one on macOS."""
+        """Track shared tensors under the `file_system` strategy, which is the only one on macOS."""
         storages: Any = getattr(torch, "UntypedStorage", None)
         if not hasattr(storages, "_new_using_filename_cpu"):
             return
@@ -87,7 +87,8 @@ class _Ledger:
 
         def allocate_shared(size: int) -> Any:
             storage = allocate(size)
-            self._enter("memory", storage._share_filename_cpu_()[1])  # which only tells its name
+            # This call only returns the name of the memory, which is already shared.
+            self._enter("memory", storage._share_filename_cpu_()[1])
             return storage
 
         wrap(storages, "_share_filename_cpu_", share)

@@ -51,13 +51,13 @@ def _is_scalar_arithmetic(node: Any) -> bool:
 
 
 def _has_many_values(node: Any) -> bool:
-    """As a mean over one axis has, of which the scalar is the norm or the maximum."""
+    """Whether the node's result is not a scalar, such as a mean over one axis."""
     operation = operation_of(node)
     return operation is not None and operation.value is None and not operation.is_gather
 
 
 def reduction_of(node: Any) -> str:
-    """That of all the terms of a scalar."""
+    """The reduction that all the terms of a scalar share, or "mixed" or "unknown"."""
     terms = walk([node], _is_scalar_arithmetic)[:MAX_TERMS]
     found = {_own_reduction(term) for term in terms if term is node or not _has_many_values(term)} - {""}
     return "mixed" if len(found - {"unknown"}) > 1 else found.pop() if len(found) == 1 else "unknown"
@@ -171,7 +171,7 @@ class Losses:
                 self.evidence("partial-backward", backward, operation.place)
 
     def check_softmax(self, operation: Operation, args: Any, keywords: Any, result: torch.Tensor) -> None:
-        """Only the later use tells which axis is right, so this confirms and never reports."""
+        """Send evidence of a wrong axis, and never a fault: only the later use tells which is right."""
         axis = args[1] if len(args) > 1 else keywords.get("dim")
         if result.dim() and not result.is_nested and isinstance(axis, (int, type(None))):
             axis = int(result.dim() not in (1, 3)) if axis is None else axis % result.dim()
@@ -211,7 +211,7 @@ class Losses:
                 if self.is_new("input", place):
                     made = operation_of(activation)
                     self._send("loss-input", "", {"made": made and made.place}, {"function": name, **twice})
-            # Only what the model computed says anything about the program.
+            # With a made-up batch, only a problem in the model's output says anything about the program.
             if batches.stood_in and problem and not (problem["role"] == "input" and given.requires_grad):
                 return
             # On a GPU the range is asserted later, in some other call.
@@ -237,7 +237,7 @@ def _normalised_axes(values: torch.Tensor) -> list[tuple[int, ...]]:
 
 
 def _looks_wrong(name: str, given: torch.Tensor, target: torch.Tensor, keywords: dict[str, Any]) -> bool:
-    """Enough to confirm what the analysis found, and too little to report by itself."""
+    """A weak test of the input's values: enough to confirm a static finding, but not to report one."""
     are_probabilities = bool(given.min() >= 0 and given.max() <= 1)
     if name == "cross_entropy":
         return are_probabilities and bool(_normalised_axes(given))
@@ -261,7 +261,7 @@ def _activation_of(given: torch.Tensor) -> Any:
 
 
 def _activated_twice(name: str, given: torch.Tensor, node: Any) -> dict[str, Any] | None:
-    """Probabilities, for a loss that makes its own of logits."""
+    """Detect probabilities that are given to a loss which expects logits."""
     if node is None or name not in ("cross_entropy", "binary_cross_entropy_with_logits"):
         return None
     values = given.detach().float()
@@ -282,7 +282,7 @@ def _activated_twice(name: str, given: torch.Tensor, node: Any) -> dict[str, Any
 def _wrong_input(
     name: str, given: torch.Tensor, target: torch.Tensor, keywords: Any
 ) -> dict[str, Any] | None:
-    """Only what no slice or mask of a distribution can show, with the kind that the numbers seem to be."""
+    """Values that are impossible even for a slice of a distribution, and what they seem to be instead."""
 
     def problem(role: str, values: torch.Tensor, kind: str) -> dict[str, Any]:
         return {"role": role, "numbers": kind, "low": values.min().item(), "high": values.max().item()}

@@ -23,15 +23,15 @@ class _Leaf:
     def __init__(self, tensor: Any, number: int) -> None:
         self.tensor, self.number = tensor, number
         self.nodes: list[Any] = []  # through which terms reach it: its own, or a checkpoint's
-        self.square: float | None = None  # of the norm of the real gradient
-        self.residual: float | None = None  # likewise, of that minus the sum of the terms' gradients
+        self.square: float | None = None  # the squared norm of the real gradient
+        self.residual: float | None = None  # the squared norm of that minus the terms' gradients
         self.so_far: Any = None
         self.has_gradient = False
         self.stops: dict[int, Any] = {}  # by term
 
 
 class Measurement:
-    """It holds the graph, so it lives no longer than the call of backward."""
+    """Measures one backward. It holds the graph, so it must not outlive that call."""
 
     def __init__(self, roots: list[Any], gradients: list[Any], updates: Updates, deadline: float) -> None:
         self.terms, self._updates = split(roots, gradients), updates
@@ -52,7 +52,7 @@ class Measurement:
                 self._listen(node, node)
 
     def listen_inside(self, roots: list[Any]) -> None:
-        """To the backward that a reentrant checkpoint runs, whose parameters the outer graph lacks."""
+        """Also listen to a reentrant checkpoint's inner backward, whose leaves the outer graph lacks."""
         running = getattr(torch._C, "_current_autograd_node", lambda: None)()
         self._outer = running if running in self._reach else self._outer
         for node in walk(root.grad_fn for root in roots):
@@ -74,7 +74,7 @@ class Measurement:
             self._handles[node] = node.register_prehook(functools.partial(self._arrived, leaf, shared))
 
     def _arrived(self, leaf: _Leaf, shared: Any, gradients: Any) -> None:
-        """After the program's hooks, and before older gradients or those of other processes are added."""
+        """A gradient reaches a leaf: after the program's hooks, and before it is accumulated or reduced."""
         if gradients[0] is None:
             return
         with unseen():
@@ -89,7 +89,7 @@ class Measurement:
 
     @property
     def has_overflowed(self) -> bool:
-        """As a GradScaler's first backward calls do, whose steps it skips."""
+        """Whether scaled gradients overflowed, as they often do in a GradScaler's first steps."""
         squares = (leaf.square or 0 for leaf in self.leaves.values())
         return self.scale != 1 and not all(map(math.isfinite, squares))
 

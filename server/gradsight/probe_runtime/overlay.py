@@ -15,7 +15,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-real: Any = SimpleNamespace(**vars(os), FileIO=io.FileIO)  # as they were before the guard
+real: Any = SimpleNamespace(**vars(os), FileIO=io.FileIO)  # `os` before the guard patches it
 _MAX_LINKS = 40
 
 
@@ -65,7 +65,7 @@ def _move_unless_taken(source: str, target: str) -> None:
 
 
 def _names(path: str) -> list[str]:
-    """The last one first."""
+    """The parts of a path, last first."""
     tail = os.path.splitdrive(path)[1].replace(os.altsep or os.sep, os.sep)
     return [name for name in reversed(tail.split(os.sep)) if name not in ("", ".")]
 
@@ -259,7 +259,7 @@ class Overlay:
         self._hide(target)
 
     def _gather(self, entry: OverlayEntry) -> None:
-        """Completes the upper copy. Files that are there already may be open, and so stay."""
+        """Copy the rest of a real tree into `upper`. Files already there may be open, so they stay."""
         if entry.upper is None:
             self._copy_tree(entry, self.make_room(entry.path))
         elif entry.is_folder:

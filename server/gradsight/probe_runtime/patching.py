@@ -25,7 +25,7 @@ def wrap(owner: Any, name: str, wrapper: Function) -> None:
 
 
 class _Class:
-    """Stands for a class when it is called, and gives way to it in all else."""
+    """Wraps a class: calls go to the replacement, and everything else to the original."""
 
     def __init__(self, original: type, make: Function) -> None:
         self._original, self._make = original, make

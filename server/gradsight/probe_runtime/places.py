@@ -20,13 +20,13 @@ _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.abs
 _INSTALLED = (os.sep + "site-packages" + os.sep, os.sep + "dist-packages" + os.sep)
 _LAUNCHERS = ("torch", "accelerate", "deepspeed", "lightning", "pytest")
 MAX_CALLERS = 50  # a timer that starts its successor would add to them for ever
-_users: list[str] = []  # the program may itself be installed
+_users: list[str] = []  # paths that count as the user's, even if installed
 _paths: dict[str, str] = {}  # empty for a library
 _places: dict[tuple[int, int], tuple[Place, CodeType]] = {}
 _unsent: list[Place] = []
-_thread = threading.local()  # its `callers` are the stack that gave it its work
-_backwards: list[list[Place]] = []  # the stacks of those that are running
-latest_error = ""  # that a fault was sent for
+_thread = threading.local()  # its `callers` are the stack that started the thread or its job
+_backwards: list[list[Place]] = []  # the stack of each running backward
+latest_error = ""  # the last error that a fault was sent for
 
 
 def count_as_users(script: str | None, module: str | None) -> None:
@@ -76,7 +76,7 @@ def of_function(function: Any) -> Place | None:
 
 
 def here(frame: FrameType | None) -> Place | None:
-    """The innermost place of the user's from `frame` outwards. Every traced operation asks."""
+    """The innermost place in the user's code, from `frame` outwards. It runs for every operation."""
     while frame is not None:
         code = frame.f_code
         path = _paths.get(code.co_filename)
@@ -87,7 +87,7 @@ def here(frame: FrameType | None) -> Place | None:
 
 
 def _callers() -> list[Place]:
-    """A thread that Python did not start is one of autograd's, which run the backward on a GPU."""
+    """The stack that started this thread. Autograd's own threads use that of the running backward."""
     callers: list[Place] | None = getattr(_thread, "callers", None)
     return next(reversed(_backwards), []) if callers is None else callers
 
@@ -103,7 +103,7 @@ def lent_to_autograd() -> Iterator[None]:
 
 
 def follow_threads() -> None:
-    """A thread's stack goes on in the one that started it. A replica's may have no frame of the user's."""
+    """Continue each thread's stack into its starter's. A DataParallel thread may have no user frame."""
     starters: dict[int, list[Place]] = {}
 
     def start(original: Function, thread: Any) -> None:

@@ -99,7 +99,7 @@ def _execute(path: str, module: ModuleType) -> None:
 
 
 def _await_helpers(training: Training) -> None:
-    """As Python does before it exits, since they may be the ones that train."""
+    """Wait for threads and child processes, as Python does at exit, since they may do the training."""
     if not training.backwards:
         threading._shutdown()  # type: ignore[attr-defined]
         for child in multiprocessing.active_children():
@@ -122,7 +122,7 @@ def _thread_crashed(training: Training, crash: Any) -> None:
 
 
 def _print_traceback(error: BaseException) -> None:
-    """As the program would have printed it, without the probe's own frames."""
+    """Print the traceback as the program would have, without the probe's own frames."""
     ours = (os.path.dirname(__file__), torch.overrides.__file__)
     shown = traceback.TracebackException.from_exception(error)
     shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(ours)]
@@ -182,7 +182,7 @@ def _call(expression: str, script: str | None, name: str | None, training: Train
 
 
 def _as_activation(value: Any) -> Any:
-    """Inside a network an input requires grad and is no leaf. Otherwise other errors appear, or none."""
+    """Make an input require grad and not be a leaf, as inside a network, so that the same errors appear."""
     if type(value) in (list, tuple):
         return type(value)(map(_as_activation, value))
     if type(value) is not torch.Tensor or not value.is_floating_point() or value.grad_fn is not None:
@@ -206,7 +206,7 @@ def _differentiate(code: Any, names: dict[str, Any], training: Training) -> None
         advice = "Call a module on an input, as in Block(4)(torch.randn(2, 4, 8, 8))."
         channel.give_up("Unusable", f"The call gives {what}, so there is no backward to run. {advice}")
     training.checks.idle_weights.expect(called[0].parameters() if called else ())
-    # Not ones: the sum of a softmax or of a normalised tensor has no gradient.
+    # Use random gradients: with ones, a softmax or a normalised output would pass back only zeros.
     torch.autograd.backward(outputs, [None if out.dim() == 0 else torch.rand_like(out) for out in outputs])
 
 

@@ -20,7 +20,7 @@ SEED = 0
 
 
 class Recorder:
-    """It stands in for autograd's engine, where the backward calls inside a checkpointed block show too."""
+    """Replaces autograd's engine, so that it also sees the backward calls inside checkpointed blocks."""
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
@@ -29,14 +29,15 @@ class Recorder:
         self._counts: Counter[str] = Counter()
         self._reached: list[Any] | None = None  # a list while a backward runs
         self._backwards = 0
-        self._steps: list[tuple[Any, int, dict[str, Any]]] = []  # that are running, with what they began on
+        # Running steps, with their gradients at the start.
+        self._steps: list[tuple[Any, int, dict[str, Any]]] = []
         self._eps = 0.0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
     def key(self, leaf: Any) -> str:
-        """By the order in which leaves are made, since a fix may change their names and the graph."""
+        """A key for a leaf, by order of creation, since a fix may change names and the graph."""
         if self._keys.get(leaf) is None:
             with torch._C.DisableTorchFunction():
                 is_plain = not isinstance(leaf, torch.nn.Parameter)
@@ -121,7 +122,7 @@ def _leaves(roots: Any) -> list[Any]:
 
 
 def install() -> Recorder:
-    """Before the tracer, whose own hook may end the process at a step."""
+    """Call before the tracer is installed, since the tracer's step hook may end the process."""
     random.seed(SEED)
     when_imported("numpy.random", lambda module: module.seed(SEED))
     torch.manual_seed(SEED)

@@ -30,7 +30,7 @@ _NO_MATHS = {"backward", "requires_grad_", "retain_grad", "detach_", "from_file"
 
 
 class Refused(Exception):
-    """With what is in the way, as the rest of a sentence."""
+    """The message names the obstacle, such as "a checkpoint", to complete a sentence."""
 
 
 def is_running() -> bool:
@@ -47,7 +47,7 @@ def check_saved(tensor: torch.Tensor, version: int) -> None:
 
 
 def install(own_unpack: Function) -> None:
-    """Another hook on saved tensors may do anything: that of a checkpoint runs the forward pass again."""
+    """Refuse other saved-tensor hooks during a rehearsal: a checkpoint's would rerun the forward pass."""
 
     def guarded(unpack: Function) -> Function:
         if unpack == own_unpack or getattr(unpack, "__qualname__", "").startswith("save_on_cpu."):

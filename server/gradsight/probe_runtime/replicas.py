@@ -33,7 +33,7 @@ def install(run: Training, device: str, replicas: int) -> None:
             original(wrapper, module, device_ids or list(range(replicas)), output_device, dim)
             return
         original(wrapper, module, [0] if device == "cuda" else None, None, dim)
-        # Torch forgets both where it has no GPUs.
+        # DataParallel does not set these two when there is no GPU.
         wrapper.dim, wrapper.device_ids = dim, list(range(replicas) if device_ids is None else device_ids)
 
     def forward(original: Function, wrapper: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -138,7 +138,7 @@ def _mark(run: Training, gathered: torch.Tensor, reduction: str) -> torch.Tensor
 
 
 def _marked(run: Training, output: Any) -> Any:
-    """Of a real DataParallel's output, marks what was one number on each GPU."""
+    """Mark the outputs of a real DataParallel that were a scalar on each GPU."""
     if isinstance(output, (dict, tuple, list)):
         for part in output.values() if isinstance(output, dict) else output:
             _marked(run, part)

@@ -24,7 +24,7 @@ _TIDY_EVERY = 50_000
 
 
 class HarmfulWrite:
-    """A write, as seen from inside it. Made only for one that does harm."""
+    """A write that damages a saved tensor, with the stack and the variables at that moment."""
 
     def __init__(self, operation: str, modules: ByIdentity) -> None:
         self.operation, self.stack = operation, places.stack(sys._getframe(1))
@@ -100,7 +100,7 @@ class Saves:
             if saved.tensor._version != saved.version:
                 if self.damaged is None:
                     raise self.report([saved], places.stack(sys._getframe()))
-                self.damaged.append(saved)  # and on, to find the others too
+                self.damaged.append(saved)  # go on, to find the other damaged tensors too
         return saved.tensor
 
     def tidy(self) -> None:
@@ -129,7 +129,7 @@ class Saves:
             self.intact[key] = left
 
     def report_unseen(self, error: str, backward: list[Place]) -> None:
-        """Torch's own error, for a tensor that was not saved under these hooks, by shape and version."""
+        """Report torch's own error for a tensor saved outside these hooks, by its shape and version."""
         found = re.search(r"(\[[\d, ]*\])\].* is at version (\d+)", error)
         write = self.last_write.get((tuple(json.loads(found[1])), int(found[2]))) if found else None
         at: list[Any] = [write.place, *backward] if write else backward

@@ -37,7 +37,7 @@ _DEFAULT_ROOTS = {
         "win32": "~/AppData/Local/torch_extensions",
     }.get(sys.platform, ""),
 }
-_UNSAVED_TIME = 315_619_200  # which no cached bytecode of the saved text has
+_UNSAVED_TIME = 315_619_200  # a file time that no cached bytecode matches
 
 
 def serve(scratch: str, is_standby: bool) -> None:
@@ -94,7 +94,7 @@ def join(scratch: str) -> None:
 
 
 def _caches() -> dict[str, list[str]]:
-    """These are written for real, or each probe would download the model again."""
+    """The download caches. Writes to them are real, or each probe would download the model again."""
     found = {}
     for variable, names in _CACHES.items():
         given = os.environ.get(variable) or _DEFAULT_ROOTS.get(variable)
@@ -139,11 +139,11 @@ def _load_torch(is_standby: bool) -> None:
             "TooOld", f"{sys.executable} has PyTorch {version}, and the probe needs 2.0 or newer."
         )
     if is_standby:
-        importlib.import_module("torch._dynamo")  # which the first optimizer would wait for
+        importlib.import_module("torch._dynamo")  # preload it, or the first optimizer would
 
 
 def _lay_unsaved(guard: FileGuard, texts: dict[str, str]) -> None:
-    """In the overlay, where imports, tracebacks, TorchScript and child processes all find them."""
+    """Put unsaved texts into the overlay, where imports, tracebacks and child processes all find them."""
     for path, text in texts.items():
         try:
             encoding, _ = tokenize.detect_encoding(io.BytesIO(text.encode(errors="replace")).readline)

@@ -1,4 +1,4 @@
-"""A tensor of any size as a few numbers, whose distance tells that of the tensors.
+"""Shrinks a tensor to a few numbers. The distance between two sketches estimates that between the tensors.
 
 Each is a random projection, the same in every run, so a moved element or a flipped sign shows.
 """
@@ -65,5 +65,5 @@ def _directions() -> torch.Tensor:
 
 
 def _generator(seed: int) -> torch.Generator:
-    """The program's own random numbers must not move."""
+    """A generator of its own, so that the program's random state stays as it is."""
     return torch.Generator("cpu").manual_seed(seed)

@@ -31,7 +31,7 @@ class Sources:
     def __init__(self) -> None:
         self._parameters: list[Any] = []  # weakly, by bit
         self._bits, self._behind = ByIdentity(), ByIdentity()
-        self.switched_off: Place | None = None  # where grad mode last was
+        self.switched_off: Place | None = None  # where grad mode was last switched off
 
     def of(self, tensor: torch.Tensor) -> Behind | None:
         """For one without a graph."""
@@ -64,7 +64,7 @@ class Sources:
             is_inference = torch.is_inference_mode_enabled()
             cause = ("inference_mode", operation.place) if is_inference else ("no_grad", self.switched_off)
         before = self._of_graph(tensor.grad_fn) if tensor.grad_fn else self._of_leaf(tensor)
-        reached = before.get(_REACHED, 0)  # an earlier cut had not kept the gradient from these
+        reached = before.get(_REACHED, 0)  # parameters that no earlier cut had separated
         found = {earlier: bits & ~reached for earlier, bits in before.items() if bits & ~reached}
         return merged((found, {cause: reached} if reached else None))
 

@@ -13,7 +13,7 @@ from . import channel
 from .places import Place
 from .tape import ByIdentity
 
-STEPS = 2  # the second shows carried state
+STEPS = 2  # the second step shows state carried over from the first
 STEPS_FOR_OTHERS = 12  # a critic may step several times before the generator's first
 BACKWARDS_WITHOUT_OPTIMIZER = 4  # at one place
 BACKWARDS_WITHOUT_STEP = 64
@@ -39,8 +39,8 @@ class Stopping:
         self.may_stop = True
         self.since_step: Counter[Place | None] = Counter()  # backward calls
         self.until: tuple[str, int, int] | None = None  # the lines of a backward that has yet to run
-        self._due = ByIdentity()  # from the optimizers of that backward to the count of steps to reach
-        self._steps_left = 0  # of any optimizer, within which they must
+        self._due = ByIdentity()  # that backward's optimizers, each with the step count to reach
+        self._steps_left = 0  # steps of any optimizer left for them to do so
         self._deadline = 0.0
 
     def note_backward(self, at: list[Place], nodes: list[Any]) -> None:
@@ -60,7 +60,7 @@ class Stopping:
         return self._steps_left > 0 and any(is_due)
 
     def after_failure(self, stack: list[Place], error: Exception) -> None:
-        """Of a backward. A loop that swallows every error would never end."""
+        """A backward raised. Stop after a few in a row, since a loop that swallows errors never ends."""
         self._failures += 1
         if self._failures >= BACKWARDS_WITHOUT_OPTIMIZER:
             types, text = [type(error).__name__], str(error)
@@ -96,7 +96,7 @@ class Stopping:
             self._seen_enough()
 
     def _seen_enough(self) -> None:
-        """A crash that the analysis expects may need a later batch, or the end of the epoch."""
+        """Stop, or go on a little if the analysis expects a crash, which may need a later batch."""
         if self._extra_rounds is None and self._extra_seconds:
             channel.send("went on")
             self._extra_rounds = EXTRA_ROUNDS

@@ -25,8 +25,8 @@ class Operation:
     reduction = ""  # of one of torch's losses
     when_trained: tuple[Callable[[], None], ...] = ()  # called once a backward has passed it
     freed_by: tuple[Place | None, int, str] | None = None  # a backward, and the steps before it
-    stack: tuple[Place, ...] = ()  # of what may be a term of a loss
-    operands: list[Any] | None = None  # of a linear operation on such tensors
+    stack: tuple[Place, ...] = ()  # kept for a result that may be a term of a loss
+    operands: list[Any] | None = None  # kept for a sum, product or mean of such terms
     behind: Any = None  # the parameters behind its inputs that have no graph
     divisor = ""  # of a scalar, what kind of sum of data it was divided by
     is_gather = is_write = has_saved = is_scaling = is_reached = False
@@ -85,7 +85,7 @@ def has_values(tensor: Any) -> bool:
 
 
 class ByIdentity:
-    """A weak dictionary for keys whose `==` means something else."""
+    """A weak dictionary keyed by identity, since `==` on tensors compares elements."""
 
     def __init__(self) -> None:
         self.entries: dict[int, tuple[Any, Any]] = {}

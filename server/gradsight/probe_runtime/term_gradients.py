@@ -19,7 +19,7 @@ _AT_ONCE = 1 << 20
 
 
 def in_order(nodes: list[Any]) -> Iterator[Any]:
-    """Each after all that send it a gradient, and otherwise as the engine takes them, which saves memory."""
+    """The nodes in backward order, each after all that feed it. Ties go as in autograd, to save memory."""
     senders = Counter(parent for node in nodes for parent in parents(node))
     ready: list[tuple[int, int, Any]] = []
     numbers = itertools.count()
@@ -62,7 +62,7 @@ def dense(gradient: Any) -> Any:
 
 
 def products(gradients: list[Any]) -> list[list[float]]:
-    """Of each with each, from which the norm of any sum of them follows. In float32, 1e-25 squared is 0."""
+    """All pairwise dot products, which give the norm of any sum. In float64, as small ones underflow."""
     flat = [gradient.reshape(-1) for gradient in gradients]
     device = "cpu" if flat[0].device.type == "mps" else flat[0].device
     total = torch.zeros(len(flat), len(flat), dtype=torch.float64, device=device)
@@ -125,7 +125,7 @@ class TermGradients:
                     self._send(term, parent, slot, result)
             except Refused as refusal:
                 self._refuse(node, term, str(refusal))
-            except Exception:  # the real backward will raise it, unless it is a lack of memory
+            except Exception:  # the real backward will raise it too, unless memory ran out
                 self._refuse(node, term, f"an error in {node.name()}")
 
     def _refuse(self, node: Any, term: int, why: str, is_local: bool = True) -> None:
@@ -135,7 +135,7 @@ class TermGradients:
 
 
 def _needed(order: list[Any], reach: dict[Any, int]) -> dict[Any, int]:
-    """A leaf that one term alone reaches needs no pass: the real backward gives that term's gradient."""
+    """For each node, the terms to compute. A leaf that only one term reaches has the real gradient."""
     needed: dict[Any, int] = {}
     for node in reversed(order):
         terms = reach[node]
@@ -148,5 +148,5 @@ def _needed(order: list[Any], reach: dict[Any, int]) -> dict[Any, int]:
 def _seed(seed: Any, wanted: Any) -> Any:
     if isinstance(seed, torch.Tensor):
         return seed.to(wanted.dtype).clone()
-    exact = torch.full(wanted.shape, seed, dtype=torch.float64, device="cpu")  # which may overflow a half
+    exact = torch.full(wanted.shape, seed, dtype=torch.float64, device="cpu")  # a half may overflow
     return exact.to(wanted.dtype).to(getattr(wanted, "device", "cpu"))

@@ -12,7 +12,7 @@ from .sources import FROZEN, Behind, Sources, merged
 from .tape import HOOKED, Operation, has_values, operation_of
 
 MAX_VISITS = 5_000  # what lies beyond is left in one piece
-# By the operation's name without underscores, the nodes that show it to be that operation.
+# For each operation's name without underscores, the prefix of its graph node's name.
 _SUMS = {"add": "Add", "iadd": "Add", "radd": "Add", "sub": "Sub", "isub": "Sub", "rsub": "Rsub"}
 _JOINS = {"stack": "Stack", "cat": "Cat"}
 _FACTORS = dict.fromkeys(("mul", "imul", "rmul"), "Mul")
@@ -63,14 +63,14 @@ class _Piece(NamedTuple):
     edge: tuple[Any, int] | None  # None without a graph
     operand: Operand
     factor: float = 1.0
-    weight: float = 1.0  # the factor, without what a mean adds to it
+    weight: float = 1.0  # the factor without a mean's 1/n
     scale: float = 1.0  # of a GradScaler
-    around: frozenset[Place] = frozenset()  # of the operations that it shares with other pieces
-    own: tuple[tuple[Any, float], ...] = ()  # the nodes since then, each with its weight
+    around: frozenset[Place] = frozenset()  # where the operations shared with other pieces are
+    own: tuple[tuple[Any, float], ...] = ()  # the nodes of this piece alone, each with its weight
     added: tuple[tuple[Place, ...], int] = ((), 0)  # by which operation, and as which operand
-    reduction: str = ""  # that follows the sum
+    reduction: str = ""  # the reduction applied after the sum
     seed: Any = None  # the gradient that the program gave, instead of a factor
-    behind: Behind | None = None  # of its factors
+    behind: Behind | None = None  # the parameters behind its factors
     hooked: tuple[Any, ...] = ()  # the metadata of the nodes with hooks on the way
 
 
@@ -112,7 +112,7 @@ class Term:
 
 
 def split(roots: list[Any], gradients: list[Any]) -> list[Term]:
-    """In the order of the sum."""
+    """Split the loss into its terms, in the order in which they are added."""
     waiting = [_whole(root, gradient) for root, gradient in zip(roots, gradients)][::-1]
     terms: dict[Any, Term] = {}
     visits = 0
@@ -137,7 +137,7 @@ def split(roots: list[Any], gradients: list[Any]) -> list[Term]:
 
 
 def _steps(piece: _Piece) -> Iterator[tuple[tuple[Place, ...], float, bool]]:
-    """With whether each gives the whole term: a scalar, and of a masked mean more than its sum."""
+    """Each operation's stack and weight, and whether its result is the whole term as a scalar."""
     is_whole = True
     for node, weight in piece.own:
         operation = operation_of(node)
@@ -148,7 +148,7 @@ def _steps(piece: _Piece) -> Iterator[tuple[tuple[Place, ...], float, bool]]:
 
 def _whole(root: Any, gradient: Any) -> _Piece:
     node = root.grad_fn
-    if node is None:  # a leaf, whose own node only a view of it shows
+    if node is None:  # a leaf: its node can only be reached through a view
         with torch.enable_grad():
             node = root.view_as(root).grad_fn.next_functions[0][0]
     edge = node, root.output_nr
@@ -169,7 +169,7 @@ def _stack_of(node: Any) -> tuple[Place, ...]:
 
 
 def _parts(piece: _Piece) -> Iterator[_Piece]:
-    """None if it is no sum, multiple or mean of something else."""
+    """The pieces one level down. Empty unless it is a sum, a multiple or a mean of something else."""
     assert piece.edge is not None
     node = piece.edge[0]
     operation = operation_of(node)

@@ -219,7 +219,7 @@ class Tracer(TorchFunctionMode):
         for output in outputs:
             try:
                 node: Any = output.grad_fn
-            except RuntimeError:  # a view that may no longer be used, which the program need not do
+            except RuntimeError:  # a view that torch forbids using; the program may never use it
                 continue
             if node is None:
                 self._without_graph(operation, args, keywords, output)
@@ -289,7 +289,7 @@ def _note_derivative(run: Training, operation: Operation, gradients: Any, _: Any
 
 
 class _Engine:
-    """A mode is off while it handles `backward`. Hooks and checkpointed blocks need it on again."""
+    """Turns the tracer on again inside `backward`, where torch has it off, for hooks and checkpoints."""
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
@@ -320,7 +320,7 @@ def install(stand_in: StandIn | None, device: str, extra_seconds: float, measure
         Tracer(run, stand_in).start()
         try:
             original(thread)
-        finally:  # torch cannot release them once the thread has left Python
+        finally:  # torch cannot release the hooks and the mode after the thread ends
             _thread.tracer.set_hooks(False)
             _thread.tracer.__exit__(None, None, None)
 
@@ -332,7 +332,7 @@ def install(stand_in: StandIn | None, device: str, extra_seconds: float, measure
         run.modules.set(module, places.here(frame))
 
     def replica_made(original: Function, module: Any) -> Any:
-        replica = original(module)  # DataParallel's, which no `__init__` makes
+        replica = original(module)  # DataParallel makes replicas without `__init__`
         run.modules.set(replica, run.modules.get(module))
         return replica
 
@@ -371,7 +371,7 @@ def _shown_to_modes(backward: Function, /, *args: Any, **keywords: Any) -> Any:
 
 
 def _give_way_to_transforms() -> None:
-    """`torch.func.grad` refuses to run under hooks. Torch's own check is on again meanwhile."""
+    """Lift the saved-tensor hooks for `torch.func.grad`, which refuses them. Torch checks versions then."""
 
     def disable(original: Function, *args: Any) -> None:
         if tracer := _own_tracer():

@@ -25,7 +25,7 @@ from .stopping import Stopping
 from .tape import ByIdentity, Operation, has_values, operation_of, walk
 
 MAX_DERIVATIVES = 10_000
-_SMALL_LEAF = 10_000  # a larger one that is no parameter is a batch, which must not be kept
+_SMALL_LEAF = 10_000  # a larger leaf that is not a parameter is a batch, so is not kept
 _SAMPLED_LEAVES = 8  # whose gradients are read around each backward
 _KEPT_LOSSES = 256  # with --until a run may be long
 _SIGNATURES = {
@@ -80,7 +80,7 @@ def _step_of(optimizer: Any) -> Step:
 
 
 def _skips_itself(optimizer: Any) -> bool:
-    """A scaler calls a fused optimizer in any case, and tells it of an overflow."""
+    """Whether a fused optimizer skips this step. A scaler calls it even after an overflow."""
     with torch._C.DisableTorchFunction():
         return bool(getattr(optimizer, "found_inf", False))
 
@@ -100,18 +100,18 @@ class Training:
         self.coverage = Coverage()
         self.on_leaf: Function | None = None  # told of a tensor that is made to require grad
         self.has_had_optimizer = False
-        self.has_nested_backward = False  # whose leaves the outer graph does not show
+        self.has_nested_backward = False  # the outer graph then does not show all leaves
         self.discarded: set[Place | None] = set()  # backward calls whose gradients were cleared unused
         self.is_accumulating = False  # whether the latest backward goes into `.grad`
         self.derivatives: list[tuple[Operation, Any]] = []  # sums, in the order of the backward
         self.unused: dict[Place | None, None] = {}  # places that made a scalar with a graph
         self._reached: set[Place | None] = set()
-        self.watched: Counter[Place | None] = Counter()  # for NaN, since the last backward
+        self.watched: Counter[Place | None] = Counter()  # operations watched for NaN since the last backward
         self._last: BackwardCall | None = None
         self._weights: dict[int, tuple[Any, int]] = {}  # each leaf that was reached, with its version then
-        self._stepped: dict[int, tuple[Any, Place | None]] = {}  # and where
+        self._stepped: dict[int, tuple[Any, Place | None]] = {}  # each stepped weight, and where
         self._fresh: dict[int, Place | None] = {}  # gradients that no step has used, and their backward
-        self._nonzero: set[int] = set()  # after their last backward; a dead unit's zeros were not cleared
+        self._nonzero: set[int] = set()  # leaves with a nonzero gradient after their last backward
         self._inner: list[Any] = []  # optimizers that have stepped inside the step that is running
         self._old_losses: list[tuple[Any, Place | None, int]] = []  # weakly, with place and step
         self._has_seen_non_finite = False
@@ -298,7 +298,7 @@ class Training:
             self.stopping.after_step(self.checks.want_more_steps)
 
     def after_skipped_step(self, weights: list[Any], is_hopeless: bool) -> None:
-        """By a scaler. Its first overflows are normal, and count as nothing."""
+        """A scaler skipped a step. Its first overflows are normal, so they are not reported."""
         self.stopping.since_step.clear()
         for weight in weights:
             self._fresh.pop(id(weight), None)
@@ -381,7 +381,7 @@ class Training:
         return {key: (name, made[key]) for key, name in names.items()}
 
     def conclude(self, has_finished: bool) -> None:
-        """What only the whole of a run that went well can show."""
+        """Send the faults that only a whole run without a crash can show."""
         if self.flows is not None:
             self.flows.conclude(has_finished)
         try:

@@ -16,13 +16,13 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fingerprint(weight: Any) -> list[int] | None:
-    """Of its bits, since a copy would double the memory, and a step of 0 still counts as a write."""
+    """A hash of the weight's bits. A copy doubles the memory, and the version also counts a step of 0."""
     weight = weight.detach()
     weight = torch.view_as_real(weight) if weight.is_complex() else weight
     if not has_values(weight) or not weight.untyped_storage().size():
         return None
     bits, factors = weight.reshape(-1).view(_INTEGERS[weight.element_size()]), _factors(weight.device)
-    if weight.element_size() == 8:  # or two flipped signs would cancel
+    if weight.element_size() == 8:  # hash in halves, or two flipped signs would cancel
         bits = bits.contiguous().view(torch.int32)
     return torch.stack([(part * factors[: len(part)]).sum() for part in bits.split(_AT_ONCE)]).tolist()
 
@@ -51,7 +51,7 @@ class _Open:
         return not self.is_zero and has_values(leaf.grad) and not leaf.grad.any()
 
     def was_cleared_lately(self) -> bool:
-        """To zero a gradient the program must read it, so a long accumulation is not searched each time."""
+        """Whether the gradient was cleared. Its values are checked again only after the program reads it."""
         if self.is_untouched:
             return getattr(self.leaf(), "grad", None) is None
         self.is_untouched = True
@@ -64,8 +64,8 @@ class Updates:
     def __init__(self, flow: str) -> None:
         self._flow = flow
         self._open: dict[int, _Open] = {}  # by identity
-        self._idle: dict[int, _Open] = {}  # by number: without a gradient, so the next step of any kind tells
-        self._numbers: dict[int, int] = {}  # by which the flow knows them
+        self._idle: dict[int, _Open] = {}  # leaves without a gradient, by number; any next step closes them
+        self._numbers: dict[int, int] = {}  # each leaf's number in the flow
         self._outcomes: list[tuple[int, bool, bool | None, int | None]] = []
         self._has_seen_step = False
 
@@ -78,7 +78,7 @@ class Updates:
         self._idle[number] = _Open(leaf, is_zero=True)
 
     def note_read(self, leaf: Any) -> None:
-        """Of its `.grad`. A weight that moves without that follows something else, as an average does."""
+        """The program reads its `.grad`. Moving without such a read, as an EMA does, is no update."""
         if id(leaf) in self._open:
             self._open[id(leaf)].was_read, self._open[id(leaf)].is_untouched = True, False
 
@@ -100,7 +100,7 @@ class Updates:
                 self._outcomes.append((self._numbers[key], True, self._open.pop(key).moved(), optimizer))
 
     def conclude(self, held: set[int], has_finished: bool) -> None:
-        """A run that the probe stops may have been about to use the rest."""
+        """Close the open leaves, except those that a run stopped by the probe might still have used."""
         self.before_backward(held)
         self._close_idle()
         for key in list(self._open):

@@ -18,7 +18,7 @@ MAX_OBJECTS = 5_000
 
 
 class Variables:
-    """Reads only dictionaries, so that no property runs."""
+    """Finds the names in the user's frames. It reads only dictionaries, so that no property runs."""
 
     def __init__(self, wanted: set[int]) -> None:
         self.names: dict[int, Name] = {}  # by identity
@@ -39,14 +39,14 @@ class Variables:
             self.names.setdefault(id(value), name)
 
     def add_unnamed(self, modules: list[Any]) -> None:
-        """Those that no variable leads to go by their class."""
+        """Name the modules that no variable leads to after their class."""
         for module in _outermost(modules):
             kind = type(module).__name__
             names = ((f"{kind} {count}" if count > 1 else kind,) for count in range(1, len(self.modules) + 2))
             self._add_module(next(name for name in names if name not in self.modules), module)
 
     def _add_modules(self, found: list[tuple[Name, Any]]) -> None:
-        """A loop's variable may hold a part of another, and so gives no name."""
+        """Name only outermost modules: a loop variable that holds a submodule is a poor name for it."""
         outermost = set(map(id, _outermost([module for _, module in found])))
         for name, module in found:
             if id(module) in outermost and name not in self.modules:
@@ -102,7 +102,8 @@ def _outermost(modules: list[Any]) -> list[Any]:
 def _locals(frame: FrameType) -> dict[str, Any]:
     found = frame.f_locals
     copy = dict(found)
-    # Before Python 3.13 the frame keeps this snapshot, and with it old graphs. The program may hold it too.
+    # Before Python 3.13 the frame keeps this dict, and old graphs with it. Clear it, unless the program holds
+    # it.
     if type(found) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(found) <= 3:
         found.clear()
     return copy

@@ -39,7 +39,7 @@ class Failure(NamedTuple):
         return Failure(str(error), stack, inside)
 
     def variables(self, function: str) -> dict[str, Any] | None:
-        """Of the innermost call of torch's `function`, if the error came out of one."""
+        """The locals of the innermost call of torch's `function`, if the error came out of one."""
         frames = (frame for frame in self.inside if frame.f_code.co_name == function and is_torchs(frame))
         return next((frame.f_locals for frame in frames), None)
 
@@ -72,7 +72,7 @@ def made_at(tensor: torch.Tensor) -> Place | None:
 
 
 def refuses_dtype(error: str, tensor: torch.Tensor) -> bool:
-    """A kernel that is missing for one of the floats is a limit of the device's."""
+    """Whether the error is about a dtype. A missing kernel for a float dtype is the device's limit."""
     return bool(_OF_DTYPES.search(error)) or (
         "not implemented for" in error and not tensor.is_floating_point()
     )

@@ -22,7 +22,7 @@ _SHAPE = re.compile(r"unction (\w+) returned an invalid gradient at index (\d+) 
 
 
 def install() -> None:
-    """No mode sees `apply`, so the node would not know where it comes from."""
+    """Wrap `Function.apply` to note its line on the node, since the tracer does not see that call."""
     original = vars(torch.autograd.Function)["apply"].__func__
 
     def apply(kind: Any, /, *args: Any, **keywords: Any) -> Any:

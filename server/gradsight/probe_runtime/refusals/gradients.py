@@ -23,11 +23,11 @@ MAX_READS = 32
 
 
 class _Read(NamedTuple):
-    backwards: int  # before it
+    backwards: int  # how many backward calls came before the read
     facts: dict[str, Any]
 
 
-_reads: dict[Place, _Read] = {}  # the user's, that gave None; the latest last
+_reads: dict[Place, _Read] = {}  # the user's reads of `.grad` that gave None, latest last
 _clears: deque[tuple[Any, Place | None]] = deque(maxlen=8)  # an optimizer or a module, weakly
 
 
@@ -67,7 +67,8 @@ def _absence(run: Training, tensor: torch.Tensor, stack: list[Place]) -> dict[st
         reason = "UNUSED" if last else "EARLY"
     else:
         cause = next((at for owner, at in _clears if _holds(owner(), tensor)), None)
-        reason = "EARLY" if cause is None and last.function == "grad" else "CLEARED"  # that fills no `.grad`
+        # `autograd.grad` fills no `.grad`, so a read after it is still early.
+        reason = "EARLY" if cause is None and last.function == "grad" else "CLEARED"
     backward = last.stack if last else []
     return {"stack": stack, "reason": reason, "cause": cause, "backward": backward, "is_input": is_input}
 
@@ -84,7 +85,7 @@ def _holds(owner: Any, tensor: torch.Tensor) -> bool:
 
 
 def explain_none(failure: Failure) -> None:
-    """A None has no identity, so the syntax tree has to tell whether one of these reads gave it."""
+    """Send the recent `.grad` reads that gave None. The syntax tree tells later which one failed."""
     if _reads:
         failure.send("none-gradient", reads=[read.facts for read in _reads.values()][::-1][:MAX_READS])
 

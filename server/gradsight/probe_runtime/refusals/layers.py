@@ -46,7 +46,7 @@ def explain(run: Training, failure: Failure) -> None:
     layer: Any = frame.f_locals.get("self") if frame is not None and is_torchs(frame) else None
     names = (kind.__name__ for kind in type(layer).__mro__ if kind.__module__.startswith("torch.nn.modules"))
     name = next((each for each in names if each in _INTAKES), None)
-    # A `forward` may have reshaped its own argument by now.
+    # Take the argument from `_call_impl`, since `forward` may have reshaped its own by now.
     call = failure.variables("_call_impl")
     if name is None or call is None or call["self"] is not layer:
         return

@@ -78,7 +78,7 @@ def _of_optimizer(run: Training, failure: Failure) -> None:
 
 
 def _hidden_layers(module: Any) -> Iterator[tuple[str, Any]]:
-    """Those in plain containers, each with the container's attribute."""
+    """The layers kept in plain lists, tuples or dicts, each with the container's attribute name."""
     for owner in module.modules():
         for attribute, value in vars(owner).items():
             if type(value) in (list, tuple, dict) and attribute != "_modules":

@@ -22,7 +22,7 @@ _doomed: list[tuple[list[Place], dict[str, Any]]] = []  # the first call with a 
 
 
 def before_loss(operation: Operation, args: Any, keywords: Any) -> None:
-    """A GPU refuses a label only later, and by then no tensor can be read."""
+    """Check the labels now. A GPU reports a bad one only later, when no tensor can be read any more."""
     if operation.name in _OF_CLASSES and _checks[operation.place] < MAX_CHECKS and not _doomed:
         _checks[operation.place] += 1
         with unseen():

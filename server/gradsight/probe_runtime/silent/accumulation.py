@@ -48,7 +48,7 @@ class Accumulation(Check):
         self._last, self._sample = (call.stack, mean.place), (weight, gradient_size(weight))
 
     def before_use(self, step: Place | None = None) -> None:
-        """By a clip, a scaler or a step. The program may have divided the gradients themselves."""
+        """A clip, scaler or step uses the gradients. Report, unless the program has rescaled them."""
         with unseen():
             if self._is_sum and self._last and self._is_unchanged():
                 stack, mean = self._last
@@ -64,7 +64,7 @@ class Accumulation(Check):
 
 
 def _mean_of(node: Any) -> Operation | None:
-    """The mean that a scalar is. Frameworks divide by 1 where they leave the division to the program."""
+    """The mean behind a scalar, looking past steps that keep its value, like a framework's `/ 1`."""
     root = operation_of(node)
     while (operation := operation_of(node)) is not None and root is not None and root.value is not None:
         if operation.value is None or (operation is not root and operation.value != root.value):

@@ -26,13 +26,13 @@ _DISTANCES = {"pow", "__pow__", "square", "abs", "__abs__"}
 _LINEAR = {"neg", "__neg__", "detach", "float", "to", "clone"}
 _ELEMENTWISE = _SUMS | _PRODUCTS | _DISTANCES | _LINEAR | {"min", "minimum"}
 _NEW_AXES = ("Unsqueeze", "View", "Reshape", "UnsafeView")
-_LEAST_SAMPLES = 3  # fewer are too often as many as the classes or the coordinates
+_LEAST_SAMPLES = 3  # a smaller batch too often equals the number of classes or coordinates
 
 
 class _Pairs(NamedTuple):
     place: Place | None
     facts: dict[str, Any]
-    is_harmful: bool  # the mean of all the pairs' sums is that of the samples' sums
+    is_harmful: bool  # false for a plain sum, whose mean over all pairs is still right
     may_be_meant: bool
 
 
@@ -104,7 +104,7 @@ def _is_column(column: Any, vector: Any) -> bool:
 
 
 def _has_new_axis(column: torch.Tensor) -> bool:
-    """As `a[:, None] - b` has, which asks for all pairs."""
+    """Whether the axis was added on purpose, as in `a[:, None] - b`, which asks for all pairs."""
     node: Any = column.grad_fn
     if node is None:
         return column._base is not None and column._base.shape[1:] != column.shape[1:]

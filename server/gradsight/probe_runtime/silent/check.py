@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Backward(NamedTuple):
-    """One that filled `.grad`. It holds the graph, so no check keeps it."""
+    """A backward that filled `.grad`. It holds the graph, so no check may keep it."""
 
     call: BackwardCall
     nodes: list[Any]
@@ -44,10 +44,10 @@ class Check:
         pass
 
     def after_step(self, step: Step) -> None:
-        """Not for one that a scaler skipped."""
+        """Called after a step, unless a scaler skipped it."""
 
     def conclude(self, has_finished: bool) -> None:
-        """Of a run that went well: the program ended, or the probe is about to stop it."""
+        """Called at the end of a run that did not crash, also if the probe stops it."""
 
 
 def weights_of(optimizer: Any) -> list[Any]:

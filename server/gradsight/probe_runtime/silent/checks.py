@@ -24,7 +24,7 @@ from .train_modes import TrainModes
 if TYPE_CHECKING:
     from ..training import Training
 
-PATIENT_STEPS = 6  # up to which a suspicion keeps the run going
+PATIENT_STEPS = 6  # a suspicious check keeps the run going up to this many steps
 _SOFTMAXES = {"softmax", "log_softmax"}
 
 
@@ -49,7 +49,7 @@ class Checks:
         return self.scalers.is_suspicious or (is_early and any(check.is_suspicious for check in self._all))
 
     def after_operation(self, operation: Operation, args: Any, keywords: Any, result: torch.Tensor) -> None:
-        """Runs for each one, so a check is called only while it follows something."""
+        """Runs for every operation, so call a check only while it is following something."""
         if self.broadcasts.marked.entries or operation.name in Broadcasts.ARITHMETIC:
             self.broadcasts.follow(operation, args, keywords, result)
         if self.derivatives.marked.entries:

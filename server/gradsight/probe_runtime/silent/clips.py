@@ -43,11 +43,11 @@ class Clips(Check):
         super().__init__(run)
         self._clips: dict[tuple[Place, ...], _Clip] = {}
         self._read: dict[int, tuple[Any, Place | None]] = {}  # iterators, with where they were first read
-        self._applied = ByIdentity()  # the weights that no backward has reached since their step
+        self._applied = ByIdentity()  # weights that no backward has reached since their step
         self._reached: dict[int, Place | None] = {}
-        self._stepped: set[int] = set()  # with a gradient or without
-        self._clipped: set[int] = set()  # since their last step
-        self._unclipped: list[tuple[set[int], Place | None, Place | None]] = []  # the latest such steps
+        self._stepped: set[int] = set()  # weights that were in a step, with a gradient or without
+        self._clipped: set[int] = set()  # weights clipped since their last step
+        self._unclipped: list[tuple[set[int], Place | None, Place | None]] = []  # the latest unclipped steps
         self._is_inside = False
 
     def install(self) -> None:
@@ -89,7 +89,7 @@ class Clips(Check):
             self._read[id(weights)] = weights, places.here(sys._getframe())
 
     def _is_spent(self, weights: Any) -> bool:
-        """Not one that is merely empty, as a frozen model's trainable parameters are."""
+        """Whether an iterator was read before. One that is merely empty, as for a frozen model, is not."""
         return id(weights) in self._read or (isinstance(weights, GeneratorType) and weights.gi_frame is None)
 
     def _report_spent(self, weights: Any) -> None:
@@ -112,7 +112,7 @@ class Clips(Check):
             clip.missed += [(backward, step) for own, backward, step in self._unclipped if own & reached][-1:]
 
     def _is_fresh(self, weight: Any) -> bool:
-        """A gradient may also come from a checkpoint's own backward, or be assigned."""
+        """Whether no step has used this gradient yet. It may also be assigned, or come from a checkpoint."""
         if weight.grad is None:
             return False
         applied = self._applied.get(weight)

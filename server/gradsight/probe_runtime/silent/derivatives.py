@@ -33,9 +33,9 @@ _PLAIN |= set(
 
 class _Cut(NamedTuple):
     place: Place | None
-    network: frozenset[int]  # its parameters, if the derivative is for an input
-    is_reduced: bool = False  # unlike the update of a weight that has one element
-    is_squared: bool = False  # in a residual, which has a graph
+    network: frozenset[int]  # the network's parameters, if the derivative is for an input
+    is_reduced: bool = False  # a scalar by reduction, and not just a weight with one element
+    is_squared: bool = False  # squared or `abs` was applied, inside a residual
 
 
 class Derivatives(Check):

@@ -117,7 +117,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _results(apply: Function, args: list[Any]) -> list[torch.Tensor]:
-    """From copies, since a function may work in place."""
+    """Apply the function to copies of `args`, since it may work in place."""
     result = apply(*(each.clone() if isinstance(each, torch.Tensor) else each for each in args))
     return list(filter(_is_float, result if isinstance(result, tuple) else (result,)))
 
@@ -183,7 +183,7 @@ def _is_rescaled_line(given: torch.Tensor, results: list[Any], distance: float) 
 
 
 def _distance(true: list[float], other: list[float], is_scaled: bool = False) -> float:
-    """As a share of the true slopes. With `is_scaled`, apart from a common factor."""
+    """The error relative to the true slopes. With `is_scaled`, a common factor is ignored."""
     left, right = (torch.tensor(each, dtype=torch.float64, device="cpu") for each in (true, other))
     if is_scaled:
         right = right * (left @ right) / (right @ right)

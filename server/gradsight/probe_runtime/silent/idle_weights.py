@@ -31,10 +31,10 @@ class IdleWeights(Check):
         self._served: set[int] = set()  # they have had a gradient, or another fault explains them
         self._latest: set[int] = set()  # that the last backward reached
         self._backward: Place | None = None
-        self._checkpoints: dict[Place | None, set[int]] = {}  # without a graph, to the weights that they ran
-        self._optimizer: Any = None  # the place of the first that stepped
+        self._checkpoints: dict[Place | None, set[int]] = {}  # weights run by each checkpoint without a graph
+        self._optimizer: Any = None  # where the first optimizer that stepped was made
         self._steps = 0
-        self._first: list[tuple[Any, Any]] = []  # some weights of a step without gradients, with their bits
+        self._first: list[tuple[Any, Any]] = []  # a few weights of a step without gradients, fingerprinted
 
     def install(self) -> None:
         def call(original: Function, wrapper: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -50,7 +50,7 @@ class IdleWeights(Check):
 
     @contextlib.contextmanager
     def checkpoint(self, args: Any) -> Iterator[None]:
-        """Around a reentrant one, which builds no graph unless an input requires grad."""
+        """Wraps a reentrant checkpoint, which builds no graph unless an input requires grad."""
         with torch._C.DisableTorchFunction():
             is_cut = torch.is_grad_enabled() and not any(tensor.requires_grad for tensor in tensors_in(args))
         if not is_cut:
@@ -77,7 +77,7 @@ class IdleWeights(Check):
 
     @property
     def is_suspicious(self) -> bool:  # type: ignore[override]
-        """The first batches may have nothing to learn from, as when they hold no object."""
+        """No weight has a gradient yet. Wait, as the first batches may have nothing to learn from."""
         return bool(self._backward and self._expected) and self._served.isdisjoint(self._expected)
 
     def after_backward(self, backward: Backward) -> None:
@@ -96,7 +96,7 @@ class IdleWeights(Check):
         self._optimizer = self._optimizer or self.run.optimizer_places.get(step.optimizer)
 
     def report(self) -> None:
-        """After the other checks, whose faults may explain these."""
+        """Report idle weights. It runs after the other checks, whose faults may explain them."""
         idle = set(filter(self.is_idle, self._expected))
         for place, inside in self._checkpoints.items():
             if idle & inside:
@@ -118,7 +118,7 @@ class IdleWeights(Check):
             places.send_fault("no-gradient", [place, step], "", {"step": step}, names=listed)
 
     def _report_awaited(self, wrapper: Any, error: str) -> None:
-        """PyTorch names no layer, so this does: the first of which the last backward reached nothing."""
+        """DDP's error names no layer, so name the first one that the last backward did not reach."""
 
         def unused(owner: Any) -> Iterator[tuple[str, list[Place | None]]]:
             for name, weight in owner._parameters.items():

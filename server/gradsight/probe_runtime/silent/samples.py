@@ -28,14 +28,14 @@ MAX_DRAWS = 64  # at one place, between two backward calls
 
 
 class _Draws:
-    """At one place."""
+    """The `sample()` calls at one place."""
 
     def __init__(self, place: Place | None) -> None:
         self.place, self.count = place, 0
-        self.weights: set[int] = set()  # behind the distribution
+        self.weights: set[int] = set()  # the parameters behind the distribution
         self.used_at: Place | None = None  # the layer, if a backward has passed it
         self.is_used = self.is_scored = False  # in the backward that has just run
-        self.is_in_one_loss = False  # both at once
+        self.is_in_one_loss = False  # one backward both used and scored it
         self.is_meant = False
 
 
@@ -45,7 +45,7 @@ class Samples(Check):
         self.marked = ByIdentity()
         self._draws: dict[Place | None, _Draws] = {}
         self._distributions = ByIdentity()  # to the draws from them
-        self._has_weighted_score = False  # as REINFORCE has
+        self._has_weighted_score = False  # a `log_prob` is weighted by a reward, as in REINFORCE
         self._depth = 0
 
     def install(self) -> None:
@@ -99,7 +99,7 @@ class Samples(Check):
             operation.when_trained += (functools.partial(setattr, draws, "is_scored", True),)
 
     def _weigh(self, gradients: Any) -> None:
-        """An entropy term gives each sample's score the same weight, and a reward does not."""
+        """Note a weighted `log_prob`. A reward weights each sample differently, unlike an entropy term."""
         with unseen():
             for weights in filter(has_values, gradients):
                 is_batch = weights.dim() > 0 and len(weights) > 1

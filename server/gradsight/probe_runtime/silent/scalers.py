@@ -18,24 +18,24 @@ from .check import Backward, Check, Step, gradient_size, weights_of
 if TYPE_CHECKING:
     from ..training import Training
 
-# A scaler halves its scale until the gradients fit. Those that are not finite at this one never will be.
+# A scaler halves its scale until the gradients are finite. If they are not at this scale, they never will be.
 HOPELESS_SCALE = 2.0**-8
 MAX_SKIPS = 48  # in a row, for a scale that falls too slowly
-_RECENT_STEPS = 6  # of other optimizers, within which a skipped one is expected to try again
+_RECENT_STEPS = 6  # a skipped optimizer is expected to retry within this many steps of others
 _SCALED_LIMIT = 1e-3  # a clip's limit above this share of the scale may have been multiplied by it
 
 
 class Scalers(Check):
     def __init__(self, run: Training) -> None:
         super().__init__(run)
-        self._losses = ByIdentity()  # from a scaled one to the program's own
+        self._losses = ByIdentity()  # from a scaled loss to the original
         self._scale = 1.0
         self._scaling: Place | None = None
-        self._scaled: dict[int, Place | None] = {}  # weights whose gradients are, with their backward
-        self._plain: dict[int, Place | None] = {}  # ... and those that no scaled backward has reached
+        self._scaled: dict[int, Place | None] = {}  # weights with scaled gradients, and their backward
+        self._plain: dict[int, Place | None] = {}  # the same for weights with unscaled gradients
         self._sample: tuple[Any, float | None] | None = None  # a scaled gradient's weight, and its size
         self._clips: list[tuple[list[Place], set[int]]] = []  # of scaled gradients, since the last backward
-        self._has_shown_scale = False  # so the program may multiply or divide by it itself
+        self._has_shown_scale = False  # after `get_scale()`, the program may rescale by itself
         self._is_inside = False
         self._skips = (
             ByIdentity()
@@ -92,7 +92,7 @@ class Scalers(Check):
 
     @property
     def is_suspicious(self) -> bool:  # type: ignore[override]
-        """One optimizer may step while another's steps are skipped."""
+        """Whether a step was skipped lately. One optimizer may step while another's are skipped."""
         return any(
             self.run.steps - at_step < _RECENT_STEPS for _, (count, at_step) in self._skips.items() if count
         )
@@ -123,7 +123,7 @@ class Scalers(Check):
             self._plain.update({key: place for key in keys if key not in self._scaled})
 
     def _is_as_scaled(self, keys: set[int]) -> bool:
-        """False if the program has divided the gradients itself, or cleared them."""
+        """Whether the gradients are still scaled: the program has neither divided nor cleared them."""
         if self._sample is None or id(self._sample[0]) not in keys & self._scaled.keys() or self._scale <= 1:
             return False
         weight, size = self._sample

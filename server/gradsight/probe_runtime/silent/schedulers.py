@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 class _Schedule:
     def __init__(self, place: Place | None, optimizer: Any) -> None:
         self.place, self.optimizer = place, weakref.ref(optimizer)
-        self.first_step: Place | None = None  # of that optimizer
+        self.first_step: Place | None = None  # where the optimizer first stepped
         self.steps: list[Place | None] = []
-        self.early = 0  # of those, before its optimizer had stepped
-        self.at_step = 0  # its optimizer's count, when it last stepped
+        self.early = 0  # scheduler steps before the optimizer's first
+        self.at_step = 0  # the optimizer's step count at the scheduler's last step
 
 
 class Schedulers(Check):
@@ -34,7 +34,7 @@ class Schedulers(Check):
         self._schedules = ByIdentity()  # by scheduler
         self._all: list[_Schedule] = []  # also of those that the program has dropped
         self._first_steps = ByIdentity()  # of each optimizer, the place
-        self._depth = 0  # a constructor steps, and so does a scheduler that holds others
+        self._depth = 0  # nested calls are ignored: a constructor steps, and so does SequentialLR
 
     def install(self) -> None:
         def inside(original: Function, /, *args: Any, **keywords: Any) -> Any:
@@ -72,7 +72,7 @@ class Schedulers(Check):
         count = run.optimizers.get(optimizer) or 0
         schedule.early += not count and not run.backwards and not run.checks.scalers.has_skipped(optimizer)
         length = getattr(scheduler, "total_steps", None) or getattr(scheduler, "T_max", None)
-        # The unit of a length is for the analysis to prove. The run shows that the two counts part.
+        # The run shows only that the two step counts diverge. Proving the wrong unit is left to the analysis.
         if length and (scheduler.last_epoch > length or count - schedule.at_step > 1):
             run.losses.evidence("scheduler-misuse", place)
         schedule.at_step = count
@@ -94,7 +94,7 @@ class Schedulers(Check):
                 continue
             elif first_step is None:
                 self._report_replaced(optimizer, schedule)
-            elif schedule.early == 1:  # several catch up with a checkpoint
+            elif schedule.early == 1:  # several early steps are a resume from a checkpoint
                 places.send_fault("early-schedule", schedule.steps[:1], "", {"step": first_step})
 
     def _report_replaced(self, old: Any, schedule: _Schedule) -> None:

@@ -1,7 +1,7 @@
 """Weights that get gradients and never move.
 
-A teacher, a critic or a backbone may be left out on purpose. So a fault also needs the mechanism that lost
-the weights, or a step that has nothing to apply. Any other only confirms what the analysis found.
+A teacher, a critic or a backbone may be left out on purpose. So a fault is sent only if the run shows how the
+weights were lost, or a step has nothing to apply. Anything less only confirms a static finding.
 """
 
 from __future__ import annotations
@@ -39,28 +39,28 @@ _OWN_ATTRIBUTES = set(vars(torch.nn.Module()))
 
 
 class _History:
-    """Of one optimizer."""
+    """What has happened to one optimizer."""
 
     def __init__(self, modules: ByIdentity) -> None:
         self.place = places.here(sys._getframe())
         self.older_modules = [reference for reference, _ in modules.entries.values()]
         self.steps = 0
-        self.missed: list[tuple[Place | None, set[int]]] = []  # before a step, a backward for other weights
-        self.cleared: list[tuple[Place | None, Place | None]] = []  # such a backward's own, and the step
-        self.network: tuple[str, Place | None] | None = None  # of those: its variable, and where it is made
-        self.has_applied = False  # a gradient, ever
+        self.missed: list[tuple[Place | None, set[int]]] = []  # backward calls for other weights only
+        self.cleared: list[tuple[Place | None, Place | None]] = []  # (backward, step), cleared in between
+        self.network: tuple[str, Place | None] | None = None  # name and place of the network in `missed`
+        self.has_applied = False  # whether any step had a gradient
         self.gradient_at: Place | None = None  # the backward that gave it one since its last step
-        self.own_backwards: Counter[Place | None] = Counter()  # that reached no other optimizer's weights
-        self.first: tuple[Any, Any] | None = None  # one of its weights, with its bits at its first gradient
+        self.own_backwards: Counter[Place | None] = Counter()  # that reached only its own weights
+        self.first: tuple[Any, Any] | None = None  # one weight, and its fingerprint at its first gradient
 
 
 class StrayWeights(Check):
     def __init__(self, run: Training) -> None:
         super().__init__(run)
-        self._bits = ByIdentity()  # from a parameter that no optimizer held to its bits at its first gradient
+        self._bits = ByIdentity()  # fingerprints of unheld parameters at their first gradient
         self._histories = ByIdentity()
-        self._loaded = ByIdentity()  # modules
-        self._for_nobody: tuple[Place | None, set[int]] | None = None  # the last backward, and its parameters
+        self._loaded = ByIdentity()  # modules that `load_state_dict` has filled
+        self._for_nobody: tuple[Place | None, set[int]] | None = None  # a backward that fed no optimizer
 
     def install(self) -> None:
         def made(original: Function, optimizer: Any, /, *args: Any, **keywords: Any) -> None:
@@ -123,7 +123,7 @@ class StrayWeights(Check):
             history.gradient_at = None
 
     def _network_of(self, keys: set[int]) -> tuple[str, Place | None]:
-        """While the variables are still there."""
+        """The name and place of the network with these weights. Look now, while its variable exists."""
         variables = Variables(keys)
         owners = {variables.names.get(key, ("",))[0] for key in keys}
         name = owners.pop() if len(owners) == 1 else ""
@@ -211,7 +211,8 @@ class StrayWeights(Check):
                     yield "computed", attribute, made.place if made else None, False
             elif type(value) in (list, tuple, dict):
                 parts = list(value.values() if isinstance(value, dict) else value)
-                # A list is also the way to hide a teacher, which is handed in, loaded or in `eval()`.
+                # A plain list is also used to hide a teacher on purpose. Skip layers that are passed in,
+                # loaded or in `eval()`.
                 layers = [
                     part
                     for part in parts
@@ -232,21 +233,21 @@ class StrayWeights(Check):
     def _made_late(
         self, owner: Any, history: _History, unmoved: dict[int, Any], held: set[int]
     ) -> Iterator[tuple[str, str, Place | None, bool]]:
-        """The optimizer took all that the module had then."""
+        """Layers added after the optimizer was made, if it got all the weights that the module had then."""
         older = {id(reference()) for reference in history.older_modules}
         parts = [part for part in torch.nn.Module.modules(owner) if id(part) in older]
         own = (weight for part in parts for weight in part._parameters.values() if weight is not None)
         if id(owner) not in older or any(weight.requires_grad and id(weight) not in held for weight in own):
             return
         for attribute, part in owner._modules.items():
-            place = self.run.modules.get(part)  # which a copy, such as a target network, does not have
+            place = self.run.modules.get(part)  # None for a copy, such as a target network
             if place and id(part) not in older and part.training and not self._loaded.get(part):
                 if any(id(weight) in unmoved for weight in torch.nn.Module.parameters(part)):
                     yield "late", attribute, place, True
 
 
 def _has_usable_gradient(weight: Any) -> bool:
-    """One that is not finite is cleared with good reason."""
+    """Whether the gradient is finite and not zero. A non-finite one is cleared for good reason."""
     return 0 < (gradient_size(weight) or 0) < math.inf
 
 

@@ -32,7 +32,7 @@ class TrainModes(Check):
         super().__init__(run)
         self.evaluated = ByIdentity()  # the modules on which the program called `eval()`, and not `train()`
         self._trained = ByIdentity()  # the layers that a backward has passed in training mode
-        self._passed: dict[int, tuple[bool, Place | None]] = {}  # since a step: in training mode, and where
+        self._passed: dict[int, tuple[bool, Place | None]] = {}  # since the last step: (was training, place)
         self._graphs: dict[Place | None, tuple[Operation, list[Place]]] = {}  # made while one is in `eval()`
         self._is_switching = False
 
@@ -117,7 +117,7 @@ class TrainModes(Check):
 
 
 def _kind(layer: Any) -> str:
-    """Of a layer that depends on the mode."""
+    """The kind of a layer whose behaviour depends on the mode. Empty for any other."""
     if isinstance(layer, torch.nn.modules.dropout._DropoutNd):
         return "dropout" if layer.p > 0 else ""
     is_norm = isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) and layer.track_running_stats
@@ -125,6 +125,6 @@ def _kind(layer: Any) -> str:
 
 
 def _outermost_call() -> Place | None:
-    """Of a module."""
+    """The place of the outermost running module call."""
     calls = [frame for frame in places.frames() if frame.f_code.co_name == "_call_impl"]
     return places.here(calls[-1] if calls else sys._getframe())
