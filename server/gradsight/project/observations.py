@@ -66,7 +66,7 @@ class Observer:
         self.spelled: dict[str, tuple[str, Observations]] = {}
 
     def observe(self, ask: Callable[..., T], *arguments: Hashable) -> T:
-        """`ask(self, *arguments)`, asked once per state. Its answer is recorded, not how it got there."""
+        """`ask(self, *arguments)`, cached per state. What `ask` itself observes is not recorded."""
         question = (ask, *arguments)
         answer = self._answers.get(question, _UNASKED)
         if answer is _UNASKED:
