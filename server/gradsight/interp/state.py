@@ -63,6 +63,7 @@ MAX_CHOICE_NODES = 200
 MAX_COARSE_OBJECTS = 2  # that one variable can hold
 MAX_PATHS = 16
 MAX_CHECKED_PATHS = 4
+MAX_CAUGHT_PATHS = 32  # more inside a `try`, where the runs that raise go on in a handler
 NODES_PER_STEP = 4
 MAX_OBSERVED = 24
 MAX_OPTIONS = 120  # beyond this many, there are too many combinations to try
@@ -369,9 +370,9 @@ class Interpreter:
 
     def forget_checks(self, before: Guard, alive: Guard) -> None:
         """Bring back the runs that a check made raise, if leaving them out makes the guards too large."""
-        is_tangled = self.pc.paths > max(MAX_CHECKED_PATHS, before.paths)
-        if is_tangled and not self.try_depth and self.pc is before & self.alive:
-            self.pc, self.alive = before, alive
+        most = MAX_CAUGHT_PATHS if self.try_depth else MAX_CHECKED_PATHS
+        if self.pc.paths > max(most, before.paths) and self.pc is before & self.alive:
+            self.pc, self.alive, self.raised = before, alive, self.raised & ~before
 
     def each(self, value: Value, action: Callable[[Value], Value]) -> Value:
         """Apply `action` to each option of `value` on that option's runs."""
