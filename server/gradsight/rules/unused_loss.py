@@ -49,7 +49,7 @@ from gradsight.diagnostics.findings import Fix
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Bind, LossCall, NotTaken, Read, Reduction, Use
-from gradsight.domain.guards import FALSE, TRUE, UNSURE, Guard
+from gradsight.domain.guards import TRUE, UNSURE, Guard
 from gradsight.domain.mode_events import Comparison, Forward
 from gradsight.domain.sums import signed_terms
 from gradsight.domain.tape import any_of
@@ -97,11 +97,11 @@ def detect(trace: Trace) -> Iterator[Unused]:
         backwards = entry.all(Backward)
         if not backwards or not entry.all(Bind):
             continue
-        used: dict[Node | None, Guard] = {}
+        used: dict[Node | None, list[Guard]] = {}
         for node, guard in (pair for event in backwards for pair in event.reached.items()):
-            used[node] = used.get(node, FALSE) | guard
+            used.setdefault(node, []).append(guard)
         for read in entry.all(Read):
-            used[read.value.node] = TRUE
+            used[read.value.node] = [TRUE]
         read_so_far: set[Bind] = set()
         ever_read = {use.bind for use in entry.all(Use)}
         latest: dict[tuple[object, str], list[Bind]] = {}
@@ -119,7 +119,8 @@ def detect(trace: Trace) -> Iterator[Unused]:
                 replaced = (
                     any_of(guard for guard, old in event.old if old.node is first.value.node) & first.at.guard
                 )
-                if replaced and first not in read_so_far and not replaced & used.get(first.value.node, FALSE):
+                is_used = first in read_so_far or any(replaced & g for g in used.get(first.value.node, ()))
+                if replaced and not is_used:
                     yield from _overwritten(first, event, backwards)
             earlier.append(event)
             yield from _never_read(event) if is_unused and event not in ever_read else ()

@@ -34,6 +34,7 @@ from gradsight.interp.builtins import container_methods, containers, texts
 from gradsight.interp.core import attributes, by_name, calls, imports, iteration, sight
 from gradsight.interp.state import Interpreter
 
+MAX_FILLED_NODES = 400  # of the guard that says whether a list or dict has items
 MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
@@ -63,8 +64,19 @@ def truth(run: Interpreter, value: Value) -> Guard:
     if isinstance(container, (Seq, Dict)):
         seq = iteration.elements(run, container)
         unseen = run.symbols.child(("filled", container)).is_truthy() if seq.gap else FALSE
-        return any_of(guard for guard, _ in seq.items) | unseen
+        return _has_items(run, seq) | unseen
     return TRUE
+
+
+def _has_items(run: Interpreter, seq: Seq) -> Guard:
+    """Unknown once it depends on too many conditions, since each further item may double the guard."""
+    found = FALSE
+    for guard, _ in seq.items:
+        found |= guard
+        if found.is_larger_than(MAX_FILLED_NODES):
+            is_sure = any(run.pc.implies(there) for there, _ in seq.items)
+            return TRUE if is_sure else run.symbols.child(found).is_truthy()
+    return found
 
 
 def unary(run: Interpreter, name: str, operand: Value) -> Value:
