@@ -8,6 +8,7 @@ import pytest
 from gradsight.domain.events import Backward
 from gradsight.engine.outcomes import analyse_file
 from gradsight.interp.budget import BUDGET
+from gradsight.libraries.torch import summaries
 from gradsight.project.files import Project
 from harness import IMPORTS, run
 
@@ -58,6 +59,11 @@ BODIES = [
 SETUPS = ["pass", "blocks[4].requires_grad_(False)", "blocks[4].a = blocks[3].a", "blocks[4].eval()"]
 AFTERS = ["pass", "pass", "out *= 2", "blocks[4].b.weight.data.mul_(2)", "optimizer.step()"]
 BETWEENS = ["pass", "SCALE['by'] = 3", "Block.shared = 2", "net.eval()", "net.requires_grad_(False)"]
+
+
+@pytest.fixture(autouse=True)
+def small_blocks_count(monkeypatch):
+    monkeypatch.setattr(summaries, "MIN_STEPS", 25)
 
 
 def program(body="pass", setup="pass", after="pass", between="pass"):

@@ -2,6 +2,7 @@
 
 import os
 import random
+from contextlib import suppress
 
 import pytest
 from lsprotocol import types
@@ -77,7 +78,12 @@ def test_edits_with_restarts_and_a_disk_cache(seed, tmp_path, cache_folder):
 
 
 def on_screen(editor):
-    return {name: editor.shown(name) for name in sorted(editor.buffers) if name in PROGRAMS}
+    """Without the links to the rules' pages, which lie in each server's own cache."""
+    shown = {name: editor.shown(name) for name in editor.buffers}
+    return {
+        name: found and [(d.code, d.severity, d.range, d.message, d.related_information) for d in found]
+        for name, found in shown.items()
+    }
 
 
 async def hovered(editor):
@@ -114,4 +120,6 @@ async def test_edits_in_an_editor(seed, tmp_path, tmp_path_factory, monkeypatch)
                         fresh.open(name, text)
                     assert await hovered(editor) == await hovered(fresh), step
                     await fresh.settled()
-                    await until(lambda fresh=fresh: on_screen(editor) == on_screen(fresh))
+                    with suppress(TimeoutError):
+                        await until(lambda fresh=fresh: on_screen(editor) == on_screen(fresh))
+                    assert on_screen(editor) == on_screen(fresh), step

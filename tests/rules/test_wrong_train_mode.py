@@ -451,7 +451,8 @@ def test_the_fix_of_a_metric_goes_back_to_training(workspace):
     assert run(opened.fixed())["net"].body[1].num_batches_tracked == 100
 
 
-def test_a_summarised_call_has_the_layers_of_an_interpreted_one(workspace):
+def test_a_summarised_call_has_the_layers_of_an_interpreted_one(workspace, monkeypatch):
+    monkeypatch.setattr("gradsight.libraries.torch.summaries.MIN_STEPS", 25)
     opened = workspace.open("for epoch in range(3):\n    fit(net)\n    validate(net)\n", PARTS)
     project = opened.analysis.project
     traces = [
