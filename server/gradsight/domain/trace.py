@@ -138,7 +138,7 @@ class ConfigUse(NamedTuple):
     is_doubtful: bool = False  # a guess that may be only a base for other configs, or for another script
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # printing the graph as a tree would never end
 class Trace:
     logic: Logic
     setup: Setup = LIKELIEST

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from lsprotocol import types
 
 from gradsight.flow.as_svg import flows_as_svg
@@ -14,6 +12,7 @@ from gradsight.flow.of_file import NO_BACKWARD, flows_of_file
 from gradsight.flow.tree import Line, tree_of
 from gradsight.lsp.documents import Document
 from gradsight.lsp.snapshot import WorkspaceSnapshot
+from gradsight.probe.coverage import relative
 from gradsight.syntax.printing import printable
 from gradsight.syntax.text import Span
 
@@ -28,7 +27,7 @@ def flow_view(
 
     def locate(span: Span) -> Location:
         cell, inside = convert.in_cell(span)
-        return Location(_name(span.path, analysis.project.root), inside.start.line, cell)
+        return Location(relative(span.path, analysis.project.root), inside.start.line, cell)
 
     if is_svg:
         text, spans = flows_as_svg(flows, locate, problems, is_themed_outside=True)
@@ -55,7 +54,3 @@ def _trees(flows: list[Flow], problems: list[str], locate: Locate) -> list[Line]
     notes = [[Line([Caption(text)])] for text in problems or ([] if flows else [NO_BACKWARD])]
     blocks = [*notes, *(tree_of(flow, locate) for flow in flows)]
     return [line for block in blocks for line in (Line([]), *block)][1:]
-
-
-def _name(path: Path, root: Path) -> str:
-    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
