@@ -105,12 +105,11 @@ def test_the_manual_states_the_limits():
         "Nested blocks": f"{limits.MAX_INDENTS}",
         "Length of a chain, such as `a + b + …`, `x.f().g()…` or `elif`s": f"{limits.MAX_TREE_DEPTH:,}",
         "Statements with syntax errors in one file": f"{limits.MAX_BROKEN_STATEMENTS}",
-        "Steps for a script, or an uncalled function that may compute a loss or call backward": (
-            f"{BUDGET.entry:,}"
-        ),
-        "Steps for any other uncalled function": f"{BUDGET.minor_entry:,}",
-        "Steps for a call that has nothing to do with tensors, modules or options": f"{BUDGET.inert_call:,}",
-        "Steps for one file": f"{BUDGET.file:,}",
+        "Analysis steps for a script": f"{BUDGET.entry:,}",
+        "Analysis steps for any other uncalled function": f"{BUDGET.minor_entry:,}",
+        "Analysis steps for a call that gets only numbers or strings": f"{BUDGET.inert_call:,}",
+        "Analysis steps for one file": f"{BUDGET.file:,}",
         "Depth of nested calls": f"{BUDGET.depth}",
     }.items():
-        assert rows[row].startswith(value), row
+        (stated,) = (text for name, text in rows.items() if name.startswith(row))
+        assert stated.startswith(value), row
