@@ -24,7 +24,7 @@ import gradsight
 from gradsight.project.cache import FOLDER_VARIABLE
 
 CHECK = [sys.executable, "-m", "gradsight", "check"]
-CHANGED_MODELS = ("nest", "resnet", "vision_transformer")  # that no other model imports, some, and many
+CHANGED_MODELS = ("nest", "resnet", "vision_transformer")  # imported by no other model, by some, by many
 
 
 class Cost(NamedTuple):
@@ -45,7 +45,7 @@ def cost(command: list[str], folder: Path, shows_stderr: bool = False) -> Cost:
 
 
 def median_costs(rounds: int, *runs: tuple[list[str], Path]) -> list[Cost]:
-    """The runs take turns, so that a change in load touches all."""
+    """The median cost of each command. They take turns, so that a change in load affects all alike."""
     table = [[cost(*run) for run in runs] for _ in range(rounds)]
     return [Cost(*map(median, zip(*column, strict=True))) for column in zip(*table, strict=True)]
 

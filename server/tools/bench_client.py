@@ -1,4 +1,4 @@
-"""The least of an editor: a blocking LSP client, so that the time measured is the server's."""
+"""A minimal blocking LSP client, so that the time measured is the server's."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Editor:
             )
 
     def hover(self, path: Path, line: int, column: int) -> str:
-        """Both count from 1."""
+        """`line` and `column` count from 1."""
         position = {"line": line - 1, "character": column - 1}
         found = self._ask(
             "textDocument/hover", {"textDocument": {"uri": path.as_uri()}, "position": position}
@@ -65,7 +65,7 @@ class Editor:
         return str(found or "")
 
     def await_diagnostics(self, path: Path) -> None:
-        """Those of the latest edit. The save passes over the pause that waits for more typing."""
+        """Wait for the diagnostics of the latest edit. Saving skips the server's pause for more typing."""
         wanted = {"uri": path.as_uri(), "version": self._number}
         self._tell("textDocument/didSave", {"textDocument": {"uri": path.as_uri()}})
         self._await(

@@ -61,7 +61,7 @@ class _Session:
         self.loss = next(n.id for n in nodes if isinstance(n, ast.Name) and n.col_offset == self.column - 1)
 
     def hover(self, inserted: str | None = None) -> str:
-        """On the loss, with a line put above its statement."""
+        """Hover on the loss, after putting the line `inserted` above its statement."""
         self.editor.show(self.path, _above(self.text, self.statement, inserted) if inserted else self.text)
         return self.editor.hover(self.path, self.line + bool(inserted), self.column)
 
@@ -80,7 +80,7 @@ class _Session:
         self.editor.hover(self.path, self.line + (path == self.path and line < self.line), self.column)
 
     def config(self, number: int) -> None:
-        """Add digits to the first number with a fraction."""
+        """Edit the config by adding digits to its first decimal number."""
         path = self.root / self.row["config"]
         self.editor.show(path, re.sub(r"\d\.\d+", rf"\g<0>{number}", _read(path), count=1))
         self.editor.hover(self.path, self.line, self.column)
@@ -93,7 +93,7 @@ def _seconds(action: Callable[[int], object], number: int) -> float:
 
 
 def _times(server: Server, root: Path, row: dict[str, str], edits: int) -> Times:
-    with closing(Editor(server, root)) as editor:  # which fills the disk cache
+    with closing(Editor(server, root)) as editor:  # a warm-up, to fill the disk cache
         _Session(editor, root, row).hover()
     start = time.perf_counter()
     with closing(Editor(server, root)) as editor:

@@ -39,7 +39,7 @@ def train{0}(loader):
 
 
 def installed(requirement: str, *options: str) -> Path:
-    """A folder of its own, since jedi-language-server needs an older pygls and timm needs torchvision."""
+    """Install each package apart: jedi-language-server needs an older pygls, and timm needs torchvision."""
     folder = STORE / requirement.replace("==", "-")
     if not folder.exists():
         partial = folder.with_name("partial")

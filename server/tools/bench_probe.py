@@ -121,7 +121,7 @@ def bench_repeat(folder: Path, rounds: int) -> None:
     try:
         probe(prober, script)
         for _ in range(rounds):
-            plain(script)  # which takes as long as the standby needs to get ready
+            plain(script)  # untimed: it gives the standby process time to get ready
             start = time.perf_counter()
             plain(script)
             middle = time.perf_counter()

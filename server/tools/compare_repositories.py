@@ -36,7 +36,7 @@ def read_rows(table: Path) -> list[list[str]]:
 
 
 def export(clone: Path, commit: str, folder: Path) -> None:
-    """Blob by blob, since a partial clone may lack the large files that `git archive` would want."""
+    """Export a commit file by file, since a partial clone may lack large files that `git archive` needs."""
     git = ["git", "-C", str(clone)]
     for entry in subprocess.check_output([*git, "ls-tree", "-rz", commit], text=True).split("\0"):
         if entry.startswith("100") and entry.endswith(CHECKED):  # 100644 and 100755 are regular files

@@ -80,7 +80,7 @@ SAMPLES = {
 
 
 def _parameters(function: Any) -> dict[str, Any]:
-    """With their defaults."""
+    """The function's parameters, with their defaults."""
     listed = inspect.signature(function).parameters.values()
     named = [one for one in listed if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
     return {one.name: one.default for one in named if one.name != "self"}
@@ -97,7 +97,7 @@ def _sizes(result: torch.Tensor, given: torch.Tensor) -> tuple[Size, ...]:
 
 
 def _result(call: Callable[..., torch.Tensor], inputs: tuple[torch.Tensor, ...]) -> Output:
-    """A batch that holds each sample twice leaves a mean as it is, and doubles a sum."""
+    """Measure shape and reduction. Repeating each sample leaves a mean as it is, and doubles a sum."""
     once = call(*inputs)
     if once.dim():
         return Output(shape=_sizes(once, inputs[0]), reduction="none")
@@ -138,7 +138,8 @@ def measure(dotted: str, sample: Sample) -> CriterionSummary:
     for setting in settings:
         with suppress(ValueError, RuntimeError):  # not every criterion takes every reduction
             key, measured = str(setting.get(switch, "")), _result(criterion(**setting), inputs)
-            if key != "none" or measured.shape:  # other arguments, or other versions, may not ignore it
+            # Skip a "none" that gave a scalar: with other arguments or versions it may give a full tensor.
+            if key != "none" or measured.shape:
                 results[key] = measured
                 working.append(setting)
     voided_by = {}
@@ -150,7 +151,7 @@ def measure(dotted: str, sample: Sample) -> CriterionSummary:
                 result = criterion(**setting, **{flag: not flags[flag]})(*inputs)
                 sizes = _sizes(result, inputs[0]) if isinstance(result, torch.Tensor) else None
                 if switch and sizes and results[key].shape and sizes != results[key].shape:
-                    # The reduced results are worth more than the shape of the unreduced one.
+                    # The flag changes the unreduced shape. Forget that shape, and keep the other results.
                     results[key] = Output(reduction="none")
                 elif sizes != results[key].shape:
                     voided_by[flag] = flags[flag]

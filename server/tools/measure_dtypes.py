@@ -25,7 +25,7 @@ DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", *FLOATS)
 _INDEX = torch.zeros(2, 2, dtype=torch.int64)
 _MASK = _INDEX == 0
 
-# What follows the first operand, which is a matrix of two rows and two columns.
+# The arguments after the first operand, which is a 2x2 matrix.
 _UNARY: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys("flatten ravel squeeze t contiguous tril triu diag diagonal neg abs relu".split(), ()),
     **dict.fromkeys("sort amax amin sum prod bitwise_not exp log log2 log10 log1p sqrt rsqrt".split(), ()),
@@ -118,7 +118,7 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def result_of(operation: Callable[..., Any], *dtypes: str) -> str:
-    """Empty if torch refuses."""
+    """The name of the result's dtype, or "" if torch raises."""
     try:
         result = operation(*map(ones, dtypes))
     except (RuntimeError, TypeError, NotImplementedError):
@@ -131,7 +131,7 @@ def promoted(left: str, right: str) -> str:
 
 
 def _kind(results: dict[tuple[str, ...], str]) -> str:
-    """The first law that explains every result."""
+    """The name of the first dtype rule that explains every result."""
     common = {given: promoted(given[0], given[-1]) for given in results}
     if all(result == common[given] for given, result in results.items()):
         if all(len(given) == 1 for given in results):
@@ -144,7 +144,7 @@ def _kind(results: dict[tuple[str, ...], str]) -> str:
 
 
 def _is_autocast(name: str, operation: Callable[..., Any], operands: int) -> bool:
-    """The dispatcher tells of a GPU's autocast without one. A run shows what a composite operation calls."""
+    """Whether autocast affects it. Ask the dispatcher, which needs no GPU, then run it for composite ops."""
     if hasattr(torch.ops.aten, name):
         overloads = (f"aten::{name}.{form}" for form in getattr(torch.ops.aten, name).overloads())
         for overload in (each.removesuffix(".default") for each in overloads):
@@ -171,7 +171,7 @@ def measure_operations() -> dict[str, list[str]]:
 
 
 def refusal(attempt: Callable[[], object]) -> str:
-    """The error of what fails both with autocast and without, since a caller out of sight may turn it on."""
+    """The error, if it fails both with and without autocast. A caller out of sight may turn autocast on."""
     errors = []
     for is_on in (False, True):
         try:

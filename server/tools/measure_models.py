@@ -35,7 +35,7 @@ def measure(package: str) -> Catalog:
 
 
 def as_text(catalog: Catalog) -> str:
-    """One line for each entry, so that a difference shows which have changed."""
+    """One line for each entry, so that a diff shows which have changed."""
     compact = json.JSONEncoder(separators=(",", ":")).encode
     tables = []
     for key, value in converter().unstructure(catalog).items():

@@ -235,7 +235,7 @@ def diffusers() -> dict[str, Sample]:
     crossed = {**blocks("CrossAttnDownBlock2D", "CrossAttnUpBlock2D"), "cross_attention_dim": 8}
     images = partial(
         torch.rand, 2, 3, 18, 22
-    )  # no multiple of the stride, which shows that sizes are rounded
+    )  # not a multiple of the stride, to show how sizes are rounded
     return {
         "UNet2DModel": sample("UNet2DModel", plain, noisy),
         "UNet2DConditionModel": sample(

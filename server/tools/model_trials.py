@@ -18,15 +18,15 @@ from module_structure import Describer
 
 _UNKNOWN = Output("unknown")
 _INITIALIZERS = "kaiming_uniform_ kaiming_normal_ trunc_normal_ normal_ uniform_ xavier_uniform_".split()
-# Sizes that no model has by itself, so that they can be told in the result.
+# Unusual sizes, so that each can be recognised in an output's shape.
 MARKS = {"num_classes": 1013, "in_chans": 11, "num_labels": 13, "vocab_size": 101, "embed_dim": 52}
 
 
 @dataclass(frozen=True)
 class Build:
     make: Callable[..., nn.Module]  # it gets the arguments of a variant
-    inputs: Callable[[Any, int], dict[str, Any]]  # for the model, with each sample this many times
-    targets: Callable[[int], dict[str, Any]] | None = None  # with these it computes its loss
+    inputs: Callable[[Any, int], dict[str, Any]]  # the inputs, given the model and the copies of each sample
+    targets: Callable[[int], dict[str, Any]] | None = None  # arguments that make the model compute its loss
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Sample:
     accepted: str = ""
     defaults: dict[str, Any] = field(default_factory=dict)
     marks: dict[int, str] = field(default_factory=lambda: {size: f"${name}" for name, size in MARKS.items()})
-    device: str = "meta"  # "cpu" for one that looks at its numbers
-    is_opened: bool = True  # its children are listed
+    device: str = "meta"  # "cpu" for a model that reads its tensors' values
+    is_opened: bool = True  # whether the summary lists its children
     has_constants: bool = True
     complete: bool = True
     name: str = ""
@@ -133,7 +133,7 @@ def _in_mode(sample: Sample, build: Build, model: nn.Module, is_training: bool) 
 def _summary(sample: Sample, build: Build, arguments: dict[str, Any]) -> ModuleSummary:
     torch.manual_seed(0)
     with torch.device(sample.device):
-        # Drawing numbers for meta tensors is slow, and of no use.
+        # Skip initialisation on the meta device, where it is slow and has no effect.
         skipped = _INITIALIZERS if sample.device == "meta" else ()
         with mock.patch.dict(vars(nn.init), dict.fromkeys(skipped, lambda tensor, *_, **__: tensor)):
             model = build.make(**arguments)
@@ -141,7 +141,7 @@ def _summary(sample: Sample, build: Build, arguments: dict[str, Any]) -> ModuleS
     if trained.chain and trained.chain == evaluated.chain:
         return trained
     if trained.chain or evaluated.chain:
-        # A mode with a chain has no output of its own, so it is measured again as a whole.
+        # A summary that is a chain of layers records no output, so measure both modes again as one module.
         whole = replace(sample, is_opened=False)
         with torch.device(sample.device):
             outputs = [_in_mode(whole, build, model, mode).output for mode in (True, False)]

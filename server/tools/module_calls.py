@@ -11,7 +11,7 @@ from torch import nn
 
 
 def memory_of(tensor: torch.Tensor) -> int:
-    """Also on the meta device, where no tensor has an address."""
+    """An identity for the tensor's storage. Unlike an address, it also works on the meta device."""
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -23,7 +23,7 @@ class ModuleCall:
     result: Any = None
     version_after: int = 0
     inner: list[ModuleCall] = field(default_factory=list)
-    saved: set[int] = field(default_factory=set)  # the memory that it keeps for backward
+    saved: set[int] = field(default_factory=set)  # the storages that it saves for backward
 
 
 def record(model: nn.Module, forward: Callable[[], Any]) -> dict[nn.Module, ModuleCall]:

@@ -25,16 +25,16 @@ _SQUASHING = ("Softmax", "Sigmoid", "Relu")
 
 
 class Describer:
-    """`marks` are the unusual numbers that were passed to the constructor, with the sizes that name them."""
+    """`marks` maps each unusual size that was passed to the constructor to its name, like "$num_classes"."""
 
     def __init__(
         self, calls: dict[nn.Module, ModuleCall], marks: dict[int, str], has_constants: bool
     ) -> None:
         self.calls, self.marks = calls, marks
-        self.has_constants = has_constants  # False where a config, and not the name, sets the widths
+        self.has_constants = has_constants  # False if a config sets the widths, and not the model's name
 
     def opened(self, module: nn.Module) -> ModuleSummary:
-        """With its children."""
+        """A summary that lists the module's children."""
         children = {name: self._child(child) for name, child in module.named_children()}
         own = tuple(name for name, _ in module.named_parameters(recurse=False))
         chain = self._chain(module)
@@ -44,7 +44,7 @@ class Describer:
         return whole
 
     def closed(self, module: nn.Module) -> ModuleSummary:
-        """With one tensor for all its parameters."""
+        """A summary without children, in which one tensor stands for all the parameters."""
         summary = ModuleSummary(type(module).__name__, has_group=any(True for _ in module.parameters()))
         call = self.calls.get(module)
         if call is None or call.given is None or not isinstance(call.result, torch.Tensor):
@@ -65,7 +65,7 @@ class Describer:
         if kind is nn.ModuleList or kind.forward is nn.Sequential.forward:
             name = "ModuleList" if kind is nn.ModuleList else "Sequential"
             return ModuleSummary(name, children=self._members(module))
-        # People replace the last layer, so the way to it is spelled out.
+        # Users often replace the classifier head, so list the children of each module that contains it.
         is_head = any(self.marks.get(len(p)) == "$num_classes" for p in module.parameters() if p.dim())
         return self.opened(module) if is_head else self.closed(module)
 
@@ -89,7 +89,7 @@ class Describer:
             if name == "bias":
                 value = value is not None
             elif name == "p":
-                value = "$dropout"  # many arguments set it
+                value = "$dropout"  # a placeholder, since many constructor arguments can set it
             elif isinstance(value, tuple | list):
                 value = value[0] if len(set(value)) == 1 else list(value)
             if name.endswith(("features", "channels")):
@@ -151,7 +151,7 @@ class Describer:
             elif not self.has_constants:
                 sizes.append(None)
             elif not widths and given.shape[1:].count(size) == 1:
-                # Without weights it has no width of its own.
+                # A module without weights takes this size from its input.
                 sizes.append(f"{INPUT}.{given.shape.index(size, 1)}")
             else:
                 sizes.append(size if axis == channels else None)
@@ -159,7 +159,7 @@ class Describer:
 
 
 def _is_squashed(tensor: torch.Tensor) -> bool:
-    """Whether an activation lies between the last product and `tensor`."""
+    """Whether an activation may lie between the last matmul or convolution and `tensor`."""
     node: Any = tensor.grad_fn
     while node is not None and not node.name().startswith(("Addmm", "Mm", "Convolution")):
         if any(name in node.name() for name in _SQUASHING):

@@ -152,7 +152,7 @@ def _takes_rare_path(sample: Sample, tensors: list[Tensor]) -> bool:
 
 
 def _with_scalars(name: str, function: Callable[..., Any], tensor: Tensor) -> Iterator[Sample]:
-    # `2 / x` is not torch.div(2, x) inside, and the operator is what programs use.
+    # `2 / x` is implemented differently from `torch.div(2, x)`, and programs use the operator.
     function = OPERATORS.get(name, function)
     for scalar in (2, 3):
         yield Sample(name, function, (tensor, scalar))

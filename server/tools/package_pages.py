@@ -23,7 +23,7 @@ def links(url: str) -> dict[str, str]:
 
 
 def page(source: Path, url: str) -> str:
-    """PyPI and VS Code take links and pictures only from the web, so with no URL those paragraphs go."""
+    """PyPI and VS Code need web addresses, so with no URL the paragraphs with relative links are dropped."""
     kept = []
     for paragraph in source.read_text(encoding="utf-8").split("\n\n"):
         if url or _INTO_REPOSITORY not in paragraph:

@@ -27,7 +27,7 @@ FILES = {
 
 def manifest(url: str) -> str:
     fields = json.loads((CLIENT / "package.json").read_text(encoding="utf-8"))
-    fields["files"] = ["**"]  # vsce warns unless it is told
+    fields["files"] = ["**"]  # vsce warns if this is missing
     if known := links(url):
         fields["repository"] = {"type": "git", "url": known["Repository"]}
         fields["homepage"] = known["Documentation"]

@@ -35,7 +35,7 @@ def _npm_sections(report: Path) -> Iterator[str]:
 def _python_sections(bundled: Path) -> Iterator[str]:
     for distribution in distributions(path=[str(bundled)]):
         package = get_package_info(distribution)
-        # The field comes first, because grandalf's classifiers name only one of its two licences.
+        # Prefer the `License` field to the classifiers: grandalf's name only one of its two licences.
         names = package.license_classifiers if package.license == LICENSE_UNKNOWN else [package.license]
         files = [*package.license_files, *package.notice_files, *package.other_files]
         yield _section(f"{package.name_version} (Python)", ", ".join(names), map(Path, files), bundled)

@@ -42,7 +42,7 @@ def options(value: Value, within: Guard = TRUE) -> Options:
     for guard, option in value.options:
         if (narrowed := guard & within) is not FALSE:
             found.append((narrowed, option))
-            if narrowed is within:  # no run is left for the others
+            if narrowed is within:  # this option covers all of `within`, so no other can apply
                 break
     return found
 
@@ -54,7 +54,8 @@ def narrow(value: Value, within: Guard) -> Value:
     left: Options = []
     for guard, option in value.options:
         if option is not MISSING and (narrowed := guard & within) is not FALSE:
-            if narrowed is within:  # as after an assignment in the same branch
+            # This option covers all of `within`, as after an assignment in this branch.
+            if narrowed is within:
                 return option
             left.append((guard, option))
     if len(left) == len(value.options):

@@ -1,6 +1,7 @@
-"""Fingerprints: all that a call can read of some values, with each object replaced by its position.
+"""Fingerprints: everything that a call can read from its inputs, without the identities of the objects.
 
-Two calls whose values have the same fingerprint do the same, each to its own objects.
+Each object is replaced by the order in which it was found. Two calls with the same fingerprint do the same
+thing, each to its own objects.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ from gradsight.syntax.files import Site
 
 MAX_OBJECTS = 20_000
 
-# These never change, or count only by their identity.
+# Types that a fingerprint holds as they are: they are immutable, or only their identity matters.
 ATOMS = frozenset(
     {NoneType, bool, int, float, str, FunctionType, Guard, type(FALSE), Site, BlindSpot, Cut, Domain, Loss}
     | {Value, Native, External, Symbol}
@@ -47,7 +48,7 @@ _OBJECTS = frozenset(
     {Tensor, Function, Class, Unknown, Choice, Seq, Dict, Slice, Bound, Descriptor, Instance}
 )
 _LINK = object()
-# What only hover, a loop's widening or a backward reads.
+# Fields left out of a fingerprint, since only hover, a loop's widening or a backward reads them.
 _UNREAD = {"blind_spot", "returned", "made", "serial", "has_gradient", "gradient", "is_differentiated"}
 _UNREAD |= {"making", "lineage", "formula"}
 _TENSOR_LINKS = {"node", "storage", "base", "seen_version", "piece", "terms", "negated", "detached_from"}
@@ -66,11 +67,11 @@ def _reader(kind: type) -> Callable[[object], tuple[object, ...]]:
 
 class Fingerprint:
     def __init__(self, roots: Iterable[object]) -> None:
-        self.marks: list[object] = []  # what the objects hold, with `_LINK` in the place of another object
-        self.links: list[int] = []  # the position of each of those
+        self.marks: list[object] = []  # the objects' contents, with `_LINK` for each reference to an object
+        self.links: list[int] = []  # for each reference, the index of its target in `objects`
         self.objects: list[Any] = []
-        self._positions: dict[int, int] = {}  # by `id`
-        self._read: set[object] = set()  # the objects that are looked into
+        self._positions: dict[int, int] = {}  # index in `objects`, by `id`
+        self._read: set[object] = set()  # objects whose contents are already marked or queued
         self._todo: list[Any] = []
         self._add(roots)
         while self._todo:
@@ -129,13 +130,13 @@ class Fingerprint:
 
     def _expand_tensor(self, tensor: Tensor) -> None:
         if tensor.node is None or tensor.base is not None:
-            edges_to(tensor, tensor.grad)  # a leaf gets its node, and a view its history, as at any use
+            edges_to(tensor, tensor.grad)  # as any use would, give a leaf its node and update a view's
         storage, node = tensor.storage, tensor.node
         is_stale = tensor.base is not None and tensor.seen_version != len(storage.writes)
         self.marks += _reader(Tensor)(tensor), tensor.is_leaf, is_stale, bool(node and node.edges)
         self.marks += len(tensor.terms), storage.gradient_of, storage.data_of
         self._add([tensor.base])
-        # Operations link to these, and do not look into them.
+        # Operations only refer to these and never read their contents, so a link is enough.
         linked = storage, node, formula_of(tensor), tensor.piece, tensor.detached_from, tensor.lineage
         for part in (*linked, *tensor.terms):
             self.marks.append(part is None)

@@ -124,9 +124,9 @@ class Guard:
         self.low = low
         self.high = high
         self.negation: Guard | None = None
-        self.paths: int = low.paths + high.paths  # that lead to TRUE
+        self.paths: int = low.paths + high.paths  # paths to TRUE
         self._has_sure_run: bool = low._has_sure_run or (high._has_sure_run and rank != UNSURE_RANK)
-        self.size = 0  # its nodes once they are counted; negative where the count stopped early
+        self.size = 0  # number of nodes, once counted; negative if the count stopped early
 
     if TYPE_CHECKING:
 
@@ -184,7 +184,7 @@ class Guard:
         return self._has_sure_run
 
     def _nodes(self, limit: int = MAX_NODES) -> list[Guard]:
-        """All that have a variable, or else at least `limit` of them."""
+        """The nodes of the diagram, without TRUE and FALSE. The search may stop once it has `limit`."""
         seen, found = {TRUE, FALSE, self}, [self] if self.rank >= 0 else []
         for node in found:
             if len(found) >= limit:

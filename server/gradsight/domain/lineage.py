@@ -31,7 +31,7 @@ class Lineage:
 
     sources: tuple[Source, ...]
     flows: Guard = TRUE  # the runs on which it passes gradient back
-    cut: Cut | None = None  # why it does not on the others
+    cut: Cut | None = None  # why it passes none on the other runs
     loop: LoopPass | None = None
     doubt: tuple[str, Site] | None = None  # why the tape may have more edges here than torch's graph
     order: int = field(default_factory=next_serial)

@@ -1,4 +1,4 @@
-"""Making again what a call made, its results and its part of the tape, on the objects of another call."""
+"""Replaying a call: copy its results and its part of the tape, and attach them to another call's inputs."""
 
 from __future__ import annotations
 
@@ -37,29 +37,31 @@ def _exhaust(calls: Iterator[object]) -> None:
 
 
 class Template:
-    """How to build a value again. Each object in it has a numbered slot, and so has each of its parts.
+    """A recipe for copying a call's outcome. Each object and each field value in it has a numbered slot.
 
-    `given` are the objects that the call was given, and `made` the serial numbers of what it made.
-    `versions` says by `id` how many writes each given storage had seen, since a copy counts on from its own.
+    `given` are the call's inputs, and `made` the serial numbers of the objects that it created. `versions`
+    has the write count of each input storage, by `id`. A copy's versions are relative to the write counts of
+    its own inputs.
     """
 
     def __init__(self, value: object, given: Sequence[object], versions: Mapping[int, int], made: range):
         self.has_new_symbols = False
         self._made, self._given = made, len(given)
-        self._constants: list[Any] = [None] * len(given)  # by slot, and None where a copy has its own
+        self._constants: list[Any] = [None] * len(given)  # by slot; None where each copy has its own value
         self._objects: list[tuple[int, type]] = []
         self._serials: list[tuple[int, int]] = []
-        self._counts: list[tuple[int, int, int]] = []  # the slot, that of a storage, and the writes to add
+        self._counts: list[tuple[int, int, int]] = []  # versions: (slot, the storage's slot, writes to add)
         self._containers: list[tuple[int, Callable[[Iterable[Any]], object], list[int]]] = []  # inner first
-        self._owners: list[int] = []  # with the next two, one assignment to a field
+        # With the next two lists, the steps `setattr(owner, field, part)`.
+        self._owners: list[int] = []
         self._fields: list[str] = []
         self._parts: list[int] = []
-        self._saves: list[int] = []  # of given storages
+        self._saves: list[int] = []  # slots of the `Saved` records to add to the inputs' storages
 
         self._slots = {id(each): slot for slot, each in enumerate(given)}
         self._own = set(range(len(given)))
         self._versions = versions
-        # A graph may be thousands of nodes deep, so an object's fields wait here.
+        # Objects whose fields are still to be added. A graph may be too deep for recursion.
         self._todo: list[Any] = []
         self._root = self._add(value)
         while self._todo:
@@ -109,7 +111,7 @@ class Template:
             slot = self._add_container(partial(_keyed, tuple(value)), self._add_all(value.values()))
         elif kind in _AGES and getattr(value, _AGES[kind]) not in self._made:
             if kind is not Symbol:
-                raise Unreadable  # the call got at it in a way that the fingerprint missed
+                raise Unreadable  # it is older than the call, but not in the fingerprint
             slot = self._shared_slot(value)
         elif kind is object or (is_dataclass(kind) and kind is not Function):
             self._objects.append((slot := self._own_slot(), kind))

@@ -21,15 +21,15 @@ from gradsight.project.observations import ABOUT_TRACES, Recorded, question
 
 NEAREST_ROOTS = 5
 HOVER_SETUPS = 3
-# What is kept from one state to the next.
+# Limits on what is kept from one state of the project to the next.
 MAX_KEPT_ANSWERS = 32
-MAX_KEPT_OBSERVATIONS = 200_000  # they are most of an outcome without its trace
+MAX_KEPT_OBSERVATIONS = 200_000  # observations take most of the memory of an outcome without a trace
 
 T = TypeVar("T")
 
 
 class Underway(BaseException):
-    """Work that runs inside a checkpoint needs what the interrupted work is making, and must wait for it."""
+    """Raised when a job that interrupted another needs that one's unfinished result, and so must wait."""
 
     def __init__(self, is_over: Callable[[], bool]) -> None:
         self.is_over = is_over
@@ -37,7 +37,7 @@ class Underway(BaseException):
 
 class _Focus(NamedTuple):
     path: Path | None  # the file that was hovered last
-    needed: set[Start]  # by its hovers
+    needed: set[Start]  # the traces that its hovers used
 
 
 class Analysis:
@@ -50,11 +50,11 @@ class Analysis:
         earlier: Analysis | None = None,
         supersedes: bool = False,
     ) -> None:
-        """If it `supersedes` all earlier states, their traces follow edits to comments and formatting."""
+        """With `supersedes`, no earlier state is used again, so its traces can follow a reformatting."""
         self.project = project
         self.watched = project.watched = frozenset(watched)  # the files that hover may be asked about
-        self._outcomes: dict[Path, Recorded[Outcome]] = {}  # judged
-        self._traced: Traces = {}  # perhaps not judged yet; the one used last comes last
+        self._outcomes: dict[Path, Recorded[Outcome]] = {}  # the rules have run on these
+        self._traced: Traces = {}  # least recently used first; the rules may not have run on these
         self._answers: dict[str, Recorded[Any]] = dict(earlier._answers) if earlier else {}
         # The answers and outcomes that go to the disk cache once their texts are saved.
         self._unwritten: set[str | Path] = set(earlier._unwritten) if earlier else set()
@@ -64,7 +64,7 @@ class Analysis:
         self.make_room: Callable[[], None] = lambda: None  # called before a file is analysed
         self._scripts: dict[Finding, Path] = {}
         self._underway: set[Hashable] = set()
-        self._has_failed = False  # for a reason that may lie in this process
+        self._has_failed = False  # the cause may be temporary, so answers are no longer cached
         self._earlier_outcomes: dict[Path, Recorded[Outcome]] = {}
         self._earlier_traced: Traces = {}
         if earlier is not None:
@@ -84,7 +84,7 @@ class Analysis:
     @checkpoint.setter
     def checkpoint(self, checkpoint: Callable[[], None]) -> None:
         def apart() -> None:
-            project.record(checkpoint)  # what other work asks in there is no part of the interrupted result
+            project.record(checkpoint)  # keep an interrupting job's observations out of this result
 
         project = self.project
         project.checkpoint = apart
@@ -108,7 +108,7 @@ class Analysis:
                 yield trace
 
     def remembered(self, kind: type[T], key: str, work_out: Callable[[], T]) -> T:
-        """Plain data that `work_out` gets from this analysis, or got from that of an earlier run."""
+        """The result of `work_out`, cached in memory and on disk for as long as what it read is unchanged."""
         asked = f"{kind.__name__} {key}"
         known: Recorded[T] | None = self._renewed(self._answers.get(asked))
         known = known or reuse.recall(self.project, kind, key)
@@ -127,7 +127,11 @@ class Analysis:
         return known.value
 
     def _worked_out(self, work_out: Callable[[], T]) -> Recorded[T]:
-        """It holds no tree. It rests on which files are open, since a trace records more of those."""
+        """Run `work_out`, and make its observations fit for the disk cache.
+
+        Those that hold a syntax tree are dropped. Whether each file is open is added, since a trace records
+        more for an open file.
+        """
         project = self.project
         known = project.record(work_out)
         plain = {
@@ -145,7 +149,7 @@ class Analysis:
 
     @contextmanager
     def focus_on(self, path: Path) -> Iterator[None]:
-        """The traces that are used meanwhile are kept, however large, until another file gets the focus."""
+        """Keep the traces used in this block, however large, until another file gets the focus."""
         if self._focus.path != path:
             self._focus = _Focus(path, set())
         self._is_hovering = True
@@ -208,7 +212,7 @@ class Analysis:
         return known
 
     def _shed(self) -> None:
-        """Let go of the traces that there is no room for, but not of their findings."""
+        """Drop the traces that exceed the memory limits, and keep their findings."""
         held = {**self._earlier_traced, **self._traced}
         own = [(path, setup) for path, setup in held if path in self.watched and setup == LIKELIEST]
         judging = [start for start in held if start[0] in self._underway]
@@ -220,14 +224,14 @@ class Analysis:
                 outcomes[path] = Recorded(replace(known.value, trace=None), known.observations)
 
     def _prune(self) -> None:
-        """Free the guards that only the making of a trace needed. Judging does so too, but may be far off."""
+        """Free the guards that finished traces no longer use. The rules do too, but may run much later."""
         for known in filter(None, map(self._traced.get, self._unpruned)):
             if (trace := known.value.trace) and trace.logic.is_large and not known.value.is_judged:
                 trace.logic.prune()
         self._unpruned.clear()
 
     def _renewed(self, known: Recorded[T] | None) -> Recorded[T] | None:
-        """With this state's equal answers in place of the old ones, so that each text is held once."""
+        """The earlier result, if still valid. It takes this state's answers, so no text is held twice."""
         if known is None or not self.project.agrees_with(known.observations):
             return None
         return Recorded(
@@ -237,7 +241,7 @@ class Analysis:
     def _analysed(
         self, path: Path, watched: frozenset[Path] = frozenset(), setup: Setup = LIKELIEST
     ) -> Recorded[Outcome]:
-        self.checkpoint()  # making room takes a while
+        self.checkpoint()  # freeing memory takes a while, so let urgent work go first
         self._shed()
         if not self._is_hovering:
             self._prune()
@@ -276,7 +280,7 @@ class Analysis:
 
 
 def _roots(project: Project, path: Path) -> list[Path]:
-    from gradsight.engine.roots import roots_of  # which loads the interpreter
+    from gradsight.engine.roots import roots_of  # imported late, as it loads the interpreter
 
     return roots_of(project, path)
 

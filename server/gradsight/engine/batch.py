@@ -73,7 +73,7 @@ def check_files(
 
         def analyse(paths: Iterable[Path]) -> None:
             done = len(results)
-            results.update(dict.fromkeys(paths, _CRASHED))  # in an order that no worker decides
+            results.update(dict.fromkeys(paths, _CRASHED))  # keeps the order independent of the workers
             for path, result in _each_result(project, pool, list(results)[done:], workers):
                 results[path] = result
                 on_progress(done := done + 1, len(results))
@@ -104,7 +104,7 @@ def check_files(
 def _each_result(
     project: Project, pool: Workers, paths: list[Path], workers: int | None
 ) -> Iterator[tuple[Path, FileResult]]:
-    """Most entries of the cache ask the same questions, so one process recalls them all."""
+    """Each file's result. This process reads all the cached ones, since they share most validity checks."""
     left: list[Path] = []
     for path in paths:
         if known := reuse.recalled(project, path):
@@ -117,7 +117,7 @@ def _each_result(
 
 
 def _roots(project: Project, pool: Workers, results: dict[Path, FileResult]) -> dict[Path, list[Path]]:
-    """Of the analysed files. They are not sought where they can change nothing."""
+    """The roots of each analysed file. The search is skipped where it cannot change the findings."""
     roots = {path: [path] for path in results}
     sought = tuple(results)
     if possible_roots(project) <= results.keys():

@@ -16,14 +16,14 @@ from gradsight.syntax.layouts import Layout
 from gradsight.syntax.text import UnreadableSource
 
 MAX_TRACES = 24
-MAX_WEIGHT = 400_000  # steps and guards, each of which leaves about 200 bytes
+MAX_WEIGHT = 400_000  # interpreter steps plus guard nodes; each takes about 200 bytes
 
 Start = tuple[Path, Setup]
 Traces = dict[Start, Recorded[Outcome]]
 
 
 def surplus(traces: Traces, needed: Container[Start]) -> list[Start]:
-    """Those that do not fit beside the needed ones. The later of the others have the first claim."""
+    """The traces to drop. The `needed` ones always stay, and then the most recently used that fit."""
     found, room, places = [], MAX_WEIGHT, MAX_TRACES
     for start in sorted(traces, key=lambda start: start in needed)[::-1]:
         trace = traces[start].value.trace
@@ -36,9 +36,10 @@ def surplus(traces: Traces, needed: Container[Start]) -> list[Start]:
 
 
 def carried_over(project: Project, traces: Traces, may_move: bool) -> Traces:
-    """Those whose code is as it was. With `may_move`, also if it is laid out anew: they follow it.
+    """The traces whose files are unchanged. With `may_move`, also those whose files were only reformatted.
 
-    All of them rest on the texts of one state, so a file that several share is moved once.
+    Those are moved to the new positions. All traces come from one state of the project, so a file that
+    several share is moved once.
     """
     before = {start: project.texts_before(known.observations) for start, known in traces.items()}
     changed = {path: old for texts in before.values() for path, old in texts.items()}
@@ -62,7 +63,7 @@ def carried_over(project: Project, traces: Traces, may_move: bool) -> Traces:
 def _moved(
     project: Project, known: Recorded[Outcome], edited: Iterable[Path], layouts: Mapping[Path, Layout]
 ) -> Recorded[Outcome] | None:
-    """Not judged, since findings have places and quote the code."""
+    """The trace at its new positions. The rules must run again, as findings hold positions and quote code."""
     trace, script = known.value.trace, known.value.script
     if trace is None or (observations := inference.follow_layouts(known.observations, layouts)) is None:
         return None

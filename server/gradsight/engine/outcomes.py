@@ -72,7 +72,7 @@ class Outcome:
         self.doubts, self.unreached = trace.doubts, trace.unreached
 
     def judged(self, checkpoint: Callable[[], None] = lambda: None) -> Outcome:
-        """With the rules run, which most hovers need not wait for."""
+        """Run the rules, once. This is a separate step because most hovers do not need them."""
         if not self.is_judged and (trace := self.trace) is not None:
             refusal = _refusal_of(lambda: self._judge(trace, checkpoint))
             self.is_judged = True
@@ -85,7 +85,8 @@ class Outcome:
         return self
 
     def _judge(self, trace: Trace, checkpoint: Callable[[], None]) -> None:
-        from gradsight.rules.catalog import check_all  # a hover, and an outcome from the cache, need no rules
+        # Imported late, since hovers and cached outcomes need no rules.
+        from gradsight.rules.catalog import check_all
 
         self.findings, self.unjudged = check_all(trace, checkpoint), trace.unjudged
         self.calls = calls_to(self.script, self.findings, trace)
@@ -106,7 +107,7 @@ def analyse_file(
     setup: Setup = LIKELIEST,
 ) -> Outcome:
     """The outcome, which may not be judged yet."""
-    # An outcome from the cache needs neither.
+    # Imported late, since a cached outcome needs neither.
     from gradsight.engine.entries import interpret
     from gradsight.libraries.library import Libraries
 
@@ -119,7 +120,7 @@ def analyse_file(
 
     if refusal := _refusal_of(fill):
         return Outcome(shortfalls=[refusal])
-    # Judging frees the guards of a tangled script, but a hover must not wait for that.
+    # Running the rules frees a large trace's guards. A watched trace skips that, so a hover need not wait.
     is_large = outcome.trace is not None and outcome.trace.logic.is_large
     return outcome.judged(project.checkpoint) if is_large and not watched else outcome
 

@@ -1,4 +1,4 @@
-"""Each file's judged outcome, and what was read from its trace, in the disk cache."""
+"""Caching on disk each file's outcome, and answers such as hovers that were read from its trace."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gradsight.project.cache import converter
 from gradsight.project.files import Project
 from gradsight.project.observations import Recorded
 
-# These may come from the state of the process, such as its memory.
+# These causes may be temporary, as a lack of memory is, so such outcomes are not cached.
 _PASSING = (Cause.REFUSED, Cause.INTERNAL_ERROR)
 _LIBRARIES = "gradsight.libraries.library"
 
@@ -27,7 +27,7 @@ def is_lasting(outcome: Outcome) -> bool:
 
 
 def recall(project: Project, kind: type[T], key: str) -> Recorded[T] | None:
-    """An entry's questions must be loaded. The project's are; the libraries' are once one fails without."""
+    """Read a cache entry. Checking it may need the libraries' questions, so a miss loads them and retries."""
     known = records.recall(project, kind, key)
     if known is None and project.cache.folder and _LIBRARIES not in sys.modules:
         project.checkpoint()

@@ -34,10 +34,10 @@ class _Roots:
 
 
 def roots_of_each(project: Project, paths: Sequence[Path]) -> list[list[Path]]:
-    """From the disk cache, for as long as no file changes what it uses, its classes, or whether it trains."""
+    """The roots of each file. Cached on disk until a file changes what it uses, defines or trains."""
 
     def search() -> _Roots:
-        # The search skips the files that it knows to be unchanged, but its result rests on them too.
+        # The search skips files that it knows are unchanged. Observe them too, as the result depends on them.
         for path in project.observe(project_files):
             project.observe(usage, path)
             project.observe(_definitions, path)
@@ -90,7 +90,7 @@ class _Search:
 
     @cached_property
     def _trainers(self) -> dict[str, list[Path]]:
-        """By name, the files with a backward that define a class which a config names."""
+        """For each class that a config names, the files that define it and contain a backward."""
         project, found = self._project, dict[str, list[Path]]()
         for path in project.observe(project_files):
             # The search for importers has just renewed the index of each file that changed.

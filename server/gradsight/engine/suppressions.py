@@ -111,7 +111,7 @@ def _comments_in(project: Project, path: Path) -> list[_Comment]:
 
 @lru_cache(maxsize=8)
 def _comments(file: SourceFile, _text: str) -> list[_Comment]:
-    """Kept by the text too, since a file takes the new one when only its comments change."""
+    """`_text` is only a cache key: after an edit to comments, the same `SourceFile` holds the new text."""
     found = []
     for start, _, text in _tokens(file):
         for match in _DIRECTIVE.finditer(text) if text[0] == "#" else ():

@@ -75,13 +75,13 @@ def _then_collect(work: Callable[[Analysis, Task], T], analysis: Analysis, task:
 
 
 def _indexed(analysis: Analysis, path: Path) -> tuple[str, FileIndex] | None:
-    with suppress(Exception):  # the file's analysis meets it again, and reports it
+    with suppress(Exception):  # the file's analysis will hit the same error, and report it
         index_of(analysis.project, path)
     return analysis.project.indexes.get(path)
 
 
 class Workers:
-    """Until they have grown to two, the work is done in this process."""
+    """A pool of worker processes. With fewer than two, the work is done in this process."""
 
     def __init__(self, project: Project) -> None:
         self._project, self._count = project, 1
@@ -98,7 +98,7 @@ class Workers:
             self._count = count
 
     def share_indexes(self, paths: Sequence[Path]) -> None:
-        """Index each file once, and start the workers anew with all. Each of them would need most."""
+        """Index each file once and restart the workers with the indexes, or each would redo most of them."""
         if self._count > 1 and len(paths) >= MIN_SHARED_INDEXES:
             for path, known in self.each(_indexed, paths, None):
                 if known:

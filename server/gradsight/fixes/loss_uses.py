@@ -109,7 +109,7 @@ class Uses:
 
     @cached_property
     def _losses(self) -> dict[Site | None, set[Tensor]]:
-        """By where their reduction is chosen."""
+        """The loss tensors, grouped by the place that chooses their reduction."""
         found: dict[Site | None, set[Tensor]] = {}
         for tensor in self._products:
             if losses.is_fresh(tensor) and tensor.loss:

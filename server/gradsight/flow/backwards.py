@@ -135,7 +135,7 @@ def _filled(
     flow: Flow, trace: Trace, events: Sequence[Backward], part: tuple[Backward, Snapshot] | None
 ) -> Flow:
     defaults = Defaults(trace.logic, [part[0].at.guard] if part else [event.at.guard for event in events])
-    conditions = [] if part else conditions_of(events, defaults)  # a hover names none
+    conditions = [] if part else conditions_of(events, defaults)  # `part` is for a hover, which shows none
     events = [event for event in events if defaults.of(event.at.guard)]
     answers, terms = Answers(trace, defaults), dict[str, Term]()
     answers.add_passes(events)

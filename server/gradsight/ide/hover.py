@@ -47,7 +47,7 @@ def hover(analysis: Analysis, path: Path, position: Position, on_tensors: bool =
 
 
 def _about_training(analysis: Analysis, path: Path, name: Name, first: dict[Path, Trace]) -> Hover | None:
-    """`first` is filled with the traces that this needs."""
+    """The hover on a loss, a backward, a criterion or an optimizer. `first` gets the traces that it read."""
     found = None
     for script, trace in traces_of(analysis, path):
         first[script] = trace
@@ -80,7 +80,7 @@ def _on_unreached(analysis: Analysis, name: Name) -> Hover | None:
 
 
 def _is_settled(found: Hover | None, name: Name, traces: list[Trace]) -> bool:
-    """Whether to spare the analysis of further callers."""
+    """Whether the answer is final, so that no more callers need to be analysed."""
     if found is not None:
         return not found.is_unknown and not found.is_backward
     values = [observed.value for observed in observed_at(traces, name.site.node)]

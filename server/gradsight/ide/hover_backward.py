@@ -27,7 +27,7 @@ def describe(analysis: Analysis, call: Site, name: Span, events: list[Backward])
     ]
     if faults:
         return _on_fault(call, name, min(faults, key=lambda finding: finding.severity))
-    if not events or analysis.trace(call.file.path) is None:  # the rules may just have failed
+    if not events or analysis.trace(call.file.path) is None:  # with no trace, the rules may have crashed
         return None
     known = [event for event in events if _is_fully_known(event)]
     status = (

@@ -15,7 +15,7 @@ LINES_BEFORE_TABLE = 2  # the verdict, and the reduction
 _CODE = re.compile(r"(`[^`]+`)")
 # An underscore inside a word is no emphasis, and stays as it is.
 _MARKUP = re.compile(r"[\\`*\[\]<&~|]|(?<![^\W_])_|_(?![^\W_])")
-_BARE_LINE = re.compile(r'`[^`]+`|"[^"]*"|\bline (\d+)\b')  # not in code, nor in a quoted error
+_BARE_LINE = re.compile(r'`[^`]+`|"[^"]*"|\bline (\d+)\b')  # skips code spans and quoted errors
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Hover:
     span: Span
     lines: tuple[str, ...]  # plain text with code in backticks; the first starts with "subject: "
     table: Table | None = field(default=None, kw_only=True)
-    links: tuple[Span, ...] = field(default=(), kw_only=True)  # where a line has one's "model.py:12"
+    links: tuple[Span, ...] = field(default=(), kw_only=True)  # targets for each "model.py:12" in `lines`
     is_unknown: bool = False  # it is about a loss of which the analysis cannot tell whether it is a scalar
     is_backward: bool = False  # it is about a backward call
     is_plain_tensor: bool = False  # it is about a tensor that is not known to be a loss
@@ -58,7 +58,7 @@ class Hover:
         return self._around(list(map(_plain, self.lines)), "\n", self.table.plain if self.table else "")
 
     def _linked(self, line: str) -> str:
-        # A path without a suffix is made up, for an untitled buffer. A notebook's lines have no address.
+        # No link to an untitled buffer, whose made-up path has no suffix, or to a line of a notebook.
         targets = {
             _escaped(f"{path.name}:{start.line}"): f"{path.as_uri()}#L{start.line}"
             for path, start, _ in self.links

@@ -15,8 +15,8 @@ from gradsight.syntax.text import Position, Span, UnreadableSource
 
 class Name(NamedTuple):
     site: Site
-    span: Span  # of its last part
-    call: Site | None  # if it is what is called
+    span: Span  # of the last part of a dotted name
+    call: Site | None  # the call, if the name is being called
 
 
 def hovered_name(project: Project, path: Path, position: Position) -> Name | None:

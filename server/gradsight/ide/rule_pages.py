@@ -9,10 +9,10 @@ from gradsight.rules.catalog import RULES
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # as in a notebook's traceback
 _ERROR_TYPE = re.compile(r"^\W*[\w.]+(Error|Warning)\b", re.IGNORECASE)
-GAP = "…"  # in a quote, for the part that varies
-MAX_GAP = 12  # words
-MIN_WORDS = 3  # of a text that lies wholly inside a quote
-MIN_SHARED = 5  # words of a quote, in a text that has other words too
+GAP = "…"  # stands for the part of a quoted error that varies
+MAX_GAP = 12  # words that one gap may stand for
+MIN_WORDS = 3  # needed to match, if all of the pasted text is inside a quote
+MIN_SHARED = 5  # needed to match, if the pasted text has other words too
 SAFETY = (
     "A fix is `safe` if it keeps the values and gradients that your formulas describe, and `unsafe` if it\n"
     "makes a choice for you. `check --fix` applies only safe ones, unless you add `--unsafe-fixes`.\n"
@@ -56,7 +56,7 @@ def rules_for_error(text: str) -> list[str]:
 
 
 def _words(text: str) -> list[str]:
-    """Without case, punctuation and line breaks, which pasting and shells change. All numbers are alike."""
+    """The words, without case or punctuation, which pasting and shells may change. Every number becomes 0."""
     return re.findall(rf"[a-z0-9]+|{GAP}", re.sub(r"\d+", "0", text.lower()))
 
 
@@ -71,7 +71,7 @@ def _score(quote: list[str], pasted: list[str]) -> int:
 
 
 def _shared(quote: list[str], pasted: list[str], start: int) -> int:
-    """The number of words that agree until either ends. It is negative if they part before that."""
+    """The number of words that match until either list ends. Negative if there is a mismatch first."""
     for index, word in enumerate(quote):
         at = start + index
         if at >= len(pasted):

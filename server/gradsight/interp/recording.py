@@ -20,7 +20,7 @@ SCALING = {"mul": "mul", "multiply": "mul", "div": "div", "divide": "div", "true
 
 
 def operand(value: Value) -> Operand:
-    return tuple.__new__(Operand, (value, snapshot(value), TRUE))  # Operand(...) would run Python code
+    return tuple.__new__(Operand, (value, snapshot(value), TRUE))  # faster than `Operand(...)`
 
 
 def note_recipe(
@@ -52,7 +52,7 @@ def note_arithmetic(run: Interpreter, name: str, operands: tuple[Value, ...], re
 
 
 def note_counter(run: Interpreter, value: Value) -> None:
-    """A loop that is too costly runs only once, and its counter then looks like a constant."""
+    """Mark a loop counter. If a costly loop runs only once, its counter would look like a constant."""
     counter = value.items[0][1] if type(value) is Seq and value.kind == "tuple" and value.items else value
     if integer(counter) is not None:
         run.trace.recipes.counted.add(counter)

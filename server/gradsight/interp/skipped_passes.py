@@ -20,7 +20,7 @@ Changes = dict[Hashable, Change]
 
 
 def changes_since(run: Interpreter, start: int) -> Changes:
-    """Only the first change to each variable or container, which has the value from before them all."""
+    """The first change to each variable or container since `start`, which holds its original value."""
     found: Changes = {}
     for change in run.changes[start:]:
         found.setdefault((id(change[0]), change[1]) if isinstance(change, tuple) else change, change)
@@ -28,9 +28,10 @@ def changes_since(run: Interpreter, start: int) -> Changes:
 
 
 def note(run: Interpreter, loop: ast.AST, changes: Changes, since: int | None) -> None:
-    """`changes` are those of the last pass that ran. If that was the only one, it began at `since`.
+    """Record what a loop's skipped passes may change. `changes` are those of the last pass that ran.
 
-    Two passes show by themselves what varies inside the loop, so then only what it leaves behind is in doubt.
+    If that was the only pass, it began at `since`. If two ran, they already show what varies inside the loop,
+    and only its results are in doubt.
     """
     changing = 0
     for change in changes.values():
@@ -63,7 +64,7 @@ def lacks_attributes(owner: Instance) -> bool:
 
 
 def doubt(value: Value, since: int, depth: int = 0) -> None:
-    """Code that was skipped may have put another tensor in the place of each that is younger than `since`."""
+    """Drop the proven shape of tensors made after `since`: skipped code may have replaced them."""
     if tensor := tensor_behind(value):
         if tensor.serial >= since and not tensor.is_parameter:
             tensor.proven_shape = shapes.ANY
@@ -76,7 +77,7 @@ def doubt(value: Value, since: int, depth: int = 0) -> None:
 
 
 def doubt_carried(run: Interpreter, loop: ast.AST, changes: Changes, since: int) -> None:
-    """Passes of a loop that began at `since` are skipped, and would have assigned its variables anew."""
+    """Doubt the variables that a loop's skipped passes would have reassigned. The loop began at `since`."""
     names = run.frame.scope.names
     for change in changes.values():
         if not isinstance(change, tuple):
@@ -125,7 +126,7 @@ def _tensors(run: Interpreter, value: Value, depth: int = 0) -> list[Tensor]:
 
 
 def _differences(run: Interpreter, earlier: list[dict[int, object]], tensor: Tensor) -> int:
-    """The facts in which it is like none of the tensors whose place it takes."""
+    """The caveats for the facts in which `tensor` differs from all the tensors that it replaces."""
     if (own := _facts(run, tensor)) in earlier:
         return 0
     return sum(caveat for caveat, fact in own.items() if all(fact != facts[caveat] for facts in earlier))

@@ -63,14 +63,14 @@ MAX_CHOICE_NODES = 200
 MAX_COARSE_OBJECTS = 2  # that one variable can hold
 MAX_PATHS = 16
 MAX_CHECKED_PATHS = 4
-MAX_CAUGHT_PATHS = 32  # more inside a `try`, where the runs that raise go on in a handler
+MAX_CAUGHT_PATHS = 32  # the limit inside a `try`, where runs that raise continue in a handler
 NODES_PER_STEP = 4
 MAX_OBSERVED = 24
 MAX_OPTIONS = 120  # beyond this many, there are too many combinations to try
 STATEMENTS_PER_CHECKPOINT = 16
 
 _OBSERVED = frozenset({Tensor, Unknown, Instance})
-_new_tuple = tuple.__new__  # calling the class of a named tuple would run Python code
+_new_tuple = tuple.__new__  # faster than calling a named tuple's class
 
 Table = dict[Hashable, Value]
 Change = tuple[Table, Hashable, Value | None] | Seq | Dict
@@ -178,7 +178,7 @@ class Interpreter:
         self.definitions: dict[ast.AST, DefinedValue] = {}  # of the script
         self.watched: frozenset[Path] = frozenset()  # files whose values hover may ask for
         self._is_watched: dict[SourceFile, bool] = {}  # hashing a path runs Python code
-        self._has_remainder: dict[ast.AST, bool] = {}  # by test
+        self._has_remainder: dict[ast.AST, bool] = {}  # for each test, whether it uses `%`
         self.audit: Audit | None = None  # in the trial of a fix that makes new tensors
         self.operands: tuple[ast.AST | None, tuple[Value, ...]] = (None, ())  # of the latest operation
         self.memo: dict[Hashable, Any] = {}  # scratch space for caches and for the library models
@@ -465,7 +465,7 @@ class Interpreter:
             return
         self.library.note_value(self, node, value)
         if (seen := self.trace.observed.get(node)) is None:
-            seen = self.trace.observed[node] = []  # which also says that a run got here
+            seen = self.trace.observed[node] = []  # even an empty list shows that a run got here
         if len(seen) >= MAX_OBSERVED:
             return
         if type(value) in _OBSERVED:

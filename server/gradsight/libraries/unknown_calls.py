@@ -76,7 +76,7 @@ _ARRAY_LIKE = frozenset(
 )
 # Old versions of torch had these, so the table of operations has no row for them.
 _REMOVED_ALGEBRA = frozenset(f"torch.{name}" for name in "symeig eig lstsq solve rfft irfft fft ifft".split())
-_REPEATABLE = frozenset({Const, Unknown})  # as arguments, they give the same result each time
+_REPEATABLE = frozenset({Const, Unknown})  # a call with only such arguments gives the same unknown again
 _ITEM_METHODS = ("get", "pop", "values", "items")
 _PARAMETER_LISTS = ("parameters", "named_parameters")
 

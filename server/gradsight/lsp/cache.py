@@ -16,7 +16,7 @@ def page_uri(rule: str) -> str | None:
     """None where the page cannot be written."""
     file = cache_folder() / __version__ / "rules" / f"{rule}.md"
     if file not in _written or not os.path.isfile(file):
-        from gradsight.ide import rule_pages  # which loads the rules
+        from gradsight.ide import rule_pages  # imported late, as it loads the rules
 
         draft = file.with_suffix(f".{os.getpid()}")  # another server may be writing the same page
         try:

@@ -108,7 +108,7 @@ def _text(given: dict[str, Any], key: str) -> str:
 
 
 def _explain(query: str) -> list[dict[str, str | None]]:
-    from gradsight.ide import rule_pages  # which loads the rules
+    from gradsight.ide import rule_pages  # imported late, as it loads the rules
 
     summaries = rule_pages.summaries()
     rules = rule_pages.rules_for(query) if query else list(summaries)

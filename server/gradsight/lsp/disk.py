@@ -25,7 +25,7 @@ _SUFFIXES = (".py", ".yaml", ".yml", ".toml")
 WATCHED_SUFFIXES = (*_SUFFIXES, ".json")
 WATCHERS = [
     *({"globPattern": f"**/*{suffix}"} for suffix in WATCHED_SUFFIXES),
-    # A folder that is moved is one event, with none for its files. No pattern matches only folders.
+    # Moving a folder sends one event, and none for its files. No glob matches only folders, so watch all.
     {"globPattern": "**/*", "kind": types.WatchKind.Create | types.WatchKind.Delete},
 ]
 _Stamp = tuple[int, int, int, int] | None
@@ -40,13 +40,13 @@ def files_under(roots: Iterable[Path]) -> Iterable[Path]:
 
 
 def files_moved_with(paths: set[Path], known: Iterable[Path]) -> set[Path]:
-    """The files that came or went with those of `paths` that are folders. It blocks."""
+    """The files that appeared or vanished with the folders among `paths`. It blocks on the disk."""
     gone = {file for file in known if not paths.isdisjoint(file.parents)}
     return gone.union(files_under(filter(os.path.isdir, paths)))
 
 
 def is_saved(document: Document) -> bool:
-    """Whether its file has the same text, line ends aside. It blocks."""
+    """Whether the file on disk has the same text, apart from line endings. It blocks on the disk."""
     try:
         return text_of(document.path, read_bytes(document.path)).splitlines() == document.text.splitlines()
     except UnreadableSource:

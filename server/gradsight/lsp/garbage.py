@@ -12,7 +12,7 @@ import sys
 # How far the heap may grow, as a share of what was alive last time.
 GROWTH_WHEN_IDLE = 0.1
 GROWTH_WHEN_BUSY = 0.25
-# Someone who waits for an answer waits for a collection only if the heap has also grown by this, about 50 MB.
+# While the user waits for an answer, collect only if the heap has also grown by this much, about 50 MB.
 BLOCKS_OF_GRACE = 500_000
 
 
@@ -28,6 +28,6 @@ class Collector:
 
     def _collect_beyond(self, growth: float) -> None:
         blocks = sys.getallocatedblocks()
-        if blocks >= self._alive + growth or not blocks:  # some Pythons count no blocks
+        if blocks >= self._alive + growth or not blocks:  # some Pythons always report 0 blocks
             gc.collect()
             self._alive = sys.getallocatedblocks()

@@ -204,7 +204,7 @@ class Handlers:
         if (document := session.documents.holding(uri)) is None:
             return []
         try:
-            # On its own first, so that the sources are as fresh as the file's findings.
+            # Check the file first, so that the list of scripts with findings in it is up to date.
             await session.ask(uri, lambda snapshot, asked: snapshot.check(asked.path), Urgency.ACTIONS)
             if session.has_changed(uri, document):
                 return []

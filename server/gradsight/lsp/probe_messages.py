@@ -22,13 +22,13 @@ class Ending(NamedTuple):
 
     text: str
     kind: types.MessageType = types.MessageType.Warning
-    marked: Marked | None = None  # the line to go to
-    setting: str = ""  # that may get the run further
+    marked: Marked | None = None  # the line that a button jumps to
+    setting: str = ""  # a setting that may let the run get further
     retry: Aim | None = None  # with a batch in place of the data that was missing
 
 
 def of_verdict(verdict: str, script: str, reason: str) -> Ending:
-    """An editor may show only the first few words."""
+    """The verdict comes before the reason, since an editor may show only the first few words."""
     outcome = {"passed": "passed:", "failed": "found a fault:"}.get(verdict, "was inconclusive.")
     kind = _KINDS.get(verdict, types.MessageType.Warning)
     return Ending(f"gradsight: the probe of {script} {outcome} {reason}", kind)
@@ -62,7 +62,7 @@ def show(session: Session, ending: Ending, probe: Callable[..., Awaitable[object
 
 
 def _go_to(connection: Connection, place: types.Location) -> Awaitable[object]:
-    # Only a cursor: the next key would replace a selection.
+    # Place the cursor and select nothing, or the next keystroke would replace the selection.
     cursor = {"line": place.range.start.line, "character": place.range.start.character}
     shown = {"uri": place.uri, "takeFocus": True, "selection": {"start": cursor, "end": cursor}}
     return connection.request(types.WINDOW_SHOW_DOCUMENT, shown)

@@ -42,7 +42,7 @@ class CannotRun(Exception):
 
     def __init__(self, message: str, setting: str = "") -> None:
         super().__init__(message)
-        self.setting = setting  # that it is about
+        self.setting = setting  # the editor's setting that the message is about
 
 
 class Marked(NamedTuple):
@@ -77,7 +77,7 @@ def plan_for(
     project = analysis.project
     if script not in snapshot.documents and not os.path.isfile(script):
         raise CannotRun(f"The setting gradsight.probe.entry names {script}, which is no file.", "probe.entry")
-    # As Jupyter and a terminal would.
+    # Run a notebook from its own folder, as Jupyter does, and a script from the project's root.
     wanted = script.parent if document.is_notebook or is_notebook(script) else project.root
     # Not every folder exists: that of an untitled buffer is made up.
     folder = next(folder for folder in (wanted, *wanted.parents) if os.path.isdir(folder))

@@ -292,7 +292,7 @@ def _not_run(script: str, reason: str, setting: str = "") -> _Outcome:
 
 
 class _Progress:
-    """The run does not wait for the editor to set its progress bar up."""
+    """Reports progress without waiting for the editor to create its progress bar."""
 
     def __init__(self, session: Session, token: str, root: Path, file: Path) -> None:
         self._session, self._token, self._root = session, token, root

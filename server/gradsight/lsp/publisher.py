@@ -57,12 +57,12 @@ class Publisher:
         return {path for summary in self._summaries.values() for path in summary.read}
 
     def files_read_for(self, path: Path) -> set[Path]:
-        """By the analyses that may show findings in a file."""
+        """The files read by the analyses that may show findings in `path`."""
         sources = {*self.sources_of(path), *self._callers_of(path)}
         return {file for source in sources for file in self._summaries.get(source, _Summary()).read}
 
     def sources_of(self, path: Path) -> list[Source]:
-        """Those that showed findings in a file when they were last checked, and the file itself."""
+        """The file itself, and the sources that showed findings in it when they were last checked."""
         return [path, *(source for source, known in self._summaries.items() if path in known.reveals)]
 
     def owe(self, paths: Iterable[Path], is_held: Callable[[Path], bool], touched: Path | None) -> None:
@@ -73,7 +73,7 @@ class Publisher:
         self._expected.update(filter(None, first))
 
     def hold(self, path: Path) -> None:
-        """What was owed before an edit would now show that edit. Only an open or a save is still answered."""
+        """Unqueue an edited file, so that the edit shows only once saved. An open or a save stays queued."""
         if path not in self._expected:
             self._owed.pop(path, None)
 
@@ -96,7 +96,7 @@ class Publisher:
         for path in [path for path in reversed(snapshot.documents) if not is_held(path)]:
             callers = await self._worker.run(partial(snapshot.callers, path), Urgency.BACKGROUND)
             self._forget(self._callers_of(path).difference(callers), is_held)
-            self._fresh.discard(path)  # a fault in that search is one of its shortfalls
+            self._fresh.discard(path)  # a failed search for callers adds a shortfall to this file
             sources: list[Source] = [path, *callers]
             for index, source in enumerate(sources):
                 await self._check(snapshot, source, is_held)
@@ -129,7 +129,7 @@ class Publisher:
             self._send(snapshot, target, placed)
 
     async def _diagnostics(self, snapshot: WorkspaceSnapshot, path: Path) -> list[Placed]:
-        # Only the conversion is left, which is too quick to be kept behind the trials of fixes.
+        # Only converting is left, which is quick, so let it go ahead of the trials of fixes.
         find = partial(answers.diagnostics, snapshot, path, self.sources_of(path))
         return await self._worker.run(find, Urgency.DECORATION)
 

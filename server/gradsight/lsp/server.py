@@ -37,7 +37,7 @@ def serve() -> int:
 
 
 def _load_protocol_types() -> None:
-    """Making lsprotocol's 550 classes is half of the start. Half of that goes on code that none needs."""
+    """Import lsprotocol without the attrs features that go unused. Its 550 classes are half of start-up."""
     import attrs
 
     define = attrs.define
@@ -52,7 +52,7 @@ def _load_protocol_types() -> None:
 
 
 def _has_equal_fields(first: object, second: object) -> bool:
-    """One for all those classes, where attrs would compile one for each."""
+    """A shared `__eq__` for lsprotocol's classes, so that attrs need not compile one for each."""
     return type(first) is type(second) and vars(first) == vars(second)
 
 

@@ -43,7 +43,7 @@ class Session:
         self.documents = Documents(dialect.encoding)
         self.worker = Worker()
         self.publisher = Publisher(connection, self.worker)
-        self.is_configured = asyncio.Event()  # until then, a diagnostic might be one that is switched off
+        self.is_configured = asyncio.Event()  # diagnostics wait for this, as a rule may be switched off
         self.wanted_refreshes: set[str] = set()  # of the decorations that the editor has asked for
         self._history = History(self.worker.checkpoint, self.worker.make_room)
         self._probed: Probed | None = None
@@ -78,7 +78,7 @@ class Session:
                 self.connection.spawn(self._notice_reload(document))
 
     def watcher_saw(self, paths: set[Path]) -> None:
-        """The editor reports files of any kind, and folders."""
+        """Handle events of the editor's file watcher, which reports folders and files of any kind."""
         files = {path for path in paths if path.suffix in disk.WATCHED_SUFFIXES}
         self._changed_on_disk(files)
         if others := paths - files:
@@ -118,7 +118,7 @@ class Session:
         self.connection.notify(STATUS, {"probe": probe, "message": message, "script": script})
 
     def keep_snapshot_for(self, task: asyncio.Task[Any]) -> None:
-        """It goes on with the present snapshot, whatever is edited meanwhile."""
+        """Let `task` go on using the current snapshot, whatever is edited meanwhile."""
         self._history.borrowers.add(task)
         task.add_done_callback(self._history.borrowers.discard)
 
@@ -133,7 +133,7 @@ class Session:
         question: Callable[[WorkspaceSnapshot, Document], T],
         urgency: Urgency,
     ) -> T | None:
-        """The answer for the present text of an open file or cell. A fault costs this answer only."""
+        """The answer for the current text of an open file or cell. A crash loses only this answer."""
         document = self.documents.holding(uri)
         if document is None or not any(buffer.uri == uri for buffer in document.python_buffers):
             return None
@@ -205,7 +205,7 @@ class Session:
 
     async def _notice_reload(self, document: Document) -> None:
         """VS Code sends a file that it has reloaded from disk as an edit, and no save follows."""
-        await asyncio.sleep(DEBOUNCE_SECONDS)  # the file is not read at every key
+        await asyncio.sleep(DEBOUNCE_SECONDS)  # avoids reading the file at every keystroke
         uri = document.uri
         is_saved = not self.has_changed(uri, document) and await asyncio.to_thread(disk.is_saved, document)
         if is_saved and not self.has_changed(uri, document):
@@ -216,7 +216,7 @@ class Session:
 
     async def _follow_disk(self, listing: Callable[[], Iterable[Path]]) -> None:
         async for paths in disk.changes(listing):
-            # Most of these are only new to the list, which is no reason to start an analysis over.
+            # Let the running round finish: most of these files are only newly listed, and have not changed.
             while busy := [work for work in (self._round, *self._questions) if work and not work.done()]:
                 await asyncio.wait(busy)
             self._changed_on_disk(paths, delay=0)

@@ -21,9 +21,9 @@ STACK_BYTES = 128 * 1024 * 1024
 # A collection stops every thread, so it waits for a pause in which the user is likely to be reading.
 IDLE_SECONDS = 2.0
 SLEEP_SECONDS = 60.0
-# After a job, a shorter one will do if much has piled up. By then the editor has asked what follows from it.
+# A shorter pause, for when a job has left much garbage. The editor's follow-up requests come within it.
 QUIET_SECONDS = 0.2
-# The start does without these. The first edit should not wait for them, nor find them upgraded.
+# Loaded when idle, so that the first edit neither waits for them nor gets a version installed since.
 _LOADED_WHEN_IDLE = (
     "gradsight.engine.entries",
     "gradsight.ide.hover",
@@ -51,7 +51,7 @@ class _Job:
     urgency: Urgency
     future: asyncio.Future[Any]
     is_dropped: bool = False
-    is_ready: Callable[[], bool] = lambda: True  # false while interrupted work is making what it needs
+    is_ready: Callable[[], bool] = lambda: True  # false while it needs the result of an interrupted job
 
 
 def _depth() -> int:
@@ -97,7 +97,7 @@ class Worker:
             raise _Abandoned
 
     def make_room(self) -> None:
-        """For the running work to call before it takes much memory."""
+        """Collect garbage if it is due. The running job calls this before it allocates much memory."""
         self._collector.when_busy(is_awaited=self._running[-1].urgency is Urgency.AWAITED)
 
     def _work(self) -> None:
@@ -110,7 +110,7 @@ class Worker:
                     import_module(module)
                 self._collector.when_idle()
                 pause = SLEEP_SECONDS
-            self._do(self._take(None))  # in no variable, which would keep an old analysis alive
+            self._do(self._take(None))  # a variable for the job would keep an old analysis alive
 
     def _gets_work(self, seconds: float) -> bool:
         with self._changed:
@@ -121,7 +121,8 @@ class Worker:
             first = min((job.urgency for job in self._waiting), default=None)
             if first is None or (interrupted and interrupted.urgency <= first):
                 return None
-            # Nothing less urgent may hold up the work that an urgent job waits for.
+            # If the most urgent jobs are not ready, take none: the interrupted job must finish what they
+            # need.
             if job := next((job for job in self._waiting if job.urgency == first and job.is_ready()), None):
                 self._waiting.remove(job)
             return job

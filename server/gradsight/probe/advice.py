@@ -1,4 +1,4 @@
-"""How to change a run, in the words of where it was started: flags in a terminal, settings in an editor."""
+"""Advice on how to change a run. It names flags in a terminal, and settings in an editor."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Advice(NamedTuple):
 
 
 class Wording(NamedTuple):
-    """Parts of sentences."""
+    """The phrases of advice that differ between a terminal and an editor."""
 
     python: str
     give_arguments: str

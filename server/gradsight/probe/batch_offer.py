@@ -81,7 +81,7 @@ def _expression(trace: Trace, has_images: bool, needs_layer: bool) -> str | None
     first = parts[0]
     rank = shapes.rank(first.tensor.shape) if first.tensor else None
     if has_images and not (first.layer or first.target or rank):  # its first layer is out of sight
-        if batch.has_own_collation:  # which may give a list of images, or an object around them
+        if batch.has_own_collation:  # a `collate_fn` may give a list of images, or wrap them
             return None
         first.shape = (samples, *IMAGE)
     choose_shapes(parts, samples, trace.applications.in_order)

@@ -156,7 +156,7 @@ def are_credible(parts: list[Part], applications: list[Application]) -> bool:
 
 
 def _has_unknown_channels(part: Part) -> bool:
-    """Like an image, but neither a layer, a loss nor the dataset tells any size of it."""
+    """Whether it looks like an image, but no layer, loss or dataset gives any of its sizes."""
     if part.tensor is None or part.layer or part.target or shapes.least_rank(part.tensor.shape) < 4:
         return False
     return not any(isinstance(at_default(dim), int) for dim in part.tensor.shape[1:])

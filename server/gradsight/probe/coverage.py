@@ -24,7 +24,7 @@ from gradsight.syntax.notebooks import is_notebook
 from gradsight.syntax.text import Span, UnreadableSource
 
 BackwardStatus = Literal["ran", "raised", "not run"]
-MAX_NAMED = 6  # of each status, in the summary
+MAX_NAMED = 6  # calls of each status that the summary names
 _VERBS = {"ran": "ran", "raised": "raised", "not run": "did not run"}
 
 

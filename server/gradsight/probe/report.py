@@ -67,8 +67,8 @@ class Report:
     steps: int = 0
     skipped_steps: int = 0  # by a gradient scaler
     is_evaluation: bool = False  # it computed losses, and made no optimizer and no backward
-    had_grad_mode: bool = False  # for one of those losses
-    went_on: bool = False  # beyond the first steps, for an error that the analysis expects
+    had_grad_mode: bool = False  # grad mode was on for one of those losses
+    went_on: bool = False  # it ran beyond the first steps, as the analysis expects an error
     moments: list[Moment] = field(default_factory=list)  # only in the trial of a fix
     losses: dict[tuple[Place, str], ReportedLoss] = field(default_factory=dict)
     measurements: dict[str, Measurement] = field(default_factory=dict)  # by process and place

@@ -54,7 +54,7 @@ class Request:
     measures_flow: bool = True
     until: Lines | None = None  # the run goes on until a backward there has run, with its step
     batch: str | None = None  # an expression, whose value every DataLoader yields
-    is_from_editor: bool = False  # then advice names settings, and no flags
+    is_from_editor: bool = False  # if so, advice names settings instead of flags
 
     def as_json(self) -> dict[str, object]:
         return {

@@ -186,7 +186,7 @@ def _causes(findings: list[Finding]) -> list[Finding]:
 
 
 def gravest_first(observed: list[Observed]) -> list[Observed]:
-    """Without the hints."""
+    """The errors, then the warnings. Hints are left out."""
     return sorted((o for o in observed if o.severity != "hint"), key=lambda o: o.severity != "error")
 
 
@@ -216,7 +216,7 @@ def _verdict_so_far(
         return "failed", Advice("PyTorch raised an error, under a rule that is silenced or set to be a hint.")
     if report.is_complete and report.backwards and (report.steps or not report.skipped_steps):
         return "passed", Advice(f"{report.work} ran without a fault.")
-    # Graphs may have been built for a backward that the run missed.
+    # If grad mode was on and the code has a backward, the run may have missed it, so that is no pass.
     if report.ending == "finished" and report.is_evaluation and not (report.had_grad_mode and coverage.calls):
         return "passed", Advice(
             "It only evaluates: its losses ran without a fault, and it has no backward to check."

@@ -58,8 +58,8 @@ def input_axis(application: Application) -> tuple[int, Dim] | None:
 class Replay:
     def __init__(self, applications: Iterable[Application], given: dict[Tensor, Shape]) -> None:
         self._shapes = dict(given)
-        self.conflicts = 0  # operations that would raise, mix up the samples or give nothing
-        self.is_refused = False  # for more than an empty slice, which may be meant
+        self.conflicts = 0  # operations that would raise, mix up samples or give an empty tensor
+        self.is_refused = False  # some conflict is worse than an empty tensor, which may be intended
         for application in applications:
             if any(tensor in self._shapes for tensor in application.inputs):
                 self._apply(application)
@@ -96,7 +96,7 @@ def _result(application: Application, inputs: list[Shape]) -> Shape:
         )
     if name in RULES:
         return RULES[name](inputs, call)
-    # A loss has no rule, and may reduce.
+    # Losses have no shape rule: the result is a scalar, or has the inputs' broadcast shape.
     return reduce(shapes.broadcast, inputs) if application.result.shape else ()
 
 

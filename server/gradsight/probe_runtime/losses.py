@@ -100,10 +100,10 @@ class Losses:
         self._sent: set[tuple[object, ...]] = set()
         self.grad_modes: set[bool] = set()  # under which torch's losses ran
         self._checks: dict[Place | None, int] = {}
-        self._sums = ByIdentity()  # from a scalar without a graph to whether it counts, as a tensor or a bool
+        self._sums = ByIdentity()  # for a sum without a graph: whether it is a count, like `mask.sum()`
 
     def follow_sum(self, operation: Operation, inputs: list[torch.Tensor], output: torch.Tensor) -> None:
-        """A result without a graph may be what a masked mean divides by: `mask.sum().clamp(min=1)`."""
+        """Track sums without a graph, since a masked mean may divide by one: `mask.sum().clamp(min=1)`."""
         if output.is_nested or output.numel() != 1:
             return
         for tensor in inputs:
@@ -175,7 +175,7 @@ class Losses:
                 self.evidence("wrong-softmax-dim", operation.place)
 
     def check_call(self, operation: Operation, args: Any, keywords: dict[str, Any], error: str = "") -> None:
-        """One of torch's losses, before it runs and again if it raises."""
+        """Check a call of one of torch's losses, before it runs and again if it raises."""
         name, place = operation.name, operation.place
         self.grad_modes.add(torch.is_grad_enabled())
         self._checks[place] = self._checks.get(place, 0) + 1

@@ -20,7 +20,7 @@ _NOTED = {"grad", "__set__", "_set_grad_enabled", "register_hook"}
 _TESTS = {"item", "__float__", "isnan", "isinf", "isfinite"}
 _OPERATORS = "add sub mul div truediv floordiv pow mod and or xor lshift rshift matmul".split()
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
-# These, or their derivatives, turn finite numbers into others.
+# Operations that can turn finite inputs into NaN or infinity, in the result or in the gradient.
 _SINGULAR = set(
     "log log2 log10 log1p sqrt rsqrt pow div true_divide truediv rdiv rtruediv rpow ipow idiv itruediv "
     "reciprocal exp expm1 acos asin arccos arcsin acosh atanh atan2 logit norm std var logsumexp softmax "
@@ -33,7 +33,7 @@ class Plan:
     def __init__(self, function: Any) -> None:
         self.kind, self.name = _classify(function)
         name = self.name
-        self.is_noted = name in _NOTED  # though it is quiet
+        self.is_noted = name in _NOTED  # it computes nothing, but matters for gradients
         self.is_rewritten = name in devices.REWRITTEN
         self.is_singular = name.strip("_") in _SINGULAR
         self.is_linear = name in terms.LINEAR_NAMES
@@ -42,7 +42,7 @@ class Plan:
         self._uses_only_first = name == "to" or name.endswith("_as")
 
     def inputs(self, args: Any, keywords: Any) -> list[torch.Tensor]:
-        """Those whose values it uses. Of the others only the shape, the dtype or the device counts."""
+        """The tensor arguments whose values are used, and not just their shape, dtype or device."""
         if self._uses_no_values:
             return []
         if self._uses_only_first:

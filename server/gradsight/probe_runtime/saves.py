@@ -56,7 +56,7 @@ class HarmfulWrite:
 
 
 class SavedTensor:
-    """`Saves.add` fills it in, which spares each one the call of a constructor."""
+    """A tensor saved for backward. It has no constructor, for speed: `Saves.add` sets its fields."""
 
     __slots__ = ("__weakref__", "key", "names", "operation", "tensor", "version", "write")
     tensor: torch.Tensor
@@ -72,7 +72,7 @@ class SavedTensor:
 
     @property
     def is_direct(self) -> bool:
-        """An argument of the operation, or its only result."""
+        """Whether it is an argument of a traced operation, or its only result."""
         return self.operation.is_traced and (self.operation.has_one_result or not self.is_result)
 
 
@@ -87,7 +87,7 @@ class Saves:
 
     def add(self, tensor: torch.Tensor, operation: Operation) -> SavedTensor:
         saved = SavedTensor()
-        # A result would hold its own node. A leaf stays itself, so that a new `.data` shows as in torch.
+        # Detach a result, or it would keep its own node alive. Keep a leaf, so that a new `.data` shows.
         saved.tensor = tensor if tensor.is_leaf else tensor.detach()
         saved.version, saved.key = tensor._version, storage_key(tensor)
         saved.operation, saved.write, operation.has_saved = operation, None, True

@@ -10,7 +10,7 @@ import torch
 from .places import Place
 from .tape import ByIdentity, Operation, is_parameter, operation_of, parents
 
-Cause = Tuple[str, Optional[Place]]  # the operation that cuts, or one of these two
+Cause = Tuple[str, Optional[Place]]  # the operation that cuts, or FROZEN or _REACHED
 Behind = Dict[Cause, int]  # sets of parameters, as bits. Shared, so never changed
 FROZEN: Cause = ("frozen", None)
 _REACHED: Cause = ("", None)
@@ -34,7 +34,7 @@ class Sources:
         self.switched_off: Place | None = None  # where grad mode was last switched off
 
     def of(self, tensor: torch.Tensor) -> Behind | None:
-        """For one without a graph."""
+        """The parameters behind a tensor that has no graph."""
         if is_parameter(tensor):
             return {FROZEN: self._bit(tensor)}
         return self._behind.get(tensor)  # type: ignore[no-any-return]
@@ -44,13 +44,13 @@ class Sources:
         return [parameter for parameter in found if parameter is not None]
 
     def note_inputs(self, operation: Operation, inputs: list[torch.Tensor]) -> None:
-        """Of an operation in the graph."""
+        """For an operation in the graph, note the parameters behind its inputs that have no graph."""
         for tensor in inputs:
             if not tensor.requires_grad and (behind := self.of(tensor)):
                 operation.behind = merged((operation.behind, behind))
 
     def pass_on(self, operation: Operation, inputs: list[torch.Tensor], output: torch.Tensor) -> None:
-        """To a result without a graph."""
+        """Pass the parameters behind the inputs on to a result that has no graph."""
         found = None
         for tensor in inputs:
             if behind := self._cut_off(tensor, operation) if tensor.requires_grad else self.of(tensor):

@@ -13,7 +13,7 @@ from .places import Place
 
 KEY = "gradsight"
 CHANGED = "gradsight hook"  # in the metadata of a node whose gradient a hook has changed: its place
-HOOKED = "gradsight hooked"  # likewise, of one that has a hook at all
+HOOKED = "gradsight hooked"  # in the metadata of a node that has a hook at all
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 _SEQUENCES = {list, tuple}
 _CONSTANTS = {bool, int, float, str, type(None)}
@@ -32,8 +32,8 @@ class Operation:
     stack: tuple[Place, ...] = ()  # kept for a result that may be a term of a loss
     operands: list[Any] | None = None  # kept for a sum, product or mean of such terms
     behind: Any = None  # the parameters behind its inputs that have no graph
-    divisor = ""  # of a scalar, what kind of sum of data it was divided by
-    results: tuple[int, ...] = ()  # their storages, if it has saved anything
+    divisor = ""  # "count" or "other", for a scalar that was divided by a sum of data
+    results: tuple[int, ...] = ()  # the storages of its results, if it saved anything for backward
     is_traced = True
     is_gather = is_write = has_saved = has_one_result = is_scaling = is_reached = False
 
@@ -63,7 +63,7 @@ def walk(roots: Iterable[Any], goes_past: Any = None) -> list[Any]:
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Every operation asks, and `isinstance` is slow for a class with a metaclass, so the type goes first."""
+    """The tensors among `values`. It tests `type` first, since `isinstance` is slow for `Tensor`."""
     found = []
     for value in values:
         kind = type(value)
@@ -78,12 +78,12 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 def is_parameter(tensor: Any) -> bool:
-    """`Parameter` answers `isinstance` in Python, which is slow, so a plain tensor does not ask it."""
+    """`isinstance` is slow for `Parameter`, so plain tensors are ruled out first."""
     return type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)
 
 
 def is_nonzero(tensor: Tensor) -> bool:
-    """Of one that has values. The first nearly always settles it."""
+    """Whether any element is non-zero. The tensor must have values. Its first nearly always settles it."""
     return tensor.numel() > 0 and bool(tensor.as_strided((), ()).item() or tensor.any())
 
 

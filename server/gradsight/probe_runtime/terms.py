@@ -34,12 +34,12 @@ class Operand(NamedTuple):
 
 
 def is_per_sample(tensor: Any) -> bool:
-    """One number, or one for each sample. A sum of anything larger is the network's, and not the loss's."""
+    """Whether it is one number or one per sample. A sum of larger tensors belongs to the network."""
     return not tensor.is_nested and tensor.numel() == max(tensor.shape or (1,))
 
 
 def operands_of(args: Any, sources: Sources) -> list[Operand] | None:
-    """Before a linear operation, which may overwrite one."""
+    """Record the operands of a linear operation before it runs, since it may overwrite one."""
     given = args[0] if args and isinstance(args[0], (list, tuple)) else args[:2]
     tensors = tensors_in(given)
     if not any(map(_requires_grad, tensors)) or not all(map(is_per_sample, tensors)):

@@ -24,7 +24,7 @@ from .training import MAX_DERIVATIVES, Training
 _LINEAR_KEYWORDS = {"dim", "axis", "keepdim", "dtype", "device", "non_blocking"}
 MAX_WATCHED = 8  # at one place, between two backward calls
 _thread = threading.local()
-_lenders: list[Tracer] = []  # of the threads that are in a backward
+_lenders: list[Tracer] = []  # tracers of the threads in a backward, lent to autograd's threads
 _jit_tracing_state = torch._C._get_tracing_state
 _plans: dict[Any, Plan] = {}
 
@@ -177,7 +177,7 @@ class Tracer(TorchFunctionMode):
             )
 
     def _with_graph(self, operation: Operation, is_singular: bool, args: Any, output: Any, node: Any) -> None:
-        """Of a result that may be a term of a loss, or the first NaN."""
+        """Record a result that has a graph, since it may be a term of a loss or the first NaN."""
         run = self.run
         if is_singular:  # watching costs more than a small operation does, so a long loop is watched in part
             run.watched[operation.place] += 1
@@ -221,7 +221,7 @@ class Tracer(TorchFunctionMode):
 
 
 def _untraced(place: places.Place | None) -> Operation:
-    """A custom Function, or TorchScript."""
+    """An operation that the tracer did not see: a custom Function, or TorchScript."""
     operation = Operation("it", place)
     operation.is_traced = False
     return operation

@@ -13,9 +13,9 @@ from . import channel, device_errors
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
-    """By its modes, such as one that counts operations. A fault here must not reach the program either."""
+    """Hide the block from the program's torch modes, such as a FLOP counter, and swallow its errors."""
     try:
-        has_modes = torch._C._len_torch_dispatch_stack() > 0  # taking them off is slow even with none
+        has_modes = torch._C._len_torch_dispatch_stack() > 0  # disabling modes is slow, even with none active
         without_modes = _python_dispatch._disable_current_modes() if has_modes else contextlib.nullcontext()
         with torch._C.DisableTorchFunction(), without_modes, torch.no_grad():
             yield

@@ -23,7 +23,7 @@ from gradsight.syntax.files import FunctionNode, Site
 
 Code = tuple[Path, Facts]
 
-# For as long as the syntax tree lives.
+# Caches whose entries last as long as the syntax tree.
 _FACTS: WeakKeyDictionary[ast.AST, Facts] = WeakKeyDictionary()
 _FREE_NAMES: WeakKeyDictionary[ast.AST, list[list[str]]] = WeakKeyDictionary()
 
@@ -69,7 +69,7 @@ class CallGraph:
         return self._links_of(code.file.path, self.facts(code.node)).effect
 
     def effects_in_file(self, path: Path) -> Effect:
-        """Of a file's own code, without what that calls."""
+        """The effects of a file's own code, without those of what it calls."""
         found = Effect.NONE
         for facts in indexes.index_of(self._project, path).all_facts():
             found |= self._links_of(path, facts).effect

@@ -142,7 +142,7 @@ def _confine_imports() -> None:
 
 
 def _share_search_path() -> None:
-    """The index has what a file adds to `sys.path`. jedi takes longer to infer that than to answer."""
+    """Give jedi the index's record of a file's `sys.path` edits, which it is slow to infer itself."""
     from jedi.inference import sys_path
 
     infer = sys_path.check_sys_path_modifications
@@ -157,10 +157,10 @@ def _share_search_path() -> None:
 
 
 def _read_through_project() -> None:
-    """A tree is used again only for the same text, which for the project's own files is the editor's.
+    """Make jedi read the project's texts, unsaved ones included, and reuse a tree only for the same text.
 
-    parso's own cache goes by a file's time and unpickles from disk, and its diff parser patches the tree
-    of a file's last text. Both make answers depend on history.
+    parso's own cache goes by a file's time and unpickles from disk, and its diff parser patches the tree of a
+    file's last text. Both make answers depend on history.
     """
     import parso
     from jedi.inference import InferenceState

@@ -98,7 +98,7 @@ class Project(Observer):
         self.watched: frozenset[Path] = frozenset()  # hover looks up these files' nodes by identity
         self.checkpoint: Callable[[], None] = lambda: None  # called often; it may raise to end the work
         self._parsed: ParsedFiles = earlier._parsed if earlier else ParsedFiles()
-        # For each file, with the hash of its text or the stamp that it was made from.
+        # For each file: the cached result, with the text hash or file stamp that it is valid for.
         self.indexes: dict[Path, tuple[str, FileIndex]] = earlier.indexes if earlier else {}
         self.imported_names: dict[Path, tuple[object, frozenset[str]]] = (
             earlier.imported_names if earlier else {}
@@ -146,12 +146,12 @@ class Project(Observer):
         return self._parsed.get(path, text, self.watched)
 
     def texts_before(self, observations: Observations) -> dict[Path, object]:
-        """Of the files that were read in full, those that have changed since, as they were."""
+        """The old text of each file that was read in full and has changed since."""
         texts = ((asked, text) for asked, text in observations.items() if asked[0] is Project._text)
         return {asked[1]: text for asked, text in texts if self.observe_unrecorded(asked) != text}
 
     def lay_out(self, path: Path, old: str) -> Layout | None:
-        """Move the tree of an earlier text to the present one. No earlier state may be used afterwards."""
+        """Move the tree of the `old` text to the current text's positions. Earlier states become invalid."""
         return self._parsed.lay_out(path, old, self.text(path), self.watched)
 
     @question_about_traces
@@ -162,7 +162,7 @@ class Project(Observer):
         return None
 
     def texts_in(self, observations: Observations) -> set[Path]:
-        """The files whose text, or something in it, is among some observations."""
+        """The files whose text, or any part of it, the observations depend on."""
         return {asked[1] for asked in observations if asked[0] in ABOUT_ONE_TEXT}
 
     @cached_property
@@ -199,7 +199,7 @@ class Project(Observer):
 
     @question
     def _find_import(self, name: str, importer: Path, script: Path) -> Path | None:
-        """By the folders of the two."""
+        """`importer` and `script` are folders here, so that the files of one folder share the answer."""
         home = self.observe(Project._installed_in, importer)
         if home is not None and not self.is_installed(script):
             return self.find_in(home, name) if _is_within(importer, home / name) else None

@@ -23,12 +23,12 @@ _LOADERS = {"hydra": ("instantiate", "get_class", "get_method", "call"), "pydoc"
 
 
 class Usage(NamedTuple):
-    """What of a file's index tells whose code it can run. Most edits leave it as it is."""
+    """The part of a file's index that tells which other files' code it can run. Most edits leave it alone."""
 
     imported: tuple[Imported, ...]
-    references: tuple[str, ...]  # that may start at an import
+    references: tuple[str, ...]  # dotted names that may start with an imported name
     patterns: frozenset[str]  # of the modules that it imports by a string
-    evaluates: bool  # it may get at any of its names
+    evaluates: bool  # it uses `eval` or `globals`, and so may reach any of its names
     is_script: bool
 
 
@@ -193,7 +193,7 @@ class Importers:
     def _find_edges(self, path: Path, resolver: Resolver) -> _Edges:
         self._project.checkpoint()
         imported, own = resolver.imported_files(path), Resolver(self._project, path, self._owned)
-        # From most folders its imports lead where they do from its own, and then one answer serves all.
+        # If its imports resolve the same from its own folder, as is usual, share that one cached answer.
         if resolver.start != own.start and own.imported_files(path) == imported:
             return self._edges_of(path, own)
         return _Edges(_used_files(resolver, path, self._usage(path)), imported, self._trains(path))

@@ -1,6 +1,7 @@
 """Each file's index, kept in memory and in the disk cache by the hash of its text.
 
-An index holds no positions and no constants but names. What asks for one part of it outlives most edits.
+An index holds names, but no positions or other constants. So a result that depends on only one part of it
+stays valid through most edits.
 """
 
 from __future__ import annotations
@@ -69,7 +70,7 @@ def _index_of_text(project: Project, path: Path, text: str) -> FileIndex:
     index = project.cache.get(FileIndex, key)
     if index is None:
         index = index_file(project.parsed(path, text))
-        if path not in project.unsaved:  # most states of a buffer never come back
+        if path not in project.unsaved:  # unsaved text rarely recurs, so it is not cached on disk
             project.cache.put(key, index)
     project.indexes[path] = key, index
     return index

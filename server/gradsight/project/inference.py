@@ -110,7 +110,7 @@ def _annotated_class(project: Project, path: Path, position: Position) -> Defini
 
 
 def follow_layouts(observations: Observations, layouts: Mapping[Path, Layout]) -> Observations | None:
-    """With the places that jedi was asked about, and named, as they are now. None if one is gone."""
+    """The observations, with the positions in jedi's questions and answers moved. None if one is gone."""
     moved = Observations()
     for asked, answer in observations.items():
         if asked[0] in (_candidates, _annotated_class) and (layout := layouts.get(asked[1])):

@@ -1,4 +1,4 @@
-"""What the project holds, and one of its folders, for code that scans folders to import from them."""
+"""Listings of the project's files, and of one folder for code that scans it for modules to import."""
 
 from __future__ import annotations
 

@@ -15,8 +15,8 @@ Ask = TypeVar("Ask", bound=Callable[..., object])
 Question = tuple[Any, ...]  # the function that answers, and its arguments
 Observations = dict[Question, object]
 _UNASKED = object()
-MAX_DERIVED = 100_000  # results, in one state
-MAX_SHARED = 10_000  # between states
+MAX_DERIVED = 100_000  # derived results kept in one state
+MAX_SHARED = 10_000  # derived results kept for later states
 
 QUESTIONS: dict[str, Callable[..., object]] = {}  # all that an entry of the disk cache may ask
 ABOUT_ONE_TEXT: set[Callable[..., object]] = set()
@@ -37,13 +37,13 @@ def question(ask: Ask) -> Ask:
 
 
 def question_about_one_text(ask: Ask) -> Ask:
-    """Marks one that the text of its first argument answers. While that is the same, it need not be asked."""
+    """Marks a question that depends only on one file's text, so it is not asked again until that changes."""
     ABOUT_ONE_TEXT.add(ask)
     return question(ask)
 
 
 def question_about_traces(ask: Ask) -> Ask:
-    """Marks one whose answer decides whether a trace can be used again, and never decides a finding."""
+    """Marks a question whose answer affects only whether a trace can be reused, and never a finding."""
     ABOUT_TRACES.add(ask)
     return ask
 
@@ -58,10 +58,11 @@ class Observer:
     def __init__(self, earlier: Observer | None = None) -> None:
         self._answers: Observations = {}
         self._recording: Observations | None = None
-        self._derived: dict[Hashable, Recorded[Any]] = {}  # which hold in this state
-        # Those that any state used last, which may hold in this one.
+        self._derived: dict[Hashable, Recorded[Any]] = {}  # known to be valid in this state
+        # The most recently used results of any state. They are checked before use in this one.
         self._shared: OrderedDict[Hashable, Recorded[Any]] = earlier._shared if earlier else OrderedDict()
-        # For the disk cache: each answer's hash, and by a question's spelling that and its observation.
+        # For the disk cache: the hash of each answer, and by a question's stored form its hash and
+        # observation.
         self.digests: dict[Question, str] = {}
         self.spelled: dict[str, tuple[str, Observations]] = {}
 
@@ -86,7 +87,7 @@ class Observer:
         return answer
 
     def derived(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """A result that analyses share, in later states too. Each of them rests on all that it observed."""
+        """`compute()`, cached across analyses and states. Each caller inherits its observations."""
         if (known := self._derived.get(key)) is None:
             known = self._shared.pop(key, None)
             if known is None or not self.agrees_with(known.observations):
@@ -108,10 +109,10 @@ class Observer:
             self._recording = outer
 
     def rest_on(self, observations: Observations) -> None:
-        """What is being recorded uses a result that has these."""
+        """Add the observations of a reused result to the result that is being recorded."""
         if self._recording is not None:
             self._recording.update(observations)
 
     def agrees_with(self, observations: Observations) -> bool:
-        """They are asked in their first order, so none is asked that a changed answer has made pointless."""
+        """Whether all answers still hold. Asking in the original order stops at the first that changed."""
         return all(self.observe_unrecorded(asked) == answer for asked, answer in observations.items())

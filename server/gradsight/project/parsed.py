@@ -17,7 +17,7 @@ MAX_CHARACTERS = 1_500_000
 class ParsedFiles:
     def __init__(self) -> None:
         self._files: dict[Path, SourceFile] = {}  # the one used last comes last
-        # Also those that only a trace still holds, so that no text has two trees.
+        # Includes evicted files that a trace still holds, so that no text gets a second tree.
         self._alive: WeakValueDictionary[tuple[Path, str], SourceFile] = WeakValueDictionary()
         self._characters = 0
         self.capacity = MAX_CHARACTERS
@@ -44,7 +44,7 @@ class ParsedFiles:
         return file
 
     def lay_out(self, path: Path, old: str, new: str, pinned: Container[Path]) -> Layout | None:
-        """If both texts are the same program, the tree of the old one becomes that of the new one."""
+        """If both texts are the same program, move the old tree to the new text's positions and reuse it."""
         file = self.get(path, old, pinned)
         if layout := Layout.between(file, self.get(path, new, pinned)):
             layout.apply()

@@ -1,6 +1,6 @@
-"""Results in the disk cache, each with the observations that it rests on.
+"""Results in the disk cache, each with the observations that it depends on.
 
-An entry holds each question and a hash of its answer. It counts only if the project still answers alike.
+An entry holds each question and a hash of its answer, and is valid while the project gives the same answers.
 Questions about one file's text are asked only if that text has changed.
 """
 
@@ -35,7 +35,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class _Entry:
     answers: dict[str, str]  # in the order in which they were asked
-    parts: dict[str, dict[str, str]]  # for a text among those, what was asked about it, unless all was read
+    parts: dict[str, dict[str, str]]  # for each file that was not read in full, the answers about its text
     value: Any
 
 

@@ -33,7 +33,7 @@ class Resolver:
 
     @cached_property
     def start(self) -> Hashable:
-        """All that the answers depend on of the script. Resolvers with an equal start answer alike."""
+        """A key for all that the script contributes. Resolvers with equal keys resolve imports alike."""
         return str(self._folder), self.project.is_installed(self.script), self._added_by_script, self._owned
 
     @cached_property

@@ -15,7 +15,7 @@ Folders = tuple[tuple[Path, bool], ...]  # each with whether it is searched befo
 
 
 def added_folders(project: Project, path: Path, working_folder: Path) -> Folders:
-    """Those that a file adds, by itself or through a module that it imports and never uses."""
+    """The folders that a file adds to `sys.path`, itself or through an import that it never uses."""
     find = partial(_added_folders, project, path, working_folder)
     return project.derived((_added_folders, path, working_folder), find)
 
@@ -34,7 +34,7 @@ def _added_folders(project: Project, path: Path, working_folder: Path) -> Folder
 
 
 def named_folders(project: Project, editor: Path, *working_folders: Path) -> Iterator[tuple[Path, bool]]:
-    """All that the file itself adds, in the project or not."""
+    """The folders that the file `editor` itself adds to `sys.path`, inside the project or not."""
     for text, comes_first in project.observe(indexes.path_edits, editor):
         starts = [editor] if text.startswith(THIS_FILE) else working_folders
         relative = "." + text.removeprefix(THIS_FILE) if text.startswith(THIS_FILE) else text

@@ -86,7 +86,7 @@ RULES: dict[str, Rule[Any]] = {
 
 
 def check_all(trace: Trace, checkpoint: Callable[[], None]) -> list[Finding]:
-    """A rule whose guards grow too tangled says nothing, and the others still speak."""
+    """Run every rule. One whose guards grow too large is noted in `trace.unjudged`, and skipped."""
     findings: list[Finding] = []
     for rule in RULES.values():
         checkpoint()

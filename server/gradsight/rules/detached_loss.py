@@ -149,7 +149,7 @@ def _faults(trace: Trace) -> Iterator[Detached]:
 
 
 def _made_a_leaf_again(trace: Trace, entry: Entry, optimized: set[Tensor]) -> Iterator[NewLeaf]:
-    """A cut value was given `requires_grad`, and nobody looks at the gradient that it collects."""
+    """Values that were cut off and then given `requires_grad`, though nothing uses their gradient."""
     accessed = {event.leaf for event in entry.all(GradientAccess)}
     if not entry.all(Step) or not (entry.complete and entry.finished) or None in accessed:
         return

@@ -294,5 +294,5 @@ RULE = Rule(
     render=render,
     fixes=fixes,
     explains=("CUDA out of memory", "DefaultCPUAllocator: can't allocate memory"),
-    confirmed_anywhere_by="loss-kept",  # a run sees that a loss lives on, but not where
+    confirmed_anywhere_by="loss-kept",  # the probe sees that a loss lives on, but not where
 )

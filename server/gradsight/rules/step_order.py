@@ -89,7 +89,7 @@ Misordered = EarlyClear | EmptyStep | MissingBackward | MissingStep | MissingBra
 
 
 class _Optimizers:
-    """Those of all entries."""
+    """The optimizers that any entry makes, and the parameters that any entry steps."""
 
     def __init__(self, trace: Trace) -> None:
         self.made = trace.all(OptimizerMade)
@@ -131,7 +131,7 @@ def _without_brackets(entry: Entry) -> Iterator[MissingBrackets]:
 def _cleared_too_early(
     trace: Trace, optimizers: _Optimizers, entry: Entry
 ) -> Iterator[EarlyClear | MissingStep]:
-    """A backward all of whose gradients are cleared unused. A GAN rightly clears some of them."""
+    """Backward calls whose gradients are all cleared unused. Clearing only some is normal, as in a GAN."""
     used: dict[Backward, list[Guard]] = {}
     lost: dict[Backward, list[tuple[Guard, Clear, Step]]] = {}
     acquitted: set[Backward] = set()  # those with a gradient that is used on every run
@@ -268,13 +268,16 @@ def _is_meant_for(loss: Bind, step: Step) -> bool:
 def _never_stepped(
     optimizers: _Optimizers, entry: Entry, wasted: Backward | None = None
 ) -> Iterator[MissingStep]:
-    """`wasted` is a backward that also feeds optimizers which step, but never with its gradients."""
+    """Optimizers that get gradients and never step.
+
+    `wasted` is a backward that also reaches other optimizers, whose gradients are cleared before their steps.
+    """
     steps = entry.all(Step)
     if any(step.parameters is None for step in steps) or not any(b.at.loop for b in entry.all(Backward)):
         return
     if may_yet_step(entry):
         return
-    # A method that nothing calls may leave the step to another.
+    # An uncalled method may leave the step to another method.
     stepped = _stepped(steps) if entry.function is None else optimizers.stepped
     in_loops: dict[int, list[Clear]] = {}
     for clear in entry.all(Clear):

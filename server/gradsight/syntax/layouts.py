@@ -11,11 +11,11 @@ from gradsight.syntax.text import Position
 
 
 class Layout:
-    """Where each node of a file stands in another text of the same program."""
+    """Maps each node's position in a file to its position in a reformatted text of the same program."""
 
     def __init__(self, old: SourceFile, new: SourceFile, twins: list[tuple[ast.AST, ast.AST]]) -> None:
         self._old, self._new, self._twins = old, new, twins
-        self.starts: dict[Position, Position | None] = {}  # None where nodes that shared a place have parted
+        self.starts: dict[Position, Position | None] = {}  # None if nodes that began together no longer do
         self.ends: dict[Position, Position | None] = {}
         for before, after in twins:
             if isinstance(before, Located) and isinstance(after, Located):
@@ -25,7 +25,7 @@ class Layout:
 
     @classmethod
     def between(cls, old: SourceFile, new: SourceFile) -> Layout | None:
-        """None for different programs, and where cells or broken lines give positions a meaning."""
+        """None if the programs differ, and for notebooks and broken files, where positions affect meaning."""
         if any(file.notebook or file.syntax_error for file in (old, new)):
             return None
         twins = _twins(old.tree, new.tree)
@@ -39,7 +39,7 @@ class Layout:
             if isinstance(before, ast.Constant) and isinstance(after, ast.Constant):
                 before.value = after.value
         old = self._old
-        # What was worked out from the old text goes with it.
+        # Reset the cached properties, which were computed from the old text.
         old.__dict__ = vars(SourceFile(old.path, self._new.text, Parsed(old.tree)))
 
 
@@ -49,7 +49,7 @@ def _note(places: dict[Position, Position | None], was: Position, now: Position)
 
 
 def _twins(old: ast.AST, new: ast.AST) -> list[tuple[ast.AST, ast.AST]] | None:
-    """Each node with its like in the other tree. Outer ones come first, where most differences show."""
+    """Pairs of matching nodes, or None if the trees differ. Outer nodes go first: they differ most."""
     twins, prose = [(old, new)], []
     for first, second in twins:
         if (said := _prose(first)) and (says := _prose(second)):
@@ -73,7 +73,7 @@ def _parts(node: ast.AST, field: str) -> list[Any]:
 
 
 def _prose(node: ast.AST) -> ast.AST | None:
-    """A docstring of several words. The analysis knows no `__doc__`, but takes any one word for a key."""
+    """A docstring of several words, which cannot affect the analysis. A single word may count as a key."""
     match node:
         case ast.Expr(ast.Constant(str(words))) if len(words.split()) > 1:
             return node.value

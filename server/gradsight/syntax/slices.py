@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 from gradsight.syntax.files import own_nodes, targets_of
 
 _ADDING = frozenset({"append", "extend", "update"})
-_WITHOUT_FLOW = ast.Name | ast.Attribute | ast.Constant | ast.expr_context  # most nodes
+_WITHOUT_FLOW = ast.Name | ast.Attribute | ast.Constant | ast.expr_context  # most nodes; skipped for speed
 
 
 class Slicer:
-    """Of one scope. It ignores the order of statements, and so errs towards too much."""
+    """Finds the calls behind a value in one scope. It ignores statement order, so it may find too many."""
 
     def __init__(self, scope: ast.AST) -> None:
         self.calls: list[ast.Call | ast.Expr] = []  # and the statements that are nothing but a call

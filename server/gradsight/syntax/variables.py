@@ -14,7 +14,7 @@ from gradsight.syntax.files import FunctionNode, Site, own_nodes
 
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _READ_ALL_VARIABLES = ("locals", "globals", "vars", "eval", "exec")
-# By scope and name: each place at which it stands, with the number of the scope's statement.
+# For each scope and name: the nodes that mention it, each with the index of its statement in the scope.
 _PLACES: WeakKeyDictionary[ast.AST, dict[str, list[tuple[int, ast.AST]]]] = WeakKeyDictionary()
 
 
@@ -56,7 +56,7 @@ def is_local(variable: Site) -> bool:
 
 
 def _naming(code: Site, *names: str) -> tuple[list[ast.AST], set[ast.AST]]:
-    """The statements of its scope in which one of the names stands, and all the nodes that lead there."""
+    """The statements of `code`'s scope that mention one of `names`, and the nodes that enclose a mention."""
     scope = code.scope
     body = _body(scope)
     if scope not in _PLACES:

@@ -154,7 +154,7 @@ def _name(run: Interpreter, node: ast.Name) -> Value:
 
 
 def _read(run: Interpreter, node: ast.expr, value: Value, operands: tuple[Value, ...]) -> Value:
-    """A variable, an attribute or an item gives `value`."""
+    """Record that a variable, an attribute or an item was read, and gave `value`."""
     if type(value) in _MAY_BE_TENSOR:
         _note_mention(run, node, value)
         if run.watched:
@@ -165,7 +165,7 @@ def _read(run: Interpreter, node: ast.expr, value: Value, operands: tuple[Value,
 
 
 def _note_mention(run: Interpreter, node: ast.expr, value: Value) -> None:
-    """A fix that reduces a loss or removes an activation must know all the code that gets its result."""
+    """Record each read of an unreduced loss or of probabilities. A fix to either must know all readers."""
     tensor = value if type(value) is Tensor else value.tensor if type(value) is Unknown else None
     if tensor is not None:
         if tensor.shape and (tensor.loss or (tensor.domain and tensor.holds_probabilities)):

@@ -37,7 +37,7 @@ class Module(Value):
     started: bool = False
     name: str = ""  # as it was first imported, with dots
     has_hidden_names: bool = False  # `globals()` has been handed out, and may have been written to
-    is_own_file: bool | None = None  # of the project, and not a folder; None until that is asked
+    is_own_file: bool | None = None  # whether it is a file of the project; None until first needed
 
 
 @dataclass(eq=False, slots=True)

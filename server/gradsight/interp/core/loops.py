@@ -40,7 +40,7 @@ class _Loop:
         self.outer = run.loop
         self.first_step, self.backward_calls = run.steps, run.backward_calls
         self.first_change = self.pass_change = self.undoubted_change = len(run.changes)
-        self.changed: Changes = {}  # before `undoubted_change`
+        self.changed: Changes = {}  # the changes in `run.changes` before index `undoubted_change`
         self.first_test = run.tests
         self.first_serial = next_serial()
         self.passes = self.passes_run = 0

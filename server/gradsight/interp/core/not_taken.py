@@ -61,7 +61,7 @@ def _variables(code: ast.expr) -> list[ast.expr]:
 
 
 def look_up_effects(run: Interpreter, entry: Entry) -> None:
-    """At the end of an entry, and only if it trains: few do, and in most of those no such code matters."""
+    """Fill in the effects of an entry's skipped branches, but only if it trains and some of them matter."""
     trains = any(isinstance(event, (Step, Backward)) for event in entry.events)
     events = entry.all(NotTaken) if trains else []
     wanted = Effect.BACKWARD | Effect.STEP | Effect.MODE_SWITCH

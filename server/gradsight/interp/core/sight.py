@@ -30,7 +30,7 @@ def note_call(run: Interpreter, result: Value, callee: Value, call: Call) -> Non
 
 
 def most_telling(spots: Iterable[BlindSpot]) -> BlindSpot | None:
-    """In `config.weight * criterion(x, y)`, the call says more about the loss than the setting does."""
+    """Prefer a call: in `config.weight * criterion(x, y)` it says more about the loss than the setting."""
     best, best_score = None, -1
     for spot in spots:
         if (score := 2 * (type(spot.site.node) is ast.Call) + (spot.part is None)) > best_score:
@@ -47,7 +47,7 @@ def _receivers(callee: Value) -> list[Value]:
 
 
 def _unexplained(value: Value) -> Sequence[Tensor | Unknown]:
-    """What the value may be, where that has an open shape and no blind spot yet."""
+    """The options of `value` that may or may not be scalars, and have no blind spot to say why."""
     if type(value) is Tensor or type(value) is Unknown:
         return (value,) if value.blind_spot is None and _has_open_shape(value) else ()
     if type(value) is Choice:

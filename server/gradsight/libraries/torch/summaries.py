@@ -3,8 +3,8 @@
 The twelve blocks of a transformer are called from one line, and so is the whole model on each pass of the
 training loop. The first such call shows which functions run. The second is recorded: its results, its part of
 the tape, its events and the modes of its layers. A later one whose module, arguments and globals have the
-same fingerprint gets a copy of that, attached to its own input and parameters. A call that does anything else
-is never summarised.
+same fingerprint gets a copy of that, attached to its own input and parameters. A call with any other effect,
+such as changing its inputs, is never summarised.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ from gradsight.interp.free_names import outer_values
 from gradsight.interp.state import Interpreter
 from gradsight.libraries.torch import train_modes
 
-MIN_STEPS = 100  # a cheaper call is interpreted faster than it is compared
-MAX_SUMMARIES = 8  # for one place, where the modules or their inputs differ
-MAX_FAILURES = 2  # to record one or to find room for it, after which the place is left alone
+MIN_STEPS = 100  # for a cheaper call, interpreting is faster than comparing fingerprints
+MAX_SUMMARIES = 8  # per place; each different module or input needs its own
+MAX_FAILURES = 2  # calls that were not recorded, before a place is always interpreted
 
 _REPLAYED = frozenset({Write, Reduction, Escape, Append, Read})
 _Outcome = tuple[Value, list[Event], list[LayerUse]]
@@ -51,7 +51,7 @@ class _ModuleSummary:
     given: Fingerprint
     outcome: Template
     cost: _Counts
-    # A module that was called before may have left variables of its own in the guards.
+    # Set if the module had been called before: the guards may then hold variables that belong to it alone.
     only_for: Instance | None
 
 
@@ -62,7 +62,7 @@ class _Place:
     functions: dict[Function, None] = field(default_factory=dict)
     summaries: list[_ModuleSummary] = field(default_factory=list)
     failures: int = 0
-    last_call: int = 0  # its serial number
+    last_call: int = 0  # the serial number at the latest call
 
 
 @dataclass
@@ -90,7 +90,8 @@ def summarised(run: Interpreter, module: Instance, call: Call, interpret: Callab
     key = (module.cls, run.frame.trail, run.here.node, control)
     if (place := calls.places.get(key)) is None:
         return _first_call(run, calls.places.setdefault(key, _Place(last_call=next_serial())), interpret)
-    # If the call around it gets a summary, one of its own is of use only to its siblings.
+    # If the last call here was outside the current recording, the enclosing module's summary will cover this
+    # call, so it needs none of its own.
     is_covered, place.last_call = place.last_call < calls.recording_since, next_serial()
     if place.failures >= MAX_FAILURES or (is_covered and not place.summaries):
         return interpret()
@@ -101,7 +102,7 @@ def summarised(run: Interpreter, module: Instance, call: Call, interpret: Callab
         return interpret()
     for summary in place.summaries:
         if summary.only_for in (None, module) and summary.given.matches(given):
-            if run.steps + 4 * summary.cost.steps > run.allowance:  # its callees might run out
+            if run.steps + 4 * summary.cost.steps > run.allowance:  # near the budget, a callee may be cut off
                 return interpret()
             if run.entered is not None:
                 run.entered.update(place.functions)
@@ -147,7 +148,7 @@ def _noting_functions(
 
 
 def _surroundings(run: Interpreter) -> tuple[object, ...]:
-    """What a call must leave as it is, beside the objects that it was given."""
+    """The interpreter state that a call must leave unchanged to be summarised, besides its own inputs."""
     trace, modes = run.trace, vars(run.modes).values()
     counts = len(run.memo), len(run.modules), len(trace.cutoffs), len(trace.assumptions), run.logic.next_rank
     return (run.pc, run.alive, run.raised, *counts, *modes)
@@ -187,7 +188,7 @@ def _record(
     except Unreadable:
         if new := [function for function in entered if function.node not in known]:
             place.functions.update(dict.fromkeys(new))
-            place.summaries.clear()  # their fingerprints lack what these read
+            place.summaries.clear()  # their fingerprints lack the globals that the new functions read
         place.failures += 1
         return result
     cost = _Counts(*(now - then for now, then in zip(_Counts.of(run), counts, strict=True)))
@@ -200,7 +201,7 @@ def _is_unchanged(before: Fingerprint, after: Fingerprint) -> bool:
 
 
 def _outside(run: Interpreter, given: Fingerprint) -> list[object]:
-    """The objects of the caller's that a call's outcome may refer to."""
+    """The objects from before the call that its outcome may refer to."""
     return given.objects if run.loop is None else [*given.objects, run.loop]
 
 

@@ -61,12 +61,12 @@ def held_by_optimizers(run: Training) -> set[int]:
 
 
 def has_gradient(weight: Any) -> bool:
-    """One that is not all zeros, as far as can be told."""
+    """Whether the weight has a gradient that is not all zeros, as far as can be told."""
     return weight.grad is not None and (not has_values(weight.grad) or is_nonzero(weight.grad))
 
 
 def gradient_size(weight: Any) -> float | None:
-    """To tell whether it has been rescaled. A write through `.data` leaves the version alone."""
+    """The sum of |grad|, to notice rescaling. The version would miss a write through `.data`."""
     gradient = weight.grad
     return float(gradient.detach().abs().sum()) if has_values(gradient) else None
 
