@@ -233,9 +233,7 @@ def diffusers() -> dict[str, Sample]:
 
     plain = {**blocks("DownBlock2D", "UpBlock2D"), "in_channels": 4}
     crossed = {**blocks("CrossAttnDownBlock2D", "CrossAttnUpBlock2D"), "cross_attention_dim": 8}
-    images = partial(
-        torch.rand, 2, 3, 18, 22
-    )  # not a multiple of the stride, to show how sizes are rounded
+    images = partial(torch.rand, 2, 3, 18, 22)  # not a multiple of the stride, to show how sizes are rounded
     return {
         "UNet2DModel": sample("UNet2DModel", plain, noisy),
         "UNet2DConditionModel": sample(
