@@ -9,7 +9,7 @@ import { FLOW, type FlowPicture, type FlowTarget } from "./protocol";
 interface Subject {
   client: LanguageClient;
   target: FlowTarget;
-  column: vscode.ViewColumn; // of the code
+  column: vscode.ViewColumn; // the editor column that shows the code
 }
 
 export class FlowView implements vscode.Disposable {
@@ -33,7 +33,7 @@ export class FlowView implements vscode.Disposable {
     const column = vscode.window.tabGroups.activeTabGroup.viewColumn;
     this.subject = { client, target: { ...target }, column };
     const title = `Flow: ${path.slice(path.lastIndexOf("/") + 1)}`;
-    // The keyboard follows the command, but stays in the code after a click on the lens.
+    // The palette command moves the focus to the picture. A click on a lens leaves it in the code.
     const preserveFocus = given !== undefined;
     if (this.panel) {
       this.panel.title = title;
@@ -45,7 +45,7 @@ export class FlowView implements vscode.Disposable {
     }
   }
 
-  /** The code, the probe's result or the server itself has changed. */
+  /** Redraws after the code, the probe's result or the server itself has changed. */
   async follow(client: LanguageClient): Promise<void> {
     if (this.subject) {
       this.subject.client = client;
@@ -64,7 +64,7 @@ export class FlowView implements vscode.Disposable {
       { viewColumn: vscode.ViewColumn.Beside, preserveFocus },
       { enableScripts: true, enableForms: false, enableFindWidget: true, localResourceRoots: [] },
     );
-    // The page is made anew whenever it comes back into sight, and says so.
+    // VS Code reloads the page each time it becomes visible, and it then sends a message with no place.
     panel.webview.onDidReceiveMessage(({ place }: { place?: number }) =>
       place === undefined ? this.refresh() : this.goTo(place),
     );
@@ -111,7 +111,7 @@ export class FlowView implements vscode.Disposable {
     }
   }
 
-  /** All of it is inline, so that the policy can forbid every load. */
+  /** Scripts and styles are inline, so that the content security policy can forbid every load. */
   private page(): string {
     const nonce = randomUUID();
     const read = (name: string) => readFileSync(vscode.Uri.joinPath(this.media, name).fsPath, "utf8");

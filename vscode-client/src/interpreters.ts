@@ -95,7 +95,7 @@ function setting(scope: vscode.Uri | undefined): string {
   return typeof value === "string" ? value : "";
 }
 
-/** As the server reads the setting. A path inside the workspace needs a trusted folder. */
+/** Expands the setting as the server does. A relative path resolves only in a trusted folder. */
 function expand(value: string, folder: string | undefined): string | undefined {
   const command = value.replace(/^~(?=[/\\])/, homedir).replace(/^\$\{workspaceFolder\}/, ".");
   if (path.isAbsolute(command) || path.basename(command) === command) {

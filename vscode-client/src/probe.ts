@@ -21,7 +21,7 @@ export async function probeCall(client: LanguageClient): Promise<void> {
     return;
   }
   if (!vscode.workspace.isTrusted) {
-    // Gets the server's refusal before anything is typed.
+    // The server will refuse, so let it say so before the user types a call.
     return probeFile(client);
   }
   const uri = client.code2ProtocolConverter.asUri(editor.document.uri);

@@ -36,7 +36,7 @@ export class PythonExtensionChoice implements vscode.Disposable {
     return environment?.executable.uri?.fsPath ?? active.path;
   }
 
-  /** A slow start of that extension holds up ours only briefly: its choice then arrives as a change. */
+  /** Waits only briefly for that extension. If it starts later, its interpreter arrives as a change event. */
   private connect(): Promise<void> | undefined {
     const extension = vscode.extensions.getExtension<PythonExtension>("ms-python.python");
     if (extension && vscode.workspace.isTrusted) {

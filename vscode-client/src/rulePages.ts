@@ -4,7 +4,7 @@ import * as vscode from "vscode";
 import type { LanguageClient } from "vscode-languageclient/node";
 import { EXPLAIN, type RulePage } from "./protocol";
 
-/** The server's link would open the page's source. */
+/** Points a diagnostic's link at the rendered page. The server's own link would open raw Markdown. */
 export function linkToPreview({ code }: vscode.Diagnostic): void {
   if (typeof code === "object") {
     const query = JSON.stringify([code.value]);
@@ -57,12 +57,12 @@ async function pickPage(client: LanguageClient): Promise<RulePage | undefined> {
   return page;
 }
 
-/** The picker filters by a few words itself; only the server knows PyTorch's messages. */
+/** Three words or more count as an error message for the server to match. The picker filters by fewer. */
 function isError(typed: string): boolean {
   return typed.trim().split(/\s+/).length > 2;
 }
 
-/** Enter may come while the list is still that of an earlier text, so the selection counts only if it fits. */
+/** Enter may be pressed before the list updates, so the selection counts only if it matches the text. */
 async function pageFor(client: LanguageClient, typed: string, selected: RulePage | undefined) {
   const matches = await pages(client, typed);
   const isInSummary = selected?.summary.toLowerCase().includes(typed.trim().toLowerCase());

@@ -77,7 +77,7 @@ export class Server {
     return this.client?.isRunning() ? this.client : undefined;
   }
 
-  /** One change at a time, or two quick ones would leave two servers. */
+  /** Queues each start and stop, or two quick restarts would leave two servers. */
   private inTurn(change: () => Promise<void>): Promise<void> {
     this.lastChange = this.lastChange.then(change).catch((error) => this.log.error(String(error)));
     return this.lastChange;
@@ -169,7 +169,7 @@ export class Server {
         // Findings follow a config as it is typed, and a fix edits the text that the editor shows.
         { scheme: "file", pattern: "**/*.{yaml,yml,json,toml}" },
       ],
-      // The library's own restart would not wait its turn, and a client that is starting cannot be stopped.
+      // The library's own restart would bypass `inTurn`, and a client that is starting cannot be stopped.
       errorHandler: {
         error: () => ({ action: ErrorAction.Continue, handled: true }),
         closed: () => ({ action: CloseAction.DoNotRestart, handled: true, message: "The server has ended." }),

@@ -20,10 +20,10 @@ export function settingsFor(scope: vscode.Uri | undefined): object {
   return { ...section("gradsight", OVER_PYPROJECT), probe: section("gradsight.probe", PROBE_OVER_PYPROJECT) };
 }
 
-/** In a remote window, the user's own settings do not list what belongs to a machine. */
+/** In a remote window, machine-scoped settings are listed only under the remote settings. */
 export const OPEN_MACHINE_SETTINGS = `workbench.action.${vscode.env.remoteName ? "openRemoteSettings" : "openSettings"}`;
 
-/** What a probe needs belongs to the project, if one is open. */
+/** A probe's settings are specific to a project, so open the workspace's settings if there is one. */
 export async function openProbeSetting(name: string): Promise<void> {
   const command = vscode.workspace.workspaceFolders
     ? "workbench.action.openWorkspaceSettings"

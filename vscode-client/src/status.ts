@@ -35,7 +35,7 @@ export class StatusItem implements vscode.Disposable {
   private readonly item = vscode.window.createStatusBarItem("status", vscode.StatusBarAlignment.Right, 99);
   private readonly subscription = vscode.Disposable.from(
     vscode.window.onDidChangeVisibleTextEditors(() => this.showIfRelevant()),
-    // This is also how a change of language is announced.
+    // This event also fires when a document's language changes.
     vscode.workspace.onDidOpenTextDocument(() => this.showIfRelevant()),
   );
   private serverSummary = "";
