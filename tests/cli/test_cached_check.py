@@ -73,6 +73,16 @@ def test_only_what_read_an_edited_file_is_analysed_again(check, interpreted):
     assert "train.py" in interpreted and "other.py" not in interpreted
 
 
+def test_a_deeply_nested_edit_is_indexed_before_anything_is_analysed(check, tmp_path):
+    script = PRELUDE + "import shown\nif False:\n    shown.show(x)\nmodel(x).backward()\n"
+    assert check({"train.py": script, "shown.py": "def show(x): pass\n"}, "train.py")[0] == 1
+    write(tmp_path, {"shown.py": "def show(x):\n if x: pass\n" + " elif x: pass\n" * 990})
+    # In this process, an analysis has raised the recursion limit already.
+    again = [sys.executable, "-m", "gradsight", "check", "train.py"]
+    done = subprocess.run(again, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert "non-scalar-backward" in done.stdout and not done.stderr
+
+
 def test_every_state_of_a_history_agrees_with_no_cache(check, tmp_path):
     versions = {
         "train.py": [TRAIN, TRAIN.replace(").backward", ").sum().backward"), TRAIN + "def broken(:\n"],

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
 
 from gradsight.engine.coverage import Cause
 from gradsight.engine.outcomes import Outcome
+from gradsight.interp.stack import with_deep_stack
 from gradsight.project import configs, inference, listings, records, search_path, tally  # noqa: F401
 from gradsight.project.cache import converter
 from gradsight.project.files import Project
@@ -28,11 +29,12 @@ def is_lasting(outcome: Outcome) -> bool:
 
 def recall(project: Project, kind: type[T], key: str) -> Recorded[T] | None:
     """An entry's questions must be loaded. The project's are; the libraries' are once one fails without."""
-    known = records.recall(project, kind, key)
+    look_up = partial(records.recall, project, kind, key)
+    known = with_deep_stack(look_up)  # it indexes the files that have changed
     if known is None and project.cache.folder and _LIBRARIES not in sys.modules:
         project.checkpoint()
         import_module(_LIBRARIES)
-        return records.recall(project, kind, key)
+        return with_deep_stack(look_up)
     return known
 
 
