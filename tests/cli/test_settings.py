@@ -63,6 +63,17 @@ def test_a_misspelt_selection_turns_nothing_off(read):
     assert read('select = ["step-ordr"]').is_enabled("step-order")
 
 
+def test_a_stored_null_leaves_the_choice_to_pyproject(read, tmp_path):
+    base = read(
+        'ignore = ["step-order"]\nseverity = {unused-loss = "hint"}\n'
+        'probe = {entry = "train.py", args = ["--fast"], batch = "torch.rand(2)"}'
+    )
+    stored = dict.fromkeys(["select", "ignore", "severity", "exclude", "src"])
+    stored["probe"] = dict.fromkeys(["entry", "args", "batch"])
+    assert base.probe.args and not base.problems
+    assert base.overridden(stored, tmp_path) == base
+
+
 def test_the_editor_wins_where_it_says_something(read, tmp_path):
     base = read('ignore = ["step-order"]\nprobe = {device = "cpu", replicas = 2}')
     settings = base.overridden({"ignore": None, "probe": {"replicas": 4, "device": None}}, tmp_path)
