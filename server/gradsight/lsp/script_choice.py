@@ -12,7 +12,7 @@ from lsprotocol import types
 from gradsight.diagnostics.findings import Finding
 from gradsight.engine.suppressions import reported
 from gradsight.lsp.client import member
-from gradsight.lsp.connection import REFUSED, Connection
+from gradsight.lsp.connection import REFUSED, Connection, without_links
 from gradsight.lsp.documents import Document
 from gradsight.lsp.snapshot import WorkspaceSnapshot
 from gradsight.probe.coverage import relative
@@ -97,7 +97,7 @@ class ScriptChoices:
             message += " For one that is not listed, name it in the setting gradsight.probe.entry."
         question = {
             "type": types.MessageType.Info.value,
-            "message": message.replace("](", "] ("),  # VS Code would make a link of it
+            "message": without_links(message),
             "actions": [{"title": title} for title in offered],
         }
         answer = self._connection.request(types.WINDOW_SHOW_MESSAGE_REQUEST, question)

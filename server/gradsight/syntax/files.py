@@ -85,9 +85,7 @@ class SourceFile:
     def yields(self, function: FunctionNode) -> bool:
         if function not in self._generators:
             lines = self.lines[function.lineno - 1 : function.end_lineno]
-            # A lambda may come from the string of an `eval`.
-            is_possible = isinstance(function, ast.Lambda) or any("yield" in line for line in lines)
-            parts = own_nodes(function) if is_possible else ()
+            parts = own_nodes(function) if any("yield" in line for line in lines) else ()
             self._generators[function] = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in parts)
         return self._generators[function]
 
