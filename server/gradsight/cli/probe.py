@@ -18,7 +18,7 @@ from gradsight.cli.status import CLEAN, FOUND, INCONCLUSIVE, WrongUse
 from gradsight.cli.terminal import Terminal, note
 from gradsight.engine.analysis import Analysis
 from gradsight.engine.settings import DEVICES, Settings, why_no_expression
-from gradsight.probe.coverage import Coverage, relative
+from gradsight.probe.coverage import Coverage
 from gradsight.probe.entry import request_for, statement_at
 from gradsight.probe.interpreter import NoInterpreter, find_interpreter
 from gradsight.probe.report import Report
@@ -28,6 +28,7 @@ from gradsight.probe.runner import Prober
 from gradsight.probe.trial_results import limit_note, trials_of
 from gradsight.probe.trial_runs import plan_trials, run_trials, subjects_of
 from gradsight.project.files import Project, root_of
+from gradsight.syntax.printing import relative
 from gradsight.syntax.text import UnreadableSource
 
 _STATUS = {"passed": CLEAN, "failed": FOUND, "inconclusive": INCONCLUSIVE}

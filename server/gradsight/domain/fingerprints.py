@@ -6,7 +6,7 @@ thing, each to its own objects.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from enum import Enum
 from functools import cache
@@ -61,7 +61,11 @@ class Unreadable(Exception):
 @cache
 def _reader(kind: type) -> Callable[[object], tuple[object, ...]]:
     left_out = _UNREAD | _TENSOR_LINKS if kind is Tensor else _UNREAD
-    names = [field.name for field in fields(kind) if field.name not in left_out]
+    return reader_of([field.name for field in fields(kind) if field.name not in left_out])
+
+
+def reader_of(names: Sequence[str]) -> Callable[[object], tuple[object, ...]]:
+    """Like `attrgetter`, but it gives a tuple for one name too."""
     return attrgetter(*names) if len(names) > 1 else lambda value: (getattr(value, names[0]),)
 
 

@@ -8,11 +8,10 @@ from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache, partial
 from itertools import islice, repeat
-from operator import attrgetter
 from typing import Any
 
 from gradsight.domain.events import Write
-from gradsight.domain.fingerprints import ATOMS, Unreadable
+from gradsight.domain.fingerprints import ATOMS, Unreadable, reader_of
 from gradsight.domain.guards import Logic
 from gradsight.domain.lineage import Lineage
 from gradsight.domain.symbols import Symbol, next_serial
@@ -29,7 +28,7 @@ _AGES |= dict.fromkeys((Node, Saved, Write, Lineage), "order")
 def _layout(kind: type) -> tuple[tuple[str, ...], Callable[[object], tuple[object, ...]]]:
     """The names of a dataclass's fields, and a function that reads them all."""
     names = tuple(field.name for field in fields(kind))
-    return names, attrgetter(*names) if len(names) > 1 else lambda value: (getattr(value, names[0]),)
+    return names, reader_of(names)
 
 
 def _exhaust(calls: Iterator[object]) -> None:

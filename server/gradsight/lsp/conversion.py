@@ -16,6 +16,7 @@ from gradsight.lsp.documents import Document
 from gradsight.lsp.positions import Lines
 from gradsight.project.files import Project
 from gradsight.syntax.notebooks import Notebook
+from gradsight.syntax.printing import relative
 from gradsight.syntax.text import Edit, Position, Span
 
 SOURCE = "gradsight"
@@ -89,9 +90,8 @@ class Converter:
             diagnostic.related_information = [*(diagnostic.related_information or ()), link]
             return
         (number, inside), root = self.in_cell(span), self._project.root
-        name = span.path.relative_to(root) if span.path.is_relative_to(root) else span.path
         cell = "" if number is None else f"cell {number}:"
-        diagnostic.message += f"\n{name.as_posix()}:{cell}{inside.start.line}: {message}"
+        diagnostic.message += f"\n{relative(span.path, root)}:{cell}{inside.start.line}: {message}"
 
     def remark(self, span: Span, message: str, severity: types.DiagnosticSeverity) -> Placed:
         """A diagnostic that belongs to no rule."""

@@ -12,8 +12,7 @@ from gradsight.flow.of_file import NO_BACKWARD, flows_of_file
 from gradsight.flow.tree import Line, tree_of
 from gradsight.lsp.documents import Document
 from gradsight.lsp.snapshot import WorkspaceSnapshot
-from gradsight.probe.coverage import relative
-from gradsight.syntax.printing import printable
+from gradsight.syntax.printing import printable, relative
 from gradsight.syntax.text import Span
 
 

@@ -10,12 +10,12 @@ from gradsight.diagnostics.findings import Finding
 from gradsight.flow.model import Flow
 from gradsight.ide.hover_text import Hint, Hover
 from gradsight.lsp.documents import Document
-from gradsight.probe.coverage import relative
 from gradsight.probe.request import Lines
 from gradsight.probe.result import ObservedLoss, Result
 from gradsight.probe.trial_results import Trial
 from gradsight.probe.trial_runs import Edits
 from gradsight.project.files import read_bytes, text_of
+from gradsight.syntax.printing import relative
 from gradsight.syntax.text import Position, Span, UnreadableSource
 
 

@@ -23,13 +23,13 @@ from gradsight.lsp.script_choice import Candidates, ScriptChoices, candidates
 from gradsight.lsp.session import Session
 from gradsight.lsp.snapshot import WorkspaceSnapshot
 from gradsight.lsp.worker import Urgency
-from gradsight.probe.coverage import relative
 from gradsight.probe.report import Report
 from gradsight.probe.request import Request
 from gradsight.probe.runner import Prober
 from gradsight.probe.trial_runs import Run, run_trials
 from gradsight.syntax.configs import is_config
 from gradsight.syntax.faults import internal_error
+from gradsight.syntax.printing import relative
 
 _CHANGED = "The code has changed since, so nothing is marked in it."
 _NO_FIX = "There was no fix to try."

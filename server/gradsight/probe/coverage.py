@@ -21,6 +21,7 @@ from gradsight.probe.request import Lines
 from gradsight.project.files import Project
 from gradsight.syntax.files import Site
 from gradsight.syntax.notebooks import is_notebook
+from gradsight.syntax.printing import relative
 from gradsight.syntax.text import Span, UnreadableSource
 
 BackwardStatus = Literal["ran", "raised", "not run"]
@@ -114,11 +115,6 @@ def _summary(report: Report, project: Project, script: Path | None, calls: Seque
         if named or (status == "ran" and not has_raised):
             sentences.append(f"Backward calls that {verb}: {', '.join(named[:MAX_NAMED]) or 'none'}{more}.")
     return " ".join(sentences)
-
-
-def relative(path: Path, folder: Path) -> str:
-    """The path from `folder`. A bare name would not do: a project often has several `train.py`."""
-    return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
 
 
 def place_name(project: Project, path: Path, line: int, folder: Path) -> str:

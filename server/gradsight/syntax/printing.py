@@ -1,8 +1,9 @@
-"""The user's text, made safe to show."""
+"""The user's text and paths, made fit to show."""
 
 from __future__ import annotations
 
 import re
+from pathlib import Path
 
 # Control characters, line separators, the marks that reorder text, undecodable bytes of file names,
 # and the two others that XML forbids.
@@ -14,3 +15,8 @@ _STEERING = re.compile(
 def printable(text: str) -> str:
     spaced = text.replace("\t", "    ")
     return _STEERING.sub(lambda found: found[0].encode("unicode_escape").decode(), spaced)
+
+
+def relative(path: Path, folder: Path) -> str:
+    """The path from `folder`. A bare name would not do: a project often has several `train.py`."""
+    return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
