@@ -106,7 +106,8 @@ class Edits:
         return "".join(layout.format(form) + "\n" for layout, form in lines)
 
     def next(self):
-        chance, name = self._chance, self._chance.choice(list(FILES))
+        chance = self._chance
+        (name,) = chance.choices(list(FILES), weights=list(map(len, FILES.values())))
         if self._gone is not None and chance.random() < 0.6:
             name, self._gone = self._gone, None
         elif self._gone is None and chance.random() < 0.07:
