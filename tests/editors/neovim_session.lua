@@ -1,16 +1,9 @@
 -- Plays one scenario on a file, as a user would, and reports what was seen.
 -- nvim --clean --headless -n -l neovim_session.lua CONFIG FILE SCENARIO ARGUMENT REPORT
 local config, file, scenario, argument, report = unpack(arg)
-local seen, messages = {}, {}
-
-local function wait_for(what, condition)
-  assert(vim.wait(90000, condition, 20), "timed out waiting for " .. what .. " " .. vim.inspect(messages))
-end
-
-local function wait_for_findings(count)
-  wait_for(count .. " diagnostics", function() return #vim.diagnostic.get(0) == count end)
-  return vim.diagnostic.get(0)[1]
-end
+local waits = dofile(vim.fs.joinpath(vim.fs.dirname(arg[0]), "neovim_waits.lua"))
+local wait_for, wait_for_findings = waits.wait_for, waits.wait_for_findings
+local seen, messages = {}, waits.messages
 
 local function go_to(text)
   assert(vim.fn.search("\\V" .. text, "cw") > 0, "the buffer lacks " .. text)

@@ -44,7 +44,6 @@ class Template:
     """
 
     def __init__(self, value: object, given: Sequence[object], versions: Mapping[int, int], made: range):
-        self.has_new_symbols = False
         self._made, self._given = made, len(given)
         self._constants: list[Any] = [None] * len(given)  # by slot; None where each copy has its own value
         self._objects: list[tuple[int, type]] = []
@@ -159,8 +158,6 @@ class Template:
         elif kind is Saved and id(value.storage) in self._versions:
             parts[names.index("version")] = self._add_count(value.version, value.storage)
             self._saves += [slot] if value.is_sure else []
-        elif kind is Symbol:
-            self.has_new_symbols = True
         self._owners += repeat(slot, len(names))
         self._fields += names
         self._parts += parts
