@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
+from gradsight.diagnostics.crossings import pairs_with_itself
 from gradsight.diagnostics.formulas import (
     CLAMPS,
     COPIES,
@@ -53,6 +54,8 @@ def outer_products(entry: Entry) -> Iterator[OuterProduct]:
 
 
 def _loss_among(reader: Reader, sides: tuple[Formula, Formula]) -> Formula | None:
+    if pairs_with_itself(reader, *sides):
+        return None
     return next((side for side in sides if _is_loss(reader, side, MAX_DEPTH)), None)
 
 

@@ -2,10 +2,10 @@
 
 The two broadcast to `(N, N)`, so each prediction is compared with every target and the model learns their
 mean. The same goes for `(N, 1, H, W)` against `(N, H, W)`, and for a prediction `(N, 1)` against a target
-`(N, K)`. A hand-written `prediction - target` is reported too, even a detached one that weights the loss,
-unless an `unsqueeze` or a `[:, None]` shows that you want all pairs. So is a per-sample loss or
-log-probability that is multiplied by weights or advantages of the other shape, `(N, 1, 1, 1)` included, and
-then averaged.
+`(N, K)`. An `(N, N)` against a column is reported only if such a broadcast made it square. A hand-written
+`prediction - target` is reported too, even a detached one that weights the loss, unless an `unsqueeze` or a
+`[:, None]` shows that you want all pairs. So is a per-sample loss or log-probability that is multiplied by
+weights or advantages of the other shape, `(N, 1, 1, 1)` included, and then averaged.
 
 PyTorch warns "Using a target size … that is different to the input size". The BCE losses raise that, or
 "Target size … must be the same as input size".
@@ -33,17 +33,18 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gradsight.diagnostics.certainty import Tally
+from gradsight.diagnostics.crossings import is_square_by_slip
 from gradsight.diagnostics.findings import Fix, Premise
+from gradsight.diagnostics.formulas import readings
 from gradsight.diagnostics.outer_products import OuterProduct, outer_products
 from gradsight.diagnostics.phrases import named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, LossCall, OuterDifference
-from gradsight.domain.formulas import Formula
-from gradsight.domain.guards import FALSE, UNSURE
+from gradsight.domain.guards import FALSE, UNSURE, Guard
 from gradsight.domain.shapes import Shape
 from gradsight.domain.symbols import Symbol
-from gradsight.domain.tape import formula_of
+from gradsight.domain.tape import any_of, formula_of
 from gradsight.domain.tensors import Snapshot
 from gradsight.domain.trace import Trace
 from gradsight.fixes import rewrites
@@ -99,8 +100,9 @@ def compared(site: Site) -> tuple[Site | None, Site | None]:
 def detect(trace: Trace) -> Iterator[BroadcastLoss]:
     tally = Tally[LossCall](trace)
     for call in trace.all(LossCall):
-        is_wrong = call.function in _ELEMENTWISE and _mismatch(*call.inputs[:2])
-        tally.add(call.at, call.at.guard if is_wrong else FALSE, call)
+        is_elementwise = call.function in _ELEMENTWISE
+        wrong = _mismatched(call.inputs[0], call.inputs[1], call.at.guard) if is_elementwise else FALSE
+        tally.add(call.at, wrong, call)
     for call, verdict in tally.verdicts():
         left, right = map(_side, call.inputs, compared(call.at.site))
         width = right.shape[-1]
@@ -155,8 +157,10 @@ def _is_detached(value: Snapshot) -> bool:
 
 
 def _wants_all_pairs(event: OuterDifference) -> bool:
-    """Whether an axis was added on purpose, to get all pairs. An earlier reshape of data is no such sign."""
+    """Whether a tensor meets itself, or an axis was added on purpose. An earlier reshape is no such sign."""
     column, other = sorted((event.left, event.right), key=lambda side: -len(side.shape))
+    if column.tensor.storage is other.tensor.storage:
+        return True
     if column.tensor.axis_added == "reshape" and not other.tensor.axis_added:
         is_as_long = column.shape[0] == other.shape[0] and isinstance(other.shape[0], int | Symbol)
         is_inline = column.tensor.site.statement is event.at.site.statement
@@ -182,27 +186,24 @@ def _side(value: Snapshot, code: Site | None) -> Side:
     return Side(value.shape, code, value.tensor.site)
 
 
-def _mismatch(first: Snapshot, second: Snapshot) -> bool:
+def _mismatched(first: Snapshot, second: Snapshot, runs: Guard) -> Guard:
+    """Those of `runs` on which the two are broadcast by mistake."""
     left, right = first.shape, second.shape
-    if _is_square_by_slip(first, right) or _is_square_by_slip(second, left):
-        return True
-    return spare_axis(left, right) is not None or is_stacked_column(left, right) or _is_too_wide(left, right)
+    if spare_axis(left, right) is not None or is_stacked_column(left, right) or _is_too_wide(left, right):
+        return runs
+    return _square_by_slip(first, right, runs) | _square_by_slip(second, left, runs)
 
 
-def _is_square_by_slip(square: Snapshot, column: Shape) -> bool:
-    """`(N, N)` against `(N, 1)` shows that a column and a vector were broadcast while computing one side.
-
-    A layer with N outputs, such as one for each quantile, is square only because the batch has that size too.
-    """
-    if len(column) != 2 or column[1] != 1 or not shapes.is_many(column[0]):
-        return False
-    if square.shape != (column[0], column[0]):
-        return False
-    made = [formula_of(square.tensor)]
-    for formula in made:
-        parts = (part for part in formula.arguments if isinstance(part, Formula))
-        made += (part for part in parts if part.shape == square.shape and part not in made)
-    return not any(formula.operation == "linear" for formula in made)
+def _square_by_slip(square: Snapshot, column: Shape, runs: Guard) -> Guard:
+    """The runs on which `(N, N)` meets `(N, 1)` because a column and a vector were broadcast before."""
+    is_column = column[1:] == (1,) and shapes.is_many(column[0])
+    if not is_column or square.shape != (column[0], column[0]):
+        return FALSE
+    tensor = square.tensor
+    while tensor.detached_from is not None:  # a formula ends at a detach
+        tensor = tensor.detached_from
+    slips = readings(runs, lambda reader: is_square_by_slip(reader, formula_of(tensor)) or None)
+    return any_of(found for found, _ in slips)
 
 
 def render(fault: BroadcastLoss) -> Wording:
