@@ -11,6 +11,7 @@ from gradsight.ide.hints import hints
 from gradsight.ide.hover import hover
 from gradsight.project import parsed
 from gradsight.project.files import Project
+from gradsight.project.indexes import index_of
 from gradsight.syntax.text import Position
 from harness import IMPORTS, PRELUDE
 
@@ -77,6 +78,7 @@ def test_the_trace_outlives_new_layouts_of_either_file(cached_characters, worksp
         ("# é\n\n" + TRAIN, LOSSES),
         (TRAIN.replace("score(model(x), y)", "score(\n    model( x ),\n    (y),\n)"), LOSSES),
         (TRAIN, "\n" + LOSSES.replace("each sample", "each\n    image").replace("0.5 * ", ".50*")),
+        (TRAIN, LOSSES.replace("One for each sample.", "key")),
         (TRAIN, LOSSES),
     ]:
         editing.text = train
@@ -89,7 +91,8 @@ def test_the_trace_outlives_new_layouts_of_either_file(cached_characters, worksp
     ("old", "new"),
     [
         ("sum(1)", "sum(True)"),
-        ("One for each sample.", "key"),
+        ("'none'", "'sum'"),
+        ('"""One for each sample."""', "b'key'"),
         ("0.5 *", "0.5 /"),
         ("\n    return", "\n    ...\n    return"),
     ],
@@ -100,6 +103,21 @@ def test_any_other_edit_is_analysed(old, new, workspace):
     trace = editing.trace()
     workspace.write("losses.py", LOSSES.replace(old, new), "")
     assert editing.trace() is not trace
+
+
+@pytest.mark.parametrize("place", ['"{}"', 'def main():\n    "{}"', 'class Run:\n    pass\n    "{}"'])
+def test_a_string_that_stands_alone_is_no_key(place, workspace):
+    workspace.write("run.yaml", "reduction: none\nepochs: 3\n", "")
+    code = (
+        "import argparse, yaml\nparser = argparse.ArgumentParser()\nparser.add_argument('--config')\n"
+        "settings = yaml.safe_load(open(parser.parse_args().config))\n"
+        "F.cross_entropy(x, y, reduction=settings['reduction']).backward()\n"
+    )
+    start = IMPORTS + "x, y = torch.randn(8, 3, requires_grad=True), torch.randint(3, (8,))\n"
+    plain, worded = (workspace.open(code + place.format(word), start) for word in ("a b", "epochs"))
+    assert worded.summary == plain.summary == []
+    assert index_of(worded.analysis.project, worded.path) == index_of(plain.analysis.project, plain.path)
+    assert workspace.open(code + "settings['epochs']", start).summary == ["warning non-scalar-backward"]
 
 
 def test_a_state_that_is_still_in_use_keeps_its_text(workspace):

@@ -1,4 +1,4 @@
-"""Two texts that differ only in comments, formatting and the prose of docstrings."""
+"""Two texts that differ only in comments, formatting and the words of docstrings, which parsing drops."""
 
 from __future__ import annotations
 
@@ -36,8 +36,6 @@ class Layout:
         for before, after in self._twins:
             for position in after._attributes:
                 setattr(before, position, getattr(after, position))
-            if isinstance(before, ast.Constant) and isinstance(after, ast.Constant):
-                before.value = after.value
         old = self._old
         # Reset the cached properties, which were computed from the old text.
         old.__dict__ = vars(SourceFile(old.path, self._new.text, Parsed(old.tree)))
@@ -50,11 +48,8 @@ def _note(places: dict[Position, Position | None], was: Position, now: Position)
 
 def _twins(old: ast.AST, new: ast.AST) -> list[tuple[ast.AST, ast.AST]] | None:
     """Pairs of matching nodes, or None if the trees differ. Outer nodes go first: they differ most."""
-    twins, prose = [(old, new)], []
+    twins = [(old, new)]
     for first, second in twins:
-        if (said := _prose(first)) and (says := _prose(second)):
-            prose.append((said, says))
-            continue
         for field in first._fields:
             ours, theirs = _parts(first, field), _parts(second, field)
             if list(map(type, ours)) != list(map(type, theirs)):
@@ -64,17 +59,9 @@ def _twins(old: ast.AST, new: ast.AST) -> list[tuple[ast.AST, ast.AST]] | None:
                     twins.append(pair)
                 elif pair[0] != pair[1]:
                     return None
-    return [*twins, *prose]
+    return twins
 
 
 def _parts(node: ast.AST, field: str) -> list[Any]:
     value = getattr(node, field, None)
     return value if isinstance(value, list) else [value]
-
-
-def _prose(node: ast.AST) -> ast.AST | None:
-    """A docstring of several words, which cannot affect the analysis. A single word may count as a key."""
-    match node:
-        case ast.Expr(ast.Constant(str(words))) if len(words.split()) > 1:
-            return node.value
-    return None

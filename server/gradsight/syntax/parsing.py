@@ -6,7 +6,7 @@ import ast
 import warnings
 from dataclasses import dataclass, field, replace
 
-from gradsight.syntax import dialects, limits
+from gradsight.syntax import dialects, limits, outline
 from gradsight.syntax.logical_lines import Scanner, Statement, first_word
 from gradsight.syntax.repair import Repair
 from gradsight.syntax.text import UnreadableSource
@@ -53,7 +53,15 @@ def parse(lines: list[str]) -> Parsed:
         outcome = _attempt(text)
         parsed = Parsed(outcome) if isinstance(outcome, ast.Module) else _repaired(lines, outcome)
     limits.check_depth(parsed.tree, lines)
+    _empty_docstrings(parsed.tree)
     return parsed
+
+
+def _empty_docstrings(tree: ast.Module) -> None:
+    """A string that is a statement does nothing. Without its words, no reader can take it for a key."""
+    for node in outline.statements(tree, nested=True):
+        if type(node) is ast.Expr and type(node.value) is ast.Constant and type(node.value.value) is str:
+            node.value.value = ""
 
 
 def describe(error: SyntaxError) -> str:
