@@ -41,6 +41,7 @@ EXEMPT = {
             "lsp/disk.py:is_saved",
             "lsp/observed.py:is_outdated",
             "project/confined_jedi.py:_read_through_project",
+            "project/importers.py:_is_as_on_disk",
             "project/parsed.py",
             "project/records.py:is_saved",
         ],

@@ -19,6 +19,14 @@ TRAIN = PRELUDE + "from losses import score\nscore(model(x), y).backward()\n"
 LOSSES = IMPORTS + "def score(a, b):\n    return F.cross_entropy(a, b, reduction={!r})\n"
 ENGINE = "def fit(model, criterion, x, y):\n    criterion(model(x), y).backward()\n"
 CALLER = PRELUDE + "from engine import fit\nfit(model, nn.CrossEntropyLoss(reduction={!r}), x, y)\n"
+BY_CONFIG = IMPORTS + (
+    "import argparse, yaml\nparser = argparse.ArgumentParser()\n"
+    "parser.add_argument('--config', default='mean.yaml')\n"
+    "settings = yaml.safe_load(open(parser.parse_args().config))\n"
+    "if settings['reduction'] == 'sum':\n"
+    "    module = __import__('los' + 'ses')\n"
+    "    module.score(torch.randn(8, 3, requires_grad=True), torch.randint(3, (8,))).backward()\n"
+)
 VERSIONS = {
     "train.py": [TRAIN, TRAIN.replace(").backward", ").sum().backward"), TRAIN + "def broken(:\n"],
     "losses.py": [LOSSES.format("none"), LOSSES.format("mean"), "from other import score\n", None],
@@ -86,6 +94,38 @@ def test_traces_without_room_go_but_not_their_findings_nor_those_of_the_hovered_
     assert analysis.outcome(dropped).findings is before[dropped].findings != []
     assert all(analysis.trace(path) is before[path].trace for path in (hovered, latest, new))
     assert analysis.trace(dropped) not in (None, before[dropped].trace)
+
+
+def test_a_file_that_is_saved_after_a_state_read_it_is_read_again_by_the_next(workspace):
+    engine, main = workspace.write("engine.py", ENGINE, ""), workspace.write("main.py", "import torch\n", "")
+    first = Project(workspace.root)
+    first.text(main)
+    main.write_text(CALLER.format("none"))
+    assert Analysis(first).all_roots(engine) == [engine]
+    assert Analysis(Project(workspace.root, {}, first)).all_roots(engine) == [engine, main]
+
+
+@pytest.mark.parametrize("is_old_first", [True, False])
+def test_states_that_share_a_trace_each_judge_it_with_their_own_configs(is_old_first, workspace):
+    for name in ("mean", "sum"):
+        workspace.write(f"{name}.yaml", f"reduction: {name}\nnet: nets.{name}\n", "")
+    workspace.write("run.sh", "python train.py --config mean.yaml\npython train.py --config sum.yaml\n", "")
+    losses = workspace.write("losses.py", LOSSES.format("none"), "")
+    train = workspace.write("train.py", BY_CONFIG, "")
+
+    def state(reduction, earlier=None):
+        unsaved = {losses: LOSSES.format(reduction)}
+        return Analysis(Project(workspace.root, unsaved, earlier and earlier.project), [train], earlier)
+
+    old = state("none")
+    trace = old.trace(train)
+    new = state("mean", old)
+    assert new.trace(train) is trace
+    for analysis in (old, new) if is_old_first else (new, old):
+        assert bool(analysis.outcome(train).findings) == (analysis is old)
+        assert losses in analysis.read(train)
+    assert state("mean", new).outcome(train) is new.outcome(train)
+    assert state("none", new).outcome(train).findings
 
 
 def test_abandoned_work_leaves_nothing_behind(workspace):

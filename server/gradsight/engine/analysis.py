@@ -187,7 +187,9 @@ class Analysis:
         known = known or (self._traced_outcome(path) if path in self.watched else self._analysed(path))
         if not known.value.is_complete:
             completion = self.project.record(partial(completed, self.project, known.value))
-            known.observations.update(completion.observations)
+            first, known = known, Recorded(completion.value, known.observations | completion.observations)
+            if self._traced.get((path, LIKELIEST)) is first:
+                self._traced[path, LIKELIEST] = known
             self._unwritten.add(path)
         if self._is_due(path, known):
             reuse.keep(self.project, path, known)

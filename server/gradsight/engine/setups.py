@@ -47,7 +47,10 @@ def analyse_with(
 
 
 def completed(project: Project, first: Outcome, replaced: frozenset[Replaced] = frozenset()) -> Outcome:
-    """`first`, judged, and with what the other set-ups of its script show."""
+    """`first`, judged, and with what the other set-ups of its script show.
+
+    That goes into a copy, since `first` may also serve a state in which the other set-ups show more or less.
+    """
     first.judged(project.checkpoint)
     if not first.setups:
         return first
@@ -61,11 +64,10 @@ def completed(project: Project, first: Outcome, replaced: frozenset[Replaced] = 
             outcomes.append(judged_with(Setup(rank)))
             steps += outcomes[-1].coverage.steps
     outcomes.insert(0, judged_with(NO_CONFIG))
-    _merge(first, outcomes)
-    return first
+    return _merged(first, outcomes)
 
 
-def _merge(first: Outcome, outcomes: list[Outcome]) -> None:
+def _merged(first: Outcome, outcomes: list[Outcome]) -> Outcome:
     shown: dict[tuple[Span, str], tuple[Finding, Outcome]] = {}
     for outcome in outcomes:
         for finding in outcome.findings:
@@ -78,18 +80,21 @@ def _merge(first: Outcome, outcomes: list[Outcome]) -> None:
             for field in fields(Presumptions)
         }
     )
-    first.presumptions = replace(united, presumed=united.presumed - confirmed)
-    first.findings = [finding for finding, _ in shown.values()]
-    first.calls = list(dict.fromkeys(call for outcome in outcomes for call in outcome.calls))
-    first.shortfalls = list(dict.fromkeys(each for outcome in outcomes for each in outcome.shortfalls))
-    first.lost_writes = set().union(*(outcome.lost_writes for outcome in outcomes))
-    first.doubts = [doubt for outcome in outcomes for doubt in outcome.doubts]
-    first.unreached = set.intersection(*(outcome.unreached for outcome in outcomes))
-    first.behaviour = [fact for outcome in outcomes for fact in outcome.behaviour]
-    first.suspects = set().union(*(outcome.suspects for outcome in outcomes))
-    first.unjudged = set().union(*(outcome.unjudged for outcome in outcomes))
-    first.coverage = _united_coverage(first.coverage, [outcome.coverage for outcome in outcomes])
-    first.setups = 0
+    return replace(
+        first,
+        presumptions=replace(united, presumed=united.presumed - confirmed),
+        findings=[finding for finding, _ in shown.values()],
+        calls=list(dict.fromkeys(call for outcome in outcomes for call in outcome.calls)),
+        shortfalls=list(dict.fromkeys(each for outcome in outcomes for each in outcome.shortfalls)),
+        lost_writes=set().union(*(outcome.lost_writes for outcome in outcomes)),
+        doubts=[doubt for outcome in outcomes for doubt in outcome.doubts],
+        unreached=set.intersection(*(outcome.unreached for outcome in outcomes)),
+        behaviour=[fact for outcome in outcomes for fact in outcome.behaviour],
+        suspects=set().union(*(outcome.suspects for outcome in outcomes)),
+        unjudged=set().union(*(outcome.unjudged for outcome in outcomes)),
+        coverage=_united_coverage(first.coverage, [outcome.coverage for outcome in outcomes]),
+        setups=0,
+    )
 
 
 def _united_coverage(first: Coverage, every: list[Coverage]) -> Coverage:
