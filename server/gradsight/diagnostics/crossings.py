@@ -48,7 +48,7 @@ def _is_plain_row(reader: Reader, formula: Formula, length: Dim) -> bool:
 
 
 def _is_of_parameters(reader: Reader, formula: Formula) -> bool:
-    """Whether only parameters give it its size. Such a vector has a value for each output, not each sample."""
+    """Whether only parameters give it its size. Then it has a value for each output, not each sample."""
     made = [formula]
     for each in made:
         operands = dict.fromkeys(operand for operand in reader.operands(each) if _axes(operand))
