@@ -85,6 +85,13 @@ def test_backward_links_to_a_fault_in_another_file(workspace):
     assert "len('line 2')`" in message and "(line" not in message
 
 
+def test_backward_leaves_a_file_name_that_reads_like_a_line_alone(workspace):
+    workspace.write("net.py", "def f(out):\n    out += 1", "")
+    script = "from net import f\nout = model(x).relu()\nf(out)\nout.sum().backward()"
+    text = workspace.open(script, name="line 2.py").hover(".$backward")
+    assert "`model(x).relu()` ([line 2.py:8](" in text
+
+
 def test_backward_explains_a_gradient_of_ones(workspace):
     text = workspace.open("out = model(x)\nout.backward(torch.ones_like(out))").hover(".$backward")
     assert "the same as calling backward on the `.sum()` of `out`" in text

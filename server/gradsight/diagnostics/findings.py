@@ -72,6 +72,7 @@ class Finding:
     proposals: tuple[Fix, ...] = ()
     raises: str = ""  # the error that the program ends with; empty for a silent fault
     conditions: tuple[Condition, ...] = ()
+    distant_message: str = ""  # of one that raises, for showing in another file: "net.py:12" for "line 12"
 
 
 def _weight(finding: Finding) -> tuple[int, int]:

@@ -7,7 +7,7 @@ Either way `Rule.report` makes the finding, so each message and each fix is writ
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from gradsight.diagnostics.certainty import Verdict
@@ -15,7 +15,7 @@ from gradsight.diagnostics.config_uses import configs_of, may_mismatch
 from gradsight.diagnostics.findings import Finding, Fix, Premise, Related, Role
 from gradsight.domain.trace import ConfigUse, Trace
 from gradsight.syntax.configs import is_config
-from gradsight.syntax.files import Site
+from gradsight.syntax.files import DistantSite, Site
 
 
 @dataclass(frozen=True)
@@ -89,15 +89,21 @@ class Rule(Generic[F]):
         fixes = [fix for fix in self.fixes(fault) if fix is not None and fix.edits]
         # Where a config is the cause, an edit of the code would change the other configs' runs too.
         fixes.sort(key=lambda fix: not is_config(fix.edits[0].span.path))
+        message, distant_message = sentence(problem), ""
+        if error:
+            raises = verdict.raises(error, raiser)
+            distant = self.render(replace(fault, site=DistantSite(*fault.site))).problem
+            message, distant_message = f"{message} {raises}", f"{sentence(distant)} {raises}"
         return Finding(
             self.name,
             "error" if error and verdict.is_certain else level or self.level,
-            f"{sentence(problem)} {verdict.raises(error, raiser)}" if error else sentence(problem),
+            message,
             span,
             tuple(dict.fromkeys(place for place in related if place.span != span)),
             tuple(fixes),
             error,
             verdict.conditions,
+            distant_message,
         )
 
 

@@ -59,4 +59,4 @@ def failing_backwards(finding: Finding) -> list[Span]:
 
 def told(finding: Finding, place: str) -> str:
     verb = "will" if finding.severity == "error" else "can"
-    return f"this {verb} fail because of {place} [{finding.rule}]: {finding.message}"
+    return f"this {verb} fail because of {place} [{finding.rule}]: {finding.distant_message}"

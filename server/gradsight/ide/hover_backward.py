@@ -9,7 +9,7 @@ from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Clear, Step
 from gradsight.domain.guards import ASSUMED, UNSURE
 from gradsight.engine.analysis import Analysis
-from gradsight.ide.hover_text import Hover, with_file_name
+from gradsight.ide.hover_text import Hover
 from gradsight.rules import backward_on_non_tensor
 from gradsight.rules.catalog import RULES
 from gradsight.syntax.files import Site
@@ -43,7 +43,7 @@ def _on_fault(call: Site, name: Span, fault: Finding) -> Hover:
     path, told = fault.span.path, [fault.message]
     if path != call.file.path:
         place = path.name if is_notebook(path) else f"{path.name}:{fault.span.start.line}"
-        told = [f"The fault is in {place}.", with_file_name(fault.message, path)]
+        told = [f"The fault is in {place}.", fault.distant_message]
     lines = f"backward: {'will' if fault.severity == 'error' else 'can'} fail", *told
     places = fault.span, *(place.span for place in fault.related)
     return Hover(name, lines, links=places, is_backward=True)

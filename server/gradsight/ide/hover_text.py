@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 from unicodedata import combining, east_asian_width
 
@@ -15,7 +14,6 @@ LINES_BEFORE_TABLE = 2  # the verdict, and the reduction
 _CODE = re.compile(r"(`[^`]+`)")
 # An underscore inside a word is no emphasis, and stays as it is.
 _MARKUP = re.compile(r"[\\`*\[\]<&~|]|(?<![^\W_])_|_(?![^\W_])")
-_BARE_LINE = re.compile(r'`[^`]+`|"[^"]*"|\bline (\d+)\b')  # skips code spans and quoted errors
 
 
 @dataclass(frozen=True)
@@ -84,13 +82,6 @@ class Hint(NamedTuple):
 def code(text: str) -> str:
     """Any text of the user's, as code in a line."""
     return "`" + (" ".join(text.replace("`", "'").split()) or "''") + "`"
-
-
-def with_file_name(message: str, path: Path) -> str:
-    """A finding's message, for showing outside its file: there "line 12" would mean another line."""
-    if is_notebook(path):
-        return message
-    return _BARE_LINE.sub(lambda at: f"{path.name}:{at[1]}" if at[1] else at[0], message)
 
 
 def _plain(line: str) -> str:

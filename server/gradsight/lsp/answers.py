@@ -14,7 +14,6 @@ from gradsight.engine.crashes import crashes_elsewhere, told
 from gradsight.engine.suppressions import comment_problems, silencing_edit
 from gradsight.ide import remembered
 from gradsight.ide.actions_call import suggested_call
-from gradsight.ide.hover_text import with_file_name
 from gradsight.lsp.conversion import Placed
 from gradsight.lsp.documents import Document
 from gradsight.lsp.snapshot import Shown, Source, WorkspaceSnapshot
@@ -64,7 +63,7 @@ def _crashes(snapshot: WorkspaceSnapshot, document: Document) -> list[Placed]:
     for _, span, finding in crashes_elsewhere(document.path, shown, analysis.outcome(document.path).calls):
         cause = _diagnostic(shown[finding])
         message = told(finding, f"{finding.span.path.name}:{finding.span.start.line}")
-        message = with_file_name(message[0].upper() + message[1:], finding.span.path)
+        message = message[0].upper() + message[1:]
         remark = (
             convert.remark(span, message, types.DiagnosticSeverity.Error)
             if span

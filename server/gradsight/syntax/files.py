@@ -162,7 +162,7 @@ class Site(NamedTuple):
 
     def place(self, seen_from: Site | None = None) -> str:
         line, notebook = self.node.lineno, self.file.notebook
-        here = seen_from if seen_from is not None and seen_from.file.path == self.file.path else None
+        here = seen_from if type(seen_from) is Site and seen_from.file.path == self.file.path else None
         if notebook is None:
             return f"line {line}" if here else f"{self.file.path.name}:{line}"
         cell = notebook.cell_at(line)
@@ -170,3 +170,9 @@ class Site(NamedTuple):
         if here and notebook.cell_at(here.node.lineno) is cell:
             return in_cell
         return f"{in_cell} of cell {cell.number}" + ("" if here else f" in {self.file.path.name}")
+
+
+class DistantSite(Site):
+    """A site whose message is read in another file. Every place that is seen from it names its file."""
+
+    __slots__ = ()
