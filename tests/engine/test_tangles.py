@@ -10,7 +10,7 @@ BUG = "F.cross_entropy(model(x), y, reduction='none').backward()\n"
 def guards_and_rules(workspace, code):
     path = workspace.write("train.py", code, PRELUDE)
     outcome = analyse_file(Project(workspace.root), path, frozenset([path]))
-    guards = len(outcome.trace.logic.nodes)
+    guards = outcome.trace.logic.size
     assert not outcome.shortfalls
     return guards, [finding.rule for finding in outcome.judged().findings]
 

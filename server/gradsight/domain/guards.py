@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING
 
 MAX_RESULTS = 70_000  # cached results for one operator
 MAX_OVERFLOWS = 12  # times that a cache may fill up in one statement, node of a backward, or rule
-MAX_NODES = 3_000_000  # for one file; they take most of the memory
+MAX_NODES = 3_000_000  # made for one file; they take most of the memory
 FEW_NODES = 60_000
 ASSUMED_RANK, UNSURE_RANK, FIRST_OWN_RANK = range(3)
 
 Results = dict[tuple["Guard", "Guard"], "Guard"]
+Nodes = dict[tuple[int, "Guard", "Guard"], "Guard"]
 
 
 class TooComplex(Exception):
@@ -38,7 +39,11 @@ class Logic:
 
     def __init__(self) -> None:
         self.next_rank = FIRST_OWN_RANK
-        self.nodes: dict[tuple[int, Guard, Guard], Guard] = {}
+        # Each node is in one of two tables. An entry is charged for all that it makes, even if an earlier
+        # one made them too. So its budget does not depend on which of those have been freed.
+        self.nodes: Nodes = {}  # made by the running entry
+        self.older: Nodes = {}
+        self.room = MAX_NODES  # for `nodes`
         self.conjunctions: Results = {}
         self.disjunctions: Results = {}
         self.overflows = 0
@@ -53,23 +58,34 @@ class Logic:
         self.disjunctions.clear()
         self.overflows = 0
 
+    def start_entry(self) -> None:
+        self.restart()
+        self.room -= len(self.nodes)
+        if self.older:
+            self.older.update(_still_held(self.nodes))
+        else:  # the script's own garbage can wait, so that a hover need not
+            self.older, self.nodes = self.nodes, {}
+
     def dissolve(self) -> None:
         """Free the guards now, which spares the collector most of its work. None may be used afterwards."""
-        for guard in self.nodes.values():
-            guard.negation = None
-        self.nodes.clear()
         self.restart()
+        _empty(self.nodes)
+        _empty(self.older)
+
+    @property
+    def size(self) -> int:
+        return len(self.nodes) + len(self.older)
 
     @property
     def is_large(self) -> bool:
-        return len(self.nodes) > FEW_NODES
+        return self.size > FEW_NODES
 
     def prune(self) -> None:
         """Free the guards that nothing holds. Otherwise they wait for the collector, and slow it."""
-        known = [weakref.ref(guard) for guard in self.nodes.values()]
-        self.dissolve()
-        held = (guard for reference in known if (guard := reference()) is not None)
-        self.nodes = {(guard.rank, guard.low, guard.high): guard for guard in held}
+        self.restart()
+        self.older.update(self.nodes)
+        self.nodes.clear()
+        self.older = _still_held(self.older)
 
     def variable(self, default: bool | None = None) -> Guard:
         rank = self.next_rank
@@ -111,8 +127,25 @@ class Logic:
             return low
         found = self.nodes.get(key := (rank, low, high))
         if found is None:
-            found = self.nodes[key] = Guard(self, rank, low, high)
+            found = self.older.pop(key, None) if self.older else None
+            found = self.nodes[key] = Guard(self, rank, low, high) if found is None else found
         return found
+
+
+def _empty(nodes: Nodes) -> None:
+    """A guard and its negation hold each other. Parted, they are freed as soon as nothing else holds them."""
+    for guard in nodes.values():
+        if (negation := guard.negation) is not None:
+            guard.negation = negation.negation = None
+    nodes.clear()
+
+
+def _still_held(nodes: Nodes) -> Nodes:
+    """Empty the table, and give the guards that survive it."""
+    known = list(map(weakref.ref, nodes.values()))
+    _empty(nodes)
+    held = (guard for reference in known if (guard := reference()) is not None)
+    return {(guard.rank, guard.low, guard.high): guard for guard in held}
 
 
 class Guard:
@@ -220,7 +253,7 @@ def _combine(top: Guard, rest: Guard, wins: Guard, yields: Guard, logic: Logic, 
     if len(known) > MAX_RESULTS:
         known.clear()
         logic.overflows += 1
-        if logic.overflows > MAX_OVERFLOWS or len(logic.nodes) > MAX_NODES:
+        if logic.overflows > MAX_OVERFLOWS or len(logic.nodes) > logic.room:
             logic.restart()
             raise TooComplex
     low, high = top.low, top.high

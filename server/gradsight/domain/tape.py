@@ -15,6 +15,7 @@ from gradsight.syntax.files import Site
 
 MAX_GRAD_NODES = 100
 MAX_ARRIVAL_NODES = 600  # for the guard under which a backward reaches a node; a larger one becomes UNSURE
+MAX_UNSURE_PATHS = 32  # the same for a guard that needs UNSURE anyway, so that no finding can rest on it
 _SMOOTH = ("tanh", "sigmoid", "exp", "softmax", "log_softmax", "sqrt")
 
 
@@ -120,9 +121,9 @@ def reach(starts: Iterable[Edge]) -> dict[Node, Guard]:
     arriving: dict[Node, Guard] = {}
     queue: list[tuple[int, Node]] = []
 
-    def pass_on(runs: Guard, edges: Iterable[Edge]) -> None:
+    def pass_on(runs: Guard, edges: Iterable[Edge], is_widened: bool = False) -> None:
         for flows, node in edges:
-            guard = runs if flows is TRUE else runs & flows
+            guard = runs if flows is TRUE or (is_widened and flows is not FALSE) else runs & flows
             if guard is FALSE:
                 continue
             if (earlier := arriving.get(node)) is None:
@@ -133,16 +134,23 @@ def reach(starts: Iterable[Edge]) -> dict[Node, Guard]:
 
     pass_on(TRUE, starts)
     started = any_of(arriving.values())
+    widened: Guard | None = None
     reached: dict[Node, Guard] = {}
     while queue:
         _, node = heapq.heappop(queue)
         guard = arriving[node]
-        if guard.is_larger_than(MAX_ARRIVAL_NODES):
-            guard = started & UNSURE
+        if guard is not widened and _is_tangled(guard):
+            guard = widened = started & UNSURE
         reached[node] = guard
         if node.edges:
-            pass_on(guard, node.edges)
+            pass_on(guard, node.edges, guard is widened)
     return reached
+
+
+def _is_tangled(arrival: Guard) -> bool:
+    if arrival.holds_beside_unsure():
+        return arrival.is_larger_than(MAX_ARRIVAL_NODES)
+    return arrival.paths > MAX_UNSURE_PATHS
 
 
 def run_backward(event: Backward, starts: list[Edge], frees: Guard, wanted: dict[Node, Guard] | None) -> None:

@@ -69,6 +69,9 @@ def _attempt(
     _run_entries(run)
     if run.audit is not None:
         run.audit.finish()
+    # Closures in the trace keep the interpreter alive, and these two would keep nearly all that it made.
+    run.symbols.children.clear()
+    run.memo.clear()
     return run.trace
 
 
@@ -94,11 +97,11 @@ def _start(run: Interpreter, entry: Entry, steps: int, action: Callable[[], obje
     """Run `action` as an entry, and give the runs that come out of it."""
     frame = run.frame
     run.trace.entries.append(entry)
-    run.logic.restart()
+    run.logic.start_entry()
+    run.guard_nodes = 0
     run.entry, run.pc, run.context, run.alive, run.raised = entry, entry.guard, entry.guard, TRUE, FALSE
     run.modes, run.loop, run.changes, run.try_depth, run.abandoned_calls = Modes(), None, [], 0, 0
     run.here = entry.function or run.here
-    run.guard_nodes = len(run.logic.nodes)  # do not charge this entry for an earlier one's guards
     # If the script needed a coarse attempt, its functions get only a coarse attempt too.
     run.is_coarse = entry.start in run.coarse_entries or (
         None in run.coarse_entries and entry.may_differentiate

@@ -27,7 +27,7 @@ def surplus(traces: Traces, needed: Container[Start]) -> list[Start]:
     found, room, places = [], MAX_WEIGHT, MAX_TRACES
     for start in sorted(traces, key=lambda start: start in needed)[::-1]:
         trace = traces[start].value.trace
-        weight = trace.steps + len(trace.logic.nodes) if trace else 0
+        weight = trace.steps + trace.logic.size if trace else 0
         if start in needed or (weight <= room and places > 0):
             room, places = room - weight, places - 1
         else:

@@ -15,6 +15,7 @@ ANY_MODULE = "*"
 _IMPORTERS = frozenset({"import_module", "__import__"})
 _DOTTED = re.compile(r"[A-Za-z_][\w.:]{0,200}")
 _LEAVES = frozenset({ast.Load, ast.Store, ast.Del, str, int, bool, type(None)})
+_NOTHING = frozenset[str]()  # shared, since most sets are empty, and each would take 216 bytes
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ def facts_of(nodes: Iterable[ast.AST], outer_names: frozenset[str] | None = None
         references = {dotted for dotted in references if dotted.partition(".")[0] not in local}
     imports = (call for call in calls if call.args and _callee(call) in _IMPORTERS)
     modules = {_module_pattern(call.args[0]) for call in imports}
-    return Facts(*map(frozenset, (references, attributes, stores, functions, modules, texts)))
+    found = (references, attributes, stores, functions, modules, texts)
+    return Facts(*(frozenset(names) if names else _NOTHING for names in found))
 
 
 def _callee(call: ast.Call) -> str | None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradsight.domain.choices import Options, fuse, join, options, tensor_behind, widen
-from gradsight.domain.guards import FALSE, MAX_NODES, TRUE, Guard, Logic, Origin, TooComplex
+from gradsight.domain.guards import FALSE, TRUE, Guard, Logic, Origin, TooComplex
 from gradsight.domain.symbols import Symbol, next_serial
 from gradsight.domain.tape import Modes, refresh
 from gradsight.domain.tensors import Snapshot, Tensor
@@ -211,7 +211,7 @@ class Interpreter:
         self.steps += 1 + (nodes - self.guard_nodes) // NODES_PER_STEP
         self.guard_nodes = nodes
         self.statements += 1
-        if nodes > MAX_NODES:
+        if nodes > self.logic.room:
             raise TooComplex
         self.logic.overflows = 0
         if not self.statements % STATEMENTS_PER_CHECKPOINT:

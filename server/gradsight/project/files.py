@@ -138,12 +138,13 @@ class Project(Observer):
 
     def file(self, path: Path) -> SourceFile:
         text = self.text(path)
-        return self.observe(Project._watched_file, path) or self.parsed(path, text)
+        self.checkpoint()
+        return self.observe(Project._watched_file, path) or self._parsed.get(path, text, self.watched)
 
     def parsed(self, path: Path, text: str) -> SourceFile:
         """Parse without recording a dependency. Only for results that keep none of the tree's nodes."""
         self.checkpoint()
-        return self._parsed.get(path, text, self.watched)
+        return self._parsed.glance(path, text, self.watched)
 
     def texts_before(self, observations: Observations) -> dict[Path, object]:
         """The old text of each file that was read in full and has changed since."""

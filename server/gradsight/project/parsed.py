@@ -12,6 +12,7 @@ from gradsight.syntax.layouts import Layout
 
 # A tree takes some thirty times the memory of its text.
 MAX_CHARACTERS = 1_500_000
+GLANCED_SHARE = 0.25
 
 
 class ParsedFiles:
@@ -42,6 +43,12 @@ class ParsedFiles:
         self._files[path] = file
         self._characters += len(text)
         return file
+
+    def glance(self, path: Path, text: str, pinned: Container[Path]) -> SourceFile:
+        """For a file that may never be needed again, which is kept only while the cache is nearly empty."""
+        if path in pinned or path in self._files or self._characters < self.capacity * GLANCED_SHARE:
+            return self.get(path, text, pinned)
+        return self._alive.get((path, text)) or source_file(path, text)
 
     def lay_out(self, path: Path, old: str, new: str, pinned: Container[Path]) -> Layout | None:
         """If both texts are the same program, move the old tree to the new text's positions and reuse it."""
