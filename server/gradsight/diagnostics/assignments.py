@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 
 from gradsight.syntax import variables
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import is_same_expression, siblings, statement_of
+from gradsight.syntax.per_file import nodes_in
 
 
 def name_of(node: ast.AST) -> str:
@@ -18,7 +20,7 @@ def variable_of(target: Site) -> Site:
     return target.at(target.node.value) if isinstance(target.node, ast.Subscript) else target
 
 
-def accesses_around(target: Site) -> tuple[list[variables.Access], list[variables.Access]]:
+def accesses_around(target: Site) -> tuple[Sequence[variables.Access], Sequence[variables.Access]]:
     """The accesses to the target's variable before this assignment, and after it."""
     variable = variable_of(target)
     found = variables.accesses(variable)
@@ -61,7 +63,7 @@ def always_follows(earlier: Site, later: Site) -> bool:
     return any(node in block for node in earlier.file.ancestors(earlier.node))
 
 
-def same_targets(target: Site, accesses: list[variables.Access]) -> list[Site]:
+def same_targets(target: Site, accesses: Sequence[variables.Access]) -> list[Site]:
     """Those of the accesses that assign to the same variable or entry as `target`."""
     is_entry = isinstance(target.node, ast.Subscript)
     written = (target.file.parents[a.node] if is_entry else a.node for a in accesses if not a.reads)
@@ -93,11 +95,11 @@ def is_ever_read(variable: Site) -> bool:
     """Whether the variable is read. For a `global` or `nonlocal`, the whole file is searched."""
     if any(access.reads for access in variables.accesses(variable)):
         return True
-    others = () if variables.is_local(variable) else ast.walk(variable.file.tree)
+    others = () if variables.is_local(variable) else nodes_in(variable.file, ast.Name)
     return any(
         not _is_own_variable(variable.at(node))
         for node in others
-        if isinstance(node, ast.Name) and node.id == name_of(variable.node) and isinstance(node.ctx, ast.Load)
+        if node.id == name_of(variable.node) and isinstance(node.ctx, ast.Load)
     )
 
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import ast
-from weakref import WeakKeyDictionary
 
 from gradsight.domain.trace import Moment
 from gradsight.syntax import variables
-from gradsight.syntax.files import Site
+from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.navigation import assigned_value, statement_of
 from gradsight.syntax.outline import statements
+from gradsight.syntax.per_file import once_per_file
 
 _CONVERSIONS = ("to", "cuda", "float", "long", "view", "reshape", "squeeze", "unsqueeze", "flatten")
-_BARE_ATTRIBUTES: WeakKeyDictionary[ast.AST, list[ast.Attribute]] = WeakKeyDictionary()  # by scope
 
 
 def beside(at: Moment, other: Moment) -> Site:
@@ -48,12 +47,16 @@ def is_passed_in(code: Site) -> bool:
 
 def uncalled(near: Site, method: str) -> Site | None:
     """A statement such as `optimizer.step`, which has no effect, in the function of `near`."""
-    if (scope := near.scope) not in _BARE_ATTRIBUTES:
-        values = (node.value for node in statements(scope, nested=True) if isinstance(node, ast.Expr))
-        _BARE_ATTRIBUTES[scope] = [value for value in values if isinstance(value, ast.Attribute)]
-    found = (near.at(node) for node in _BARE_ATTRIBUTES[scope] if node.attr == method)
+    scope = near.scope
+    found = (near.at(node) for node in _bare_attributes(near.file, scope) if node.attr == method)
     own = (site for site in found if site.scope is scope)
     return min(own, key=lambda site: len(list(site.file.ancestors(site.node))), default=None)
+
+
+@once_per_file
+def _bare_attributes(file: SourceFile, scope: ast.AST) -> list[ast.Attribute]:
+    values = (node.value for node in statements(scope, nested=True) if isinstance(node, ast.Expr))
+    return [value for value in values if isinstance(value, ast.Attribute)]
 
 
 def comes_from_loop(code: Site, loop: Site) -> bool:

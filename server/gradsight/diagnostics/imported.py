@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import ast
-from weakref import WeakKeyDictionary
 
 from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.navigation import assigned, is_same_expression
 from gradsight.syntax.outline import statements
+from gradsight.syntax.per_file import once_per_file
 
 _METRIC_CLASSES = (("torchmetrics",), ("torcheval",))
 _METRICS = (*_METRIC_CLASSES, ("sklearn", "metrics"), ("skimage", "metrics"), ("timm", "utils", "accuracy"))
-_HOLDERS: WeakKeyDictionary[SourceFile, list[ast.expr]] = WeakKeyDictionary()
 
 
 def comes_from(call: Site, *homes: tuple[str, ...]) -> bool:
@@ -38,18 +37,19 @@ def _callees(call: Site) -> list[ast.AST | None]:
     return [callee, getattr(callee, "value", None)]
 
 
+@once_per_file
 def _holders(file: SourceFile) -> list[ast.expr]:
     """The variables and attributes that are given a metric of torchmetrics or torcheval."""
     origins = (each.module[:1] for found in file.outline.imports.values() for each in found)
-    if file not in _HOLDERS and any(home in _METRIC_CLASSES for home in origins):
-        _HOLDERS[file] = [
-            target
-            for node in statements(file.tree, nested=True)
-            for target in assigned(node)
-            if any(
-                comes_from(Site(file, part), *_METRIC_CLASSES)
-                for part in ast.walk(node)
-                if isinstance(part, ast.Call)
-            )
-        ]
-    return _HOLDERS.setdefault(file, [])
+    if not any(home in _METRIC_CLASSES for home in origins):
+        return []
+    return [
+        target
+        for node in statements(file.tree, nested=True)
+        for target in assigned(node)
+        if any(
+            comes_from(Site(file, part), *_METRIC_CLASSES)
+            for part in ast.walk(node)
+            if isinstance(part, ast.Call)
+        )
+    ]

@@ -6,13 +6,13 @@ import ast
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from gradsight.domain.events import NotTaken
 from gradsight.domain.trace import Trace
 from gradsight.domain.values import Class
 from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.navigation import callee_name
+from gradsight.syntax.per_file import nodes_in, once_per_file
 
 # Reading these attributes of a layer does not make it take part in a loss.
 _UPKEEP = frozenset(
@@ -32,20 +32,16 @@ class _Index(NamedTuple):
     functions: dict[str, list[ast.FunctionDef]]
 
 
-_INDEXES: WeakKeyDictionary[SourceFile, _Index] = WeakKeyDictionary()
-
-
+@once_per_file
 def _index(file: SourceFile) -> _Index:
-    if file not in _INDEXES:
-        found = _INDEXES[file] = _Index({}, set(), {})
-        for node in file.parents:
-            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
-                found.reads.setdefault(node.attr, []).append(node)
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-                found.texts.add(node.value)
-            elif isinstance(node, ast.FunctionDef):
-                found.functions.setdefault(node.name, []).append(node)
-    return _INDEXES[file]
+    texts = {node.value for node in nodes_in(file, ast.Constant) if isinstance(node.value, str)}
+    found = _Index({}, texts, {})
+    for read in nodes_in(file, ast.Attribute):
+        if isinstance(read.ctx, ast.Load):
+            found.reads.setdefault(read.attr, []).append(read)
+    for function in nodes_in(file, ast.FunctionDef):
+        found.functions.setdefault(function.name, []).append(function)
+    return found
 
 
 def names_in(nodes: Iterable[ast.AST]) -> set[str]:
@@ -133,10 +129,10 @@ class Code:
         """Whether `name` appears as a string in a call of `getattr`, `hasattr` or the like."""
         return any(
             callee_name(node) in ("getattr", "hasattr", "get_submodule", "attrgetter")
-            and any(getattr(part, "value", None) == name for part in getattr(node, "args", ()))
+            and any(getattr(part, "value", None) == name for part in node.args)
             for file in dict.fromkeys([*self.files, *(site.file for site in cls.sites)])
             if name in _index(file).texts
-            for node in file.parents
+            for node in nodes_in(file, ast.Call)
         )
 
     @cached_property

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
 from gradsight.diagnostics.imported import comes_from
 from gradsight.libraries.unknown_calls import LOGGING_METHODS
 from gradsight.syntax import variables
-from gradsight.syntax.files import Site, own_nodes
+from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import callee_name, siblings, statement_of
+from gradsight.syntax.per_file import own_nodes_in
 
 MAX_HOPS = 4  # variables, calls and returns through which the None is followed
 _LISTING = ("cat", "stack")
@@ -60,13 +62,14 @@ def use_of(code: Site, callers: tuple[Site, ...], hops: int = 0) -> NoneUse | No
         found = variables.accesses(target)
         start = next((i for i, access in enumerate(found) if access.node is target.node), len(found))
         return _of_variable(target, found[start + 1 :], siblings(statement_of(target)), callers, hops + 1)
-    if _is_tested(code) or _tests_for_none(code.scope):
+    if _is_tested(code) or _tests_for_none(code):
         return None
     return NoneUse(code, is_handed_on=not isinstance(parent, ast.Assign))
 
 
-def _tests_for_none(scope: ast.AST) -> bool:
-    tests = (node for node in own_nodes(scope) if isinstance(node, ast.Compare))
+def _tests_for_none(code: Site) -> bool:
+    """Whether its scope does so anywhere."""
+    tests = own_nodes_in(code.file, code.scope, ast.Compare)
     return any(isinstance(test.ops[0], ast.Is | ast.IsNot) for test in tests)
 
 
@@ -75,7 +78,7 @@ def _as_argument(code: Site, call: Site, callers: tuple[Site, ...], hops: int) -
     if not isinstance(node, ast.Call) or name in ("isinstance", "type", "hasattr", "getattr"):
         return None
     if name == "append" or name in LOGGING_METHODS:
-        return None if name == "append" and _tests_for_none(code.scope) else NoneUse(code)
+        return None if name == "append" and _tests_for_none(code) else NoneUse(code)
     if comes_from(call, ("torch",)):
         is_input = node.args[0] is code.node and name not in _NOT_FOR_TENSORS_ONLY
         return NoneUse(code, "NoneType") if is_input else None
@@ -99,7 +102,11 @@ def _parameter_for(given: Site, call: ast.Call) -> Site | None:
 
 
 def _of_variable(
-    variable: Site, later: list[variables.Access], block: list[ast.stmt], callers: tuple[Site, ...], hops: int
+    variable: Site,
+    later: Sequence[variables.Access],
+    block: list[ast.stmt],
+    callers: tuple[Site, ...],
+    hops: int,
 ) -> NoneUse | None:
     """The first read of the variable that raises, among those that run whenever `block` does."""
     if any(_is_tested(variable.at(access.node)) for access in later):

@@ -20,9 +20,10 @@ from gradsight.domain.tensors import Tensor
 from gradsight.domain.values import Instance
 from gradsight.domain.weights import Handover
 from gradsight.libraries.torch.modules import MOVES
-from gradsight.syntax.files import Site
+from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.navigation import assigned, callee_name, receiver
-from gradsight.syntax.variables import accesses
+from gradsight.syntax.per_file import once_per_file
+from gradsight.syntax.variables import accesses_in
 
 
 class Mismatch(NamedTuple):
@@ -61,15 +62,23 @@ def reloads(weights: Weights) -> Iterator[tuple[Site, Site, Verdict]]:
 
 
 def _reloaded(variable: Site) -> Site | None:
-    for access in accesses(variable) if isinstance(variable.node, ast.Name) else ():
-        target = variable.at(access.node)
+    name = variable.node.id if isinstance(variable.node, ast.Name) else None
+    targets = _loads_into(variable.file, variable.scope, name) if name else ()
+    return next((target for target in map(variable.at, targets) if target.span > variable.span), None)
+
+
+@once_per_file
+def _loads_into(file: SourceFile, scope: ast.AST, name: str) -> list[ast.expr]:
+    """Where the variable gets the result of `torch.load`."""
+    found = []
+    for target in (Site(file, access.node) for access in accesses_in(file, scope, name) if not access.reads):
         value = getattr(target.statement, "value", None)
         while callee_name(value or target.node) in MOVES:
             value = getattr(getattr(value, "func", None), "value", None)
         is_load = isinstance(value, ast.Call) and names_in([value.func]) == {"torch", "load"}
-        if is_load and assigned(target.statement) == [access.node] and target.span > variable.span:
-            return target
-    return None
+        if is_load and (targets := assigned(target.statement)) == [target.node]:
+            found += targets
+    return found
 
 
 def _candidates(weights: Weights) -> Iterator[tuple[tuple[bool, int], Mismatch]]:

@@ -79,6 +79,7 @@ def joined_edits(changes: Iterable[Change]) -> list[Edit]:
 
 def differences(analysis: Analysis, script: Path, changes: Sequence[Change]) -> set[Difference]:
     """One trial, of changes that edit different lines."""
+    analysis.make_room()  # each trial leaves a tree and a trace behind
     edits = joined_edits(changes)
     lines = LineMap(edits)
     replaced = frozenset(write for change in changes for write in _moved(change, lines))

@@ -67,11 +67,16 @@ def _in_worker(work: Callable[[Analysis, Task], T], task: Task) -> tuple[T, tall
 
 def _then_collect(work: Callable[[Analysis, Task], T], analysis: Analysis, task: Task) -> T:
     """Run a task, collect its garbage cycles, and freeze what is left so that it is not searched again."""
+    analysis.make_room = _collect
     result = work(analysis, task)
     gc.collect()
     gc.freeze()
     gc.disable()  # parso switches it on
     return result
+
+
+def _collect() -> None:
+    gc.collect()
 
 
 def _indexed(analysis: Analysis, path: Path) -> tuple[str, FileIndex] | None:

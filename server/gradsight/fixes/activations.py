@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections import Counter
 from collections.abc import Collection, Iterable, Set
 from typing import Literal, NamedTuple
 
@@ -20,6 +21,8 @@ from gradsight.syntax.navigation import (
     receiver,
     statement_of,
 )
+from gradsight.syntax.outline import statements
+from gradsight.syntax.per_file import once_per_file
 from gradsight.syntax.text import Edit
 
 TAKE_LOGARITHMS = ("nll_loss", "ctc_loss", "kl_div")
@@ -95,10 +98,8 @@ def _takes_tensor(call: Site, owner: Site) -> bool:
     root = owner.node
     while isinstance(root, ast.Attribute):
         root = root.value
-    imports = (n for n in ast.walk(call.file.tree) if isinstance(n, ast.Import | ast.ImportFrom))
-    imported = {(alias.asname or alias.name).partition(".")[0] for node in imports for alias in node.names}
     name = getattr(root, "id", "")
-    return bool(argument(call, 0)) and (name in imported or name in CONVENTIONS)
+    return bool(argument(call, 0)) and (name in call.file.outline.imports or name in CONVENTIONS)
 
 
 def _bypassed(call: Site, given: Site | None) -> rewrites.Edits:
@@ -124,8 +125,13 @@ def is_called_by_name(layer: Site, call: Site) -> bool:
     targets = assigned(layer.file.parents[layer.node]) if layer.file is call.file else []
     if not is_same_expression(targets, [callee]):
         return False
-    stores = (target for node in ast.walk(layer.file.tree) for target in assigned(node))
-    return sum(is_same_expression(target, callee) for target in stores) == 1
+    return _assignment_counts(layer.file)[ast.dump(targets[0])] == 1
+
+
+@once_per_file
+def _assignment_counts(file: SourceFile) -> Counter[str]:
+    targets = (target for node in statements(file.tree, nested=True) for target in assigned(node))
+    return Counter(map(ast.dump, targets))
 
 
 def without_call(call: Site) -> Fix:
@@ -165,6 +171,7 @@ def _layer_class(beside: Site, name: str) -> tuple[str, rewrites.Edits]:
     return f"{torch}.nn.{name}", imports
 
 
+@once_per_file
 def _counts_layers(file: SourceFile) -> bool:
     """Whether the file may index layers from the end, as in `net[-2]`, which removing a layer would shift."""
     for node in ast.walk(file.tree):

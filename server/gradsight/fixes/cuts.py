@@ -8,6 +8,7 @@ from gradsight.diagnostics.assignments import name_of
 from gradsight.diagnostics.findings import Fix
 from gradsight.domain.tensors import Cut
 from gradsight.fixes import blocks, derivatives, flows, origins, rewrites
+from gradsight.syntax import variables
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import (
     argument,
@@ -174,7 +175,7 @@ def _is_also_recorded(site: Site) -> bool:
     uses = [
         site.file.parents[access.node]
         for target in assigned(site.statement)
-        for access in flows.accesses(site.at(target))
+        for access in variables.accesses(site.at(target))
         if access.reads
     ]
     logs = [log for use in uses for log in _stored_in(use)]

@@ -14,6 +14,7 @@ from gradsight.fixes import rewrites
 from gradsight.syntax import variables
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import argument, assigned, callee_name, receiver
+from gradsight.syntax.per_file import nodes_in
 
 IGNORED = -100  # torch's default `ignore_index`
 MAX_DEPTH = 12
@@ -130,11 +131,9 @@ def _may_be_padded(labels: Tensor, call: Site) -> bool:
     if callee_name(chain[-1].site.node) in ("randint", "argmax", "arange") and len(sites) == len(chain):
         return False
     return any(
-        isinstance(node, ast.UnaryOp)
-        and isinstance(node.op, ast.USub)
-        and getattr(node.operand, "value", None) == -IGNORED
+        isinstance(node.op, ast.USub) and getattr(node.operand, "value", None) == -IGNORED
         for file in {site.file for site in (call, *sites)}
-        for node in ast.walk(file.tree)
+        for node in nodes_in(file, ast.UnaryOp)
     )
 
 

@@ -7,7 +7,7 @@ syntax tree, upwards along the calls that the trace shows. It errs towards too m
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 from gradsight.domain.trace import Entry
@@ -23,6 +23,7 @@ from gradsight.syntax.navigation import (
     siblings,
     statement_of,
 )
+from gradsight.syntax.per_file import nodes_in, once_per_file
 
 Stack = tuple[Site, ...]
 # The results of these have no graph, or one whose gradient is zero.
@@ -37,17 +38,7 @@ _PASSING_BUILTINS = frozenset("sum min max abs round list tuple dict zip enumera
 _STANDARD_PACKAGES = frozenset({"math", "statistics", "collections"})
 _ADDING_METHODS = frozenset("append appendleft extend insert".split())
 _GRAPH_USES = frozenset("backward grad grad_fn requires_grad register_hook retain_grad is_leaf".split())
-_ACCESSES: WeakKeyDictionary[ast.AST, dict[str, list[variables.Access]]] = WeakKeyDictionary()
 _FILES: WeakKeyDictionary[Entry, list[SourceFile]] = WeakKeyDictionary()
-_BY_NAME: WeakKeyDictionary[SourceFile, dict[tuple[type, str], list[Located]]] = WeakKeyDictionary()
-
-
-def accesses(variable: Site) -> list[variables.Access]:
-    """`variables.accesses`, cached: a chain of assignments asks for the same variable many times."""
-    known, name = _ACCESSES.setdefault(variable.scope, {}), getattr(variable.node, "id", "")
-    if name not in known:
-        known[name] = variables.accesses(variable)
-    return known[name]
 
 
 def files_of(entry: Entry) -> list[SourceFile]:
@@ -88,16 +79,15 @@ def is_plain_call(call: Site) -> bool:
 
 
 def find(kind: type[ast.Attribute | ast.Call | ast.If], name: str, files: Iterable[SourceFile]) -> list[Site]:
-    """The nodes of this kind with this attribute or callee name. Each file is indexed only once."""
-    found: list[Site] = []
-    for file in files:
-        if file not in _BY_NAME:
-            index = _BY_NAME[file] = {}
-            for node in file.parents:
-                if isinstance(node, ast.Attribute | ast.Call | ast.If):
-                    key = type(node), getattr(node, "attr", "") or callee_name(node)
-                    index.setdefault(key, []).append(node)
-        found += (Site(file, node) for node in _BY_NAME[file].get((kind, name), ()))
+    """The nodes of this kind with this attribute or callee name."""
+    return [Site(file, node) for file in files for node in _by_name(file, kind).get(name, ())]
+
+
+@once_per_file
+def _by_name(file: SourceFile, kind: type[Located]) -> dict[str, list[Located]]:
+    found: dict[str, list[Located]] = {}
+    for node in nodes_in(file, kind):
+        found.setdefault(getattr(node, "attr", "") or callee_name(node), []).append(node)
     return found
 
 
@@ -197,7 +187,7 @@ class Flow:
             self.is_lost |= in_place and not _are_own(uses)
             yield from ((use, stack if use.scope is target.scope else ()) for use in uses if is_read(use))
         elif isinstance(node, ast.Name):
-            found = accesses(target)
+            found = variables.accesses(target)
             uses = [target.at(access.node) for access in found]
             is_named = all(isinstance(use.node, ast.Name) for use in uses)  # false if `locals()` may read it
             is_shared = in_place and (is_parameter(target) or not _are_own(uses))
@@ -247,7 +237,7 @@ def _is_new(value: Site) -> bool:
     return isinstance(node, ast.Constant | ast.BinOp | ast.UnaryOp)
 
 
-def _until_rebound(target: Site, accesses: list[variables.Access]) -> list[variables.Access]:
+def _until_rebound(target: Site, accesses: Sequence[variables.Access]) -> list[variables.Access]:
     """The accesses that may see the value that `target` gets, on this pass of a loop or on the next."""
     around = list(target.file.ancestors(target.node))
     if clause := next((node for node in around if isinstance(node, ast.comprehension)), None):

@@ -12,6 +12,7 @@ from gradsight.domain.events import Backward
 from gradsight.domain.trace import LoopPass
 from gradsight.fixes import blocks, derivatives, flows, origins, rewrites
 from gradsight.fixes.sharing import Sharing
+from gradsight.syntax import variables
 from gradsight.syntax.files import FunctionNode, Site, own_nodes
 from gradsight.syntax.navigation import assigned_value, callee_name, is_same_expression, operands, siblings
 from gradsight.syntax.text import Edit, Position
@@ -147,7 +148,7 @@ def _mentions(variable: Site) -> list[Site]:
             for use in same
             if flows.is_read(use) or owner is None or owner in use.file.ancestors(use.node)
         ]
-    return [variable.at(access.node) for access in flows.accesses(variable)]
+    return [variable.at(access.node) for access in variables.accesses(variable)]
 
 
 def _is_in(code: Site, blocks: Iterable[Site]) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 
 from gradsight.diagnostics.findings import Fix
-from gradsight.fixes import blocks, flows, rewrites
+from gradsight.fixes import blocks, rewrites
+from gradsight.syntax import variables
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import (
     assigned,
@@ -100,7 +101,7 @@ def _is_bound_at(tensor: Site, moment: Site) -> bool:
         root = root.value
     if not isinstance(root, ast.Name):
         return False
-    stores = (access.node for access in flows.accesses(tensor.at(root)) if not access.reads)
+    stores = (access.node for access in variables.accesses(tensor.at(root)) if not access.reads)
     return not any(moment.node.lineno <= store.lineno < tensor.node.lineno for store in stores)
 
 
@@ -109,7 +110,7 @@ def required_in_time(tensor: Site, backward: Site) -> Fix | None:
     if not isinstance(tensor.node, ast.Name) or backward.scope is not tensor.scope:
         return None
     end = backward.span.end.line
-    earlier = [access for access in flows.accesses(tensor) if access.node.lineno <= end]
+    earlier = [access for access in variables.accesses(tensor) if access.node.lineno <= end]
     stores = [index for index, access in enumerate(earlier) if not access.reads]
     reads = [access.node for access in earlier[stores[-1] + 1 if stores else 0 :] if not access.is_deferred]
     if not reads or not _is_bound_at(tensor, backward):

@@ -10,6 +10,7 @@ from gradsight.diagnostics.findings import Fix
 from gradsight.domain.events import Append
 from gradsight.fixes import blocks, flows, hoists, origins, rewrites
 from gradsight.fixes.sharing import Sharing
+from gradsight.syntax import variables
 from gradsight.syntax.files import Site, SourceFile, own_nodes
 from gradsight.syntax.navigation import (
     argument,
@@ -69,7 +70,7 @@ def _owner(method: Site) -> Site | None:
 
 def _identity(code: Site) -> tuple[ast.AST | None, str]:
     if isinstance(code.node, ast.Name):
-        is_local = flows.is_parameter(code) or any(not use.reads for use in flows.accesses(code))
+        is_local = flows.is_parameter(code) or any(not use.reads for use in variables.accesses(code))
         return code.scope if is_local else code.file.tree, code.node.id
     return None, getattr(code.node, "attr", "")
 
@@ -77,7 +78,7 @@ def _identity(code: Site) -> tuple[ast.AST | None, str]:
 def _is_renewed(read: Site, files: Sequence[SourceFile]) -> bool:
     if isinstance(read.node, ast.Attribute):
         return sum(not flows.is_read(use) for use in flows.attributes_named(read.node.attr, files)) > 1
-    stores = [use.node for use in flows.accesses(read) if not use.reads]
+    stores = [use.node for use in variables.accesses(read) if not use.reads]
     return any(isinstance(node, ast.For | ast.While) for use in stores for node in read.file.ancestors(use))
 
 

@@ -6,7 +6,8 @@ import ast
 from collections.abc import Iterator
 
 from gradsight.diagnostics.findings import Fix
-from gradsight.fixes import blocks, flows, rewrites
+from gradsight.fixes import blocks, rewrites
+from gradsight.syntax import variables
 from gradsight.syntax.files import FunctionNode, Site
 from gradsight.syntax.navigation import argument, callee_name, receiver, siblings, statement_of
 
@@ -65,7 +66,7 @@ def following_grad_mode(train: Site, grad_switch: Site | None) -> Fix | None:
     if flag is None or module is None or flag.scope is not train.scope:
         return None
     names = (flag.at(node) for node in ast.walk(flag.node) if isinstance(node, ast.Name))
-    stores = (access.node for name in names for access in flows.accesses(name) if not access.reads)
+    stores = (access.node for name in names for access in variables.accesses(name) if not access.reads)
     if any(store.lineno >= train.node.lineno for store in stores):
         return None
     code = f"{module.text}.train({flag.text})"

@@ -13,6 +13,7 @@ from functools import cached_property
 from gradsight.domain.events import Backward
 from gradsight.domain.tensors import Node
 from gradsight.fixes import flows
+from gradsight.syntax import variables
 from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.navigation import assigned_value, callee_name, is_same_expression, siblings
 
@@ -45,7 +46,7 @@ def variables_in(code: Site) -> Iterator[Site]:
 def _uses(variable: Site) -> list[Site]:
     """The uses of the variable in its own scope, in the order of evaluation."""
     if isinstance(variable.node, ast.Name):
-        return [variable.at(access.node) for access in flows.accesses(variable) if not access.is_deferred]
+        return [variable.at(access.node) for access in variables.accesses(variable) if not access.is_deferred]
     alike = flows.attributes_named(getattr(variable.node, "attr", ""), [variable.file])
     scope = variable.scope
     same = (use for use in alike if is_same_expression(use.node, variable.node) and use.scope is scope)

@@ -13,7 +13,7 @@ from gradsight.domain.replacements import Replaced
 from gradsight.fixes import rewrites
 from gradsight.libraries.torch.facts import is_operation
 from gradsight.libraries.vocabulary import IMPLICIT_METHODS
-from gradsight.syntax.files import FunctionNode, Site, own_nodes
+from gradsight.syntax.files import FunctionNode, Site, SourceFile, own_nodes
 from gradsight.syntax.line_maps import text_starts
 from gradsight.syntax.navigation import (
     argument,
@@ -23,6 +23,8 @@ from gradsight.syntax.navigation import (
     receiver,
     statement_of,
 )
+from gradsight.syntax.outline import statements
+from gradsight.syntax.per_file import once_per_file
 from gradsight.syntax.text import Edit, Position
 from gradsight.syntax.variables import accesses, is_local, variable_name
 
@@ -144,20 +146,29 @@ def _depends_on_callers(code: Site) -> str:
     function = code.scope
     if not isinstance(function, ast.FunctionDef) or function.name in IMPLICIT_METHODS:
         return ""
-    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} - {"self"}
-    names, size = _names(code.node), 0
-    # Assignments from calls are not followed: their type does not depend on the caller, and the audit checks
-    # their aliases.
-    handed_on = [
-        (set().union(*map(_names, assigned(node))), _names(node.value))
-        for node in own_nodes(function)
-        if isinstance(node, ast.Assign | ast.AnnAssign)
-        and node.value
-        and not isinstance(node.value, ast.Call)
-    ]
-    while size < (size := len(names)):
-        names.update(*(sources for targets, sources in handed_on if targets & names))
-    return function.name if parameters & names and not function.name.startswith("__") else ""
+    depends = not _from_callers(code.file, function).isdisjoint(_names(code.node))
+    return function.name if depends and not function.name.startswith("__") else ""
+
+
+@once_per_file
+def _from_callers(file: SourceFile, function: ast.FunctionDef) -> set[str]:
+    """The function's parameters, and the variables that are computed from them."""
+    targets: dict[str, set[str]] = {}
+    for node in statements(function):
+        # A call is not followed: its type does not depend on the caller, and the audit checks its aliases.
+        if (
+            isinstance(node, ast.Assign | ast.AnnAssign)
+            and node.value
+            and not isinstance(node.value, ast.Call)
+        ):
+            for source in _names(node.value):
+                targets.setdefault(source, set()).update(*map(_names, assigned(node)))
+    names = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} - {"self"}
+    todo = list(names)
+    while todo:
+        todo += (new := targets.pop(todo.pop(), set()))
+        names |= new
+    return names
 
 
 def _names(code: ast.AST) -> set[str]:

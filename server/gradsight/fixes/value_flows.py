@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 
-from gradsight.fixes.flows import Flow, Stack, accesses, is_plain_call, is_receiver
+from gradsight.fixes.flows import Flow, Stack, is_plain_call, is_receiver
 from gradsight.libraries.unknown_calls import LOGGING_METHODS
 from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.navigation import assigned, callee_name, receiver, siblings, statement_of
+from gradsight.syntax.variables import accesses
 
 _METADATA = frozenset("shape size numel dim ndim dtype device len".split())
 

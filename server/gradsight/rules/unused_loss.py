@@ -188,7 +188,7 @@ def _overwritten(first: Bind, second: Bind, backwards: list[Backward]) -> Iterat
     if earlier == site:
         inside = set(ast.walk(second.at.loop.loop.node)) if second.at.loop else set()
         if site.node not in inside or any(
-            access.reads and access.node in inside for access in before + after
+            access.reads and access.node in inside for access in [*before, *after]
         ):
             return
     else:

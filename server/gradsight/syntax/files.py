@@ -53,6 +53,7 @@ class SourceFile:
         self.tree = parsed.tree
         self.syntax_error = parsed.error
         self.broken_lines = parsed.broken_lines
+        self.searches: dict[tuple[object, ...], object] = {}  # see per_file.py
         self._generators: dict[FunctionNode, bool] = {}
         self._assigned: dict[FunctionNode, set[str]] = {}
 
