@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from gradsight.syntax import variables
 from gradsight.syntax.files import Site
-from gradsight.syntax.navigation import is_same_expression, siblings, statement_of
+from gradsight.syntax.navigation import is_same_expression, shares_block, siblings, statement_of
 from gradsight.syntax.per_file import nodes_in
 
 
@@ -59,8 +59,7 @@ def is_optional_term(target: Site, computed_at: Site) -> bool:
 
 
 def always_follows(earlier: Site, later: Site) -> bool:
-    block = siblings(statement_of(later))
-    return any(node in block for node in earlier.file.ancestors(earlier.node))
+    return shares_block(statement_of(later), earlier.file.ancestors(earlier.node))
 
 
 def same_targets(target: Site, accesses: Sequence[variables.Access]) -> list[Site]:

@@ -64,8 +64,20 @@ class Forwards:
     @cached_property
     def backwards(self) -> dict[Forward, list[Backward]]:
         """For each module call, the backward calls that go through its graph."""
-        reached = [(event, _orders(event.reached)) for event in self.entry.all(Backward)]
-        return {f: [event for event, orders in reached if _meets(orders, f.made)] for f in self.all}
+        events = self.entry.all(Backward)
+        reached = sorted((order, n) for n, event in enumerate(events) for order in _orders(event.reached))
+
+        def through(made: range) -> list[Backward]:
+            met = reached[bisect_left(reached, (made.start,)) : bisect_left(reached, (made.stop,))]
+            return [events[n] for n in sorted({n for _, n in met})]
+
+        return {forward: through(forward.made) for forward in self.all}
+
+    @cached_property
+    def training_sites(self) -> dict[Site, None]:
+        """The backward calls, the module calls that they go through, and the calls that lead to either."""
+        events = (*self.entry.all(Backward), *filter(self.backwards.get, self.all))
+        return dict.fromkeys(site for event in events for site in way_to(event.at))
 
     @cached_property
     def _has_learned(self) -> bool:

@@ -163,11 +163,6 @@ def causes(tensor: Tensor) -> set[Site]:
     return found | {origin.site}
 
 
-def share_cause(one: Tensor, other: Tensor) -> bool:
-    """Whether both have many values for the same reason, such as one `reduction="none"`."""
-    return not causes(one).isdisjoint(causes(other))
-
-
 def with_batch(verdict: Verdict, value: Snapshot) -> Verdict:
     """The verdict, plus the condition for the shape to have many elements, such as a batch above one."""
     shape = value.shape

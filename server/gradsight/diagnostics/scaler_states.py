@@ -80,6 +80,10 @@ class _Optimizer:
             state.leave(runs)
 
 
+def _starts_from(backward: Backward, tensor: Tensor) -> bool:
+    return tensor.node in backward.reached or any(root.value.tensor is tensor for root in backward.roots)
+
+
 class Machine:
     """Tracks one scaler through one entry, on the runs on which it is enabled."""
 
@@ -92,9 +96,21 @@ class Machine:
                 known.parameters.update(event.parameters or ())
         self.fed = {leaf for event in entry.all(Backward) for leaf in event.leaves}
         self.scalings = [event for event in entry.all(ScalerCall) if event.method == "scale"]
+        self.tracked = self._at_stake()
         self.has_asked = any(event.method == "get_scale" for event in trace.all(ScalerCall))
         self.idle = _State()  # no `unscale_` or `step` since the last `update`
         self.knows_scale = False  # `get_scale` was called since the last `update`
+
+    def _at_stake(self) -> list[_Optimizer]:
+        """The optimizers that the scaler is given, or whose gradients it scales. No other can slip."""
+        calls = [call for call in self.entry.all(ScalerCall) if call.scaler.instance is self.scaler.instance]
+        given, scaled = {call.optimizer for call in calls}, [call.scaled for call in calls if call.scaled]
+        backwards = [e for e in self.entry.all(Backward) if any(_starts_from(e, each) for each in scaled)]
+        return [
+            known
+            for known in self.optimizers.values()
+            if known.value in given or any(self._feeds(event, known) for event in backwards)
+        ]
 
     def slips(self) -> Iterator[Slip]:
         for event in self.entry.events:
@@ -118,7 +134,7 @@ class Machine:
         if call.optimizer is not None:
             if is_own:
                 yield from self._check(call, self.optimizers[call.optimizer], runs)
-            for known in self.optimizers.values():
+            for known in self.tracked:
                 if known.may_hold(call.parameters):
                     known.scaled.leave(runs)
                     known.plain.leave(runs)
@@ -129,7 +145,7 @@ class Machine:
                 yield from (Slip(Breach.IDLE_UPDATE, call, *found) for found in self.idle.on(runs))
             self._forget_stages(runs)
             self.idle.enter(runs, call)
-            for known in self.optimizers.values() if call.method == "__init__" else ():
+            for known in self.tracked if call.method == "__init__" else ():
                 known.cleared.enter(runs, call)
             self.knows_scale = False
 
@@ -155,17 +171,17 @@ class Machine:
     def _backward(self, event: Backward, runs: Guard) -> Iterator[Slip]:
         if event.function in ("implied", "autograd.grad"):
             return
-        roots = {root.value.tensor for root in event.roots}
+        feeding = [(known, self._feeds(event, known) & runs) for known in self.tracked]
         own, other = FALSE, FALSE
-        for call in self.scalings:
-            if call.scaled is None or call.scaled in roots or call.scaled.node in event.reached:
+        for call in self.scalings if any(fed for _, fed in feeding) else ():
+            if call.scaled is None or _starts_from(event, call.scaled):
                 is_sure = call.scaled is not None and call.scaler.instance is self.scaler.instance
                 own, other = (own | call.at.guard, other) if is_sure else (own, other | call.at.guard)
         # A framework, an explicit gradient or a factor from `get_scale` may scale it too.
         if event.function == "wrapper" or self.knows_scale or any(root.gradient for root in event.roots):
             other = TRUE
-        for known in self.optimizers.values():
-            if fed := self._feeds(event, known) & runs:
+        for known, fed in feeding:
+            if fed:
                 for guard, early in known.unscaled.on(fed & own):
                     if known.cleared.on(guard):
                         yield Slip(Breach.UNSCALED_TOO_EARLY, early, guard, event)
@@ -189,7 +205,7 @@ class Machine:
         if gets_scaler:
             self._forget_stages(runs)
             self.idle.leave(runs)
-        for known in self.optimizers.values():
+        for known in self.tracked:
             if isinstance(event, Clip):
                 if known.may_hold(event.parameters) and self._is_for_true_gradients(event):
                     known.clipped.enter(any_of(guard for guard, _ in known.scaled.on(runs)), event)
@@ -220,6 +236,6 @@ class Machine:
         return isinstance(limit, Const | External)
 
     def _forget_stages(self, runs: Guard) -> None:
-        for known in self.optimizers.values():
+        for known in self.tracked:
             known.unscaled.leave(runs)
             known.stepped.leave(runs)

@@ -42,7 +42,7 @@ class Schedule:
     def __init__(self, trace: Trace, entry: Entry, made: SchedulerMade) -> None:
         self.trace, self.entry, self.made = trace, entry, made
         self.events = entry.events[entry.events.index(made) :] if made.at.entry is entry else entry.events
-        self.steps = [e for e in self.events if isinstance(e, SchedulerStep) and e.made is made]
+        self.steps = [step for step in entry.all(SchedulerStep) if step.made is made]
         self.optimizers = {option for _, option in options(made.optimizer, made.at.guard)}
         self.updates = [
             event
@@ -187,9 +187,9 @@ class Schedule:
                     continue
                 for other in self.entry.all(Step):
                     new = known.get(other.optimizer)
-                    if new is None or other.optimizer in scheduled or not self._replaces(new, old):
+                    if new is None or other.optimizer in scheduled or not step.at.loop:
                         continue
-                    if step.at.loop and shared_depth(step.at, other.at) == len(passes(step.at)):
+                    if shared_depth(step.at, other.at) == len(passes(step.at)) and self._replaces(new, old):
                         since = self.events[self.events.index(new) :] if new in self.events else self.events
                         own = [e.at.guard for e in since if isinstance(e, Step) and e.optimizer is optimizer]
                         if not any(isinstance(e, NotTaken) and e in self._waiting for e in since):

@@ -51,12 +51,15 @@ def timelines(entry: Entry) -> list[Timeline]:
     leaves = dict.fromkeys(
         leaf for event, touched in events if isinstance(event, Backward) for leaf in touched or ()
     )
+    touching: dict[Tensor | None, list[int]] = {None: []}  # under None, the events that may touch any
+    for index, (_, touched) in enumerate(events):
+        for touched_leaf in [None] if touched is None else touched:
+            touching.setdefault(touched_leaf, []).append(index)
     found: dict[object, Timeline] = {}
     for leaf in leaves:
         steps = (
             (event, event.at.guard if touched is None else event.at.guard & touched[leaf])
-            for event, touched in events
-            if touched is None or leaf in touched
+            for event, touched in map(events.__getitem__, sorted(touching[leaf] + touching[None]))
         )
         timeline = Timeline(tuple(steps))
         found.setdefault(tuple(map(_gist, timeline.events)), timeline)
@@ -124,4 +127,5 @@ def without(runs: Guard, excluded: Iterable[Guard]) -> Guard:
 
 def _simplest_first(guards: Iterable[Guard]) -> list[Guard]:
     """Simple guards go first: one that always holds settles the result at once."""
-    return sorted(dict.fromkeys(guards), key=lambda guard: len(guard.ranks()))
+    distinct = list(dict.fromkeys(guards))
+    return sorted(distinct, key=lambda guard: len(guard.ranks())) if len(distinct) > 1 else distinct

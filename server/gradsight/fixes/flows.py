@@ -7,7 +7,7 @@ syntax tree, upwards along the calls that the trace shows. It errs towards too m
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from weakref import WeakKeyDictionary
 
 from gradsight.domain.trace import Entry
@@ -20,6 +20,7 @@ from gradsight.syntax.navigation import (
     assigned_value,
     callee_name,
     is_same_expression,
+    shares_block,
     siblings,
     statement_of,
 )
@@ -188,11 +189,10 @@ class Flow:
             yield from ((use, stack if use.scope is target.scope else ()) for use in uses if is_read(use))
         elif isinstance(node, ast.Name):
             found = variables.accesses(target)
-            uses = [target.at(access.node) for access in found]
-            is_named = all(isinstance(use.node, ast.Name) for use in uses)  # false if `locals()` may read it
-            is_shared = in_place and (is_parameter(target) or not _are_own(uses))
+            is_named = all(isinstance(use.node, ast.Name) for use in found)  # false if `locals()` may read it
+            is_shared = in_place and (is_parameter(target) or not _are_own(target.at(a.node) for a in found))
             self.is_lost |= is_shared or not is_named or not variables.is_local(target)
-            for access in found if in_place else _until_rebound(target, found):
+            for access in found if in_place else _until_rebound(target.file, node):
                 if access.reads:
                     yield target.at(access.node), () if access.is_deferred else stack
         elif not isinstance(node, ast.Attribute):
@@ -214,7 +214,7 @@ def is_receiver(variable: Site) -> bool:
     return [first.arg for first in scope.args.args[:1]] == [getattr(variable.node, "id", "")]
 
 
-def _are_own(uses: list[Site]) -> bool:
+def _are_own(uses: Iterable[Site]) -> bool:
     """Whether the variable only ever gets new objects, so that a change to one shows under no other name."""
     stores = [use for use in uses if isinstance(getattr(use.node, "ctx", None), ast.Store)]
     values = [assigned_value(statement_of(use)) for use in stores if not _is_augmented(use)]
@@ -237,16 +237,17 @@ def _is_new(value: Site) -> bool:
     return isinstance(node, ast.Constant | ast.BinOp | ast.UnaryOp)
 
 
-def _until_rebound(target: Site, accesses: Sequence[variables.Access]) -> list[variables.Access]:
-    """The accesses that may see the value that `target` gets, on this pass of a loop or on the next."""
+@once_per_file
+def _until_rebound(file: SourceFile, store: ast.Name) -> list[variables.Access]:
+    """The accesses that may see the value that `store` gets, on this pass of a loop or on the next."""
+    target = Site(file, store)
     around = list(target.file.ancestors(target.node))
     if clause := next((node for node in around if isinstance(node, ast.comprehension)), None):
-        name, whole = getattr(target.node, "id", ""), target.file.parents[clause]
+        name, whole = store.id, file.parents[clause]
         names = (node for node in ast.walk(whole) if isinstance(node, ast.Name) and node.id == name)
         return [variables.Access(node, isinstance(node.ctx, ast.Load), False) for node in names]
-    start = next((i for i, access in enumerate(accesses) if access.node is target.node), 0)
-    loops = {node for node in around if isinstance(node, ast.For | ast.While)}
-    again = [a for a in accesses[:start] if not loops.isdisjoint(target.file.ancestors(a.node))]
+    accesses = variables.accesses(target)
+    start = next((i for i, access in enumerate(accesses) if access.node is store), 0)
     found = [access for access in accesses if access.is_deferred]
     hidden: set[ast.AST] = set()  # statements in other blocks that come after a reassignment
     for access in accesses[start + 1 :]:
@@ -256,16 +257,16 @@ def _until_rebound(target: Site, accesses: Sequence[variables.Access]) -> list[v
         if not access.reads and code.node in assigned(code.statement):
             if _always_follows(code, target):
                 return found
-            if (block := siblings(statement_of(code))) and set(block).isdisjoint(around):
+            if (block := siblings(statement_of(code))) and not shares_block(statement_of(code), around):
                 hidden.update(block[block.index(code.statement) + 1 :])
         found.append(access)
-    return found + again
+    loops = {node for node in around if isinstance(node, ast.For | ast.While)}
+    return found + [a for a in accesses[:start] if loops and not loops.isdisjoint(file.ancestors(a.node))]
 
 
 def _always_follows(code: Site, earlier: Site) -> bool:
     """Whether `code` is in the same block as `earlier`, with no `break` or `continue` between them."""
-    block = siblings(statement_of(earlier))
-    if code.statement not in block:
+    if (block := siblings(statement_of(earlier))) is not siblings(statement_of(code)):
         return False
     passed = block[block.index(earlier.statement) : block.index(code.statement)]
     return not any(isinstance(node, ast.Break | ast.Continue) for each in passed for node in ast.walk(each))

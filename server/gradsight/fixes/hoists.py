@@ -13,8 +13,16 @@ from gradsight.domain.trace import LoopPass
 from gradsight.fixes import blocks, derivatives, flows, origins, rewrites
 from gradsight.fixes.sharing import Sharing
 from gradsight.syntax import variables
-from gradsight.syntax.files import FunctionNode, Site, own_nodes
-from gradsight.syntax.navigation import assigned_value, callee_name, is_same_expression, operands, siblings
+from gradsight.syntax.files import FunctionNode, Site, SourceFile, own_nodes
+from gradsight.syntax.navigation import (
+    assigned_value,
+    callee_name,
+    is_same_expression,
+    operands,
+    shares_block,
+    siblings,
+)
+from gradsight.syntax.per_file import once_per_file, own_nodes_in
 from gradsight.syntax.text import Edit, Position
 
 MAX_STATEMENTS = 100  # statements before the loop that are examined
@@ -41,33 +49,32 @@ def hoisted(sharing: Sharing) -> list[Hoisted]:
         (node for each in backwards for node in sharing.nodes & each.reached.keys()), files
     )
     found = []
-    for body, reads in (*_loops(sharing.later.at.loop), *_functions(sharing)):
-        if statements := _stale(reads, body, makers):
+    for body in (*_loops(sharing.later.at.loop), *_functions(sharing)):
+        if statements := _stale(body, makers):
             makes_leaf = any(not creators.isdisjoint(ast.walk(each.node)) for each in statements)
             makes_leaf = makes_leaf or any(map(leaf_makers.run_in, statements))
             found.append(Hoisted(statements, body, makes_leaf, tuple(filter(passed.run_in, statements))))
     return found
 
 
-def _loops(loop: LoopPass | None) -> Iterator[tuple[Site, list[Site]]]:
-    """The innermost running loop of each function, with the variables that it reads."""
+def _loops(loop: LoopPass | None) -> Iterator[Site]:
+    """The innermost running loop of each function."""
     scopes = set()
     while loop is not None:
         site = loop.loop
         if isinstance(site.node, ast.For | ast.While) and site.scope not in scopes:
             scopes.add(site.scope)
-            reads = [read for part in site.node.body for read in origins.variables_in(site.at(part))]
-            yield site, reads
+            yield site
         loop = loop.outer
 
 
-def _functions(sharing: Sharing) -> Iterator[tuple[Site, list[Site]]]:
-    """The functions that use a shared node or run the backward, with the variables that they read."""
+def _functions(sharing: Sharing) -> Iterator[Site]:
+    """The functions that use a shared node or run the backward."""
     fresh = (node for node in sharing.later.reached if node not in sharing.nodes)
     sites = [node.site for node in fresh if any(parent in sharing.nodes for _, parent in node.edges)]
     for file, function in dict.fromkeys((site.file, site.scope) for site in (*sites, sharing.later.at.site)):
         if isinstance(function, ast.FunctionDef):
-            yield Site(file, function), list(origins.variables_in(Site(file, function)))
+            yield Site(file, function)
 
 
 def _function(body: Site) -> ast.AST:
@@ -81,16 +88,27 @@ def _definitions(read: Site, body: Site) -> list[Site]:
         if isinstance(read.node, ast.Attribute):
             uses = [use for use in _mentions(read) if _is_in_constructor(use)]
         elif isinstance(function := read.scope, ast.FunctionDef):
-            outer = own_nodes(read.at(function).scope)
-            uses = [read.at(n) for n in outer if isinstance(n, ast.Name) and n.id == name_of(read.node)]
+            uses = _stores(read.file, read.at(function).scope).get(name_of(read.node), [])
         else:
             uses = []
         found = [use.at(use.statement) for use in uses if not flows.is_read(use)]
     return [each for each in found if body.node not in (each.node, *each.file.ancestors(each.node))]
 
 
-def _stale(reads: list[Site], body: Site, makers: origins.Makers) -> tuple[Site, ...]:
-    """The assignments outside `body` that make the shared nodes, or pass them on to these reads."""
+@once_per_file
+def _stores(file: SourceFile, scope: ast.AST) -> dict[str, list[Site]]:
+    found: dict[str, list[Site]] = {}
+    for node in own_nodes_in(file, scope, ast.Name):
+        if not isinstance(node.ctx, ast.Load):
+            found.setdefault(node.id, []).append(Site(file, node))
+    return found
+
+
+@once_per_file
+def _assignments_behind(file: SourceFile, body: Site) -> dict[Site, list[Site]]:
+    """The assignments outside `body` that it depends on, each with those that it reads. Empty if too many."""
+    parts = body.node.body if isinstance(body.node, ast.For | ast.While) else [body.node]
+    reads = (read for part in parts for read in origins.variables_in(Site(file, part)))
     behind: dict[Site, list[Site]] = {}
     todo = [statement for read in reads for statement in _definitions(read, body)]
     while todo and len(behind) < MAX_STATEMENTS:
@@ -106,8 +124,13 @@ def _stale(reads: list[Site], body: Site, makers: origins.Makers) -> tuple[Site,
         inputs += [statement.at(statement.node.target)] if isinstance(statement.node, ast.AugAssign) else []
         behind[statement] = [each for read in inputs for each in _definitions(read, body)]
         todo += behind[statement]
-    stale: list[Site] = []
-    for statement in () if todo else sorted(behind, key=lambda each: each.span):
+    return {} if todo else behind
+
+
+def _stale(body: Site, makers: origins.Makers) -> tuple[Site, ...]:
+    """The assignments outside `body` that make the shared nodes, or pass them on to its reads."""
+    behind, stale = _assignments_behind(body.file, body), list[Site]()
+    for statement in sorted(behind, key=lambda each: each.span):
         if any(each in stale for each in behind[statement]) or (
             makers.run_in(statement) and _gives_data(statement)
         ):
@@ -178,7 +201,7 @@ def _can_run_again(value: Hoisted) -> bool:
     made: list[Site] = []
     for statement in statements:
         block = siblings(statement)
-        always_runs = block is getattr(statement.scope, "body", None) or not around.isdisjoint(block)
+        always_runs = block is getattr(statement.scope, "body", None) or shares_block(statement, around)
         if not always_runs or draws(statement):
             return False
         for variable in _variables(statement):

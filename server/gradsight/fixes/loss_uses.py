@@ -62,6 +62,19 @@ class Uses:
             if read.how not in ("index", "numpy") and shapes.has_many(read.value.shape)
         ]
 
+    def reads_like(self, tensor: Tensor) -> list[Read]:
+        """The `reads` that get many values for the same reason as `tensor`, such as one `reduction="none"`."""
+        numbers = {n for cause in losses.causes(tensor) for n in self._reads_by_cause.get(cause, ())}
+        return [self.reads[n] for n in sorted(numbers)]
+
+    @cached_property
+    def _reads_by_cause(self) -> dict[Site, list[int]]:
+        found: dict[Site, list[int]] = {}
+        for number, read in enumerate(self.reads):
+            for cause in losses.causes(read.value.tensor):
+                found.setdefault(cause, []).append(number)
+        return found
+
     @cached_property
     def _wanted_as_one(self) -> dict[Tensor, list[Site]]:
         found: dict[Tensor, list[Site]] = {}

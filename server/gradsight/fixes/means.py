@@ -90,15 +90,12 @@ def plan(uses: Uses, backward: Backward, root: Tensor, loss: Site | None) -> Pla
 def _reads_to_mend(uses: Uses, backward: Backward, chain: list[Tensor]) -> list[Read]:
     """The reads that fail for the same cause, apart from those that the fix of another backward covers."""
     entry, site = backward.at.entry, backward.at.site
+    if not (reads := [read for read in uses.reads_like(chain[0]) if read.at.entry is entry]):
+        return []
     events = (event for event in real_backwards(entry) if event.at.site != site)
     roots = (root.value for event in events for root in event.roots if root.gradient is None)
     others = {_chain(root.tensor)[-1] for root in roots if shapes.has_many(root.shape)} - {chain[-1]}
-    return [
-        read
-        for read in uses.reads
-        if read.at.entry is entry and losses.share_cause(read.value.tensor, chain[0])
-        if not losses.keeps_mean(read.value.tensor, others)
-    ]
+    return [read for read in reads if not losses.keeps_mean(read.value.tensor, others)]
 
 
 def _places(uses: Uses, chain: list[Tensor], loss: Site | None, failing: list[Read]) -> list[Place]:

@@ -9,13 +9,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
+from typing import NamedTuple, cast
 
 from gradsight.domain.events import Backward
 from gradsight.domain.tensors import Node
 from gradsight.fixes import flows
 from gradsight.syntax import variables
 from gradsight.syntax.files import Site, SourceFile
-from gradsight.syntax.navigation import assigned_value, callee_name, is_same_expression, siblings
+from gradsight.syntax.navigation import assigned_value, callee_name, shares_block
+from gradsight.syntax.per_file import once_per_file
 
 MAX_CHOICES = 5
 MAX_READS = 200  # reads that are followed from one loss
@@ -43,29 +45,61 @@ def variables_in(code: Site) -> Iterator[Site]:
             todo += ast.iter_child_nodes(node)
 
 
-def _uses(variable: Site) -> list[Site]:
-    """The uses of the variable in its own scope, in the order of evaluation."""
-    if isinstance(variable.node, ast.Name):
-        return [variable.at(access.node) for access in variables.accesses(variable) if not access.is_deferred]
-    alike = flows.attributes_named(getattr(variable.node, "attr", ""), [variable.file])
-    scope = variable.scope
-    same = (use for use in alike if is_same_expression(use.node, variable.node) and use.scope is scope)
-    return sorted(same, key=lambda use: (use.at(use.statement).span, not flows.is_read(use)))
+class _History(NamedTuple):
+    """The uses of a variable in its own scope, in the order of evaluation."""
+
+    earlier_writes: dict[ast.AST, int]  # how many come before each use
+    writes: list[Site]
+
+    @classmethod
+    def of(cls, uses: Iterable[Site]) -> _History:
+        history = cls({}, [])
+        for use in uses:
+            history.earlier_writes[use.node] = len(history.writes)
+            parent = use.file.parents[use.node]
+            is_item = isinstance(parent, ast.Subscript) and isinstance(parent.ctx, ast.Store)
+            is_added = isinstance(parent, ast.Attribute) and parent.attr in ("append", "extend")
+            if not flows.is_read(use) or is_item or is_added:
+                history.writes.append(use)
+        return history
+
+
+@once_per_file
+def _name_history(file: SourceFile, scope: ast.AST, name: str) -> _History:
+    accesses = variables.accesses_in(file, scope, name)
+    return _History.of(Site(file, access.node) for access in accesses if not access.is_deferred)
+
+
+@once_per_file
+def _attribute_histories(file: SourceFile, name: str) -> dict[ast.AST, _History]:
+    """For each use of an attribute of this name, the history of that attribute of the same owner."""
+    groups: dict[tuple[ast.AST, str], list[Site]] = {}
+    for use in flows.attributes_named(name, [file]):
+        groups.setdefault((use.scope, ast.dump(cast(ast.Attribute, use.node).value)), []).append(use)
+    found: dict[ast.AST, _History] = {}
+    for uses in groups.values():
+        uses.sort(key=lambda use: (use.at(use.statement).span, not flows.is_read(use)))
+        history = _History.of(uses)
+        found.update(dict.fromkeys(history.earlier_writes, history))
+    return found
 
 
 def definitions(variable: Site) -> list[Site]:
     """The earlier statements of its scope that may have given it its value, the latest first."""
-    uses, found = _uses(variable), list[Site]()
-    around = set(variable.file.ancestors(variable.node))
-    for use in reversed(uses[: uses.index(variable)] if variable in uses else []):
-        statement, parent = use.at(use.statement), use.file.parents[use.node]
-        is_item = isinstance(parent, ast.Subscript) and isinstance(parent.ctx, ast.Store)
-        is_added = isinstance(parent, ast.Attribute) and parent.attr in ("append", "extend")
-        if not flows.is_read(use) or is_item or is_added:
-            found.append(statement)
-            replaces = not flows.is_read(use) and not isinstance(statement.node, ast.AugAssign)
-            if replaces and not around.isdisjoint(siblings(statement)):
-                break
+    file, node = variable
+    if isinstance(node, ast.Name):
+        history = _name_history(file, variable.scope, node.id)
+    elif isinstance(node, ast.Attribute):
+        history = _attribute_histories(file, node.attr)[node]
+    else:
+        return []
+    found = []
+    for index in reversed(range(history.earlier_writes.get(node, 0))):
+        use = history.writes[index]
+        found.append(statement := use.at(use.statement))
+        replaces = not flows.is_read(use) and not isinstance(statement.node, ast.AugAssign)
+        if replaces and shares_block(statement, file.ancestors(node)):
+            break
     return found
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from gradsight.fixes.flows import Flow, Stack, is_plain_call, is_receiver
 from gradsight.libraries.unknown_calls import LOGGING_METHODS
 from gradsight.syntax.files import Site, SourceFile
-from gradsight.syntax.navigation import assigned, callee_name, receiver, siblings, statement_of
+from gradsight.syntax.navigation import assigned, callee_name, receiver, shares_block, statement_of
 from gradsight.syntax.variables import accesses
 
 _METADATA = frozenset("shape size numel dim ndim dtype device len".split())
@@ -67,9 +67,7 @@ def _has_new_value(read: Site, target: Site) -> bool:
         if isinstance(statement, ast.For):
             comes_first = statement in around
         else:
-            comes_first = bool(assigned(statement)) and any(
-                n in around for n in siblings(statement_of(store))
-            )
+            comes_first = bool(assigned(statement)) and shares_block(statement_of(store), around)
         if is_inside and comes_first:
             return True
     return False

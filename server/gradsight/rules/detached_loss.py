@@ -35,6 +35,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 from gradsight.diagnostics import lost_paths
 from gradsight.diagnostics.backwards import loss_expression, real_backwards
@@ -104,24 +105,25 @@ Detached = DetachedLoss | NewLeaf | DetachedTerm | DetachedPath
 def detect(trace: Trace) -> Iterator[Detached]:
     faults = list(_faults(trace))
     reported = {fault.cut.site for fault in faults if fault.cut}
-    reported.update(site for cut in list(reported) for site in _mended_with(trace, cut))
+    backwards = {event.at.site: event for event in reversed(trace.all(Backward))}
+    made = {event.at.site for event in trace.all(OptimizerMade)}
+
+    @cache
+    def mended_with(cut: Site) -> tuple[Site, ...]:
+        """If `cut` calls `autograd.grad`: all such calls that need `create_graph=True` for the same loss."""
+        return derivatives.differentiated_with(backwards[cut]) if cut in backwards else ()
+
+    reported.update(site for cut in list(reported) for site in mended_with(cut))
     for path in _dead_paths(trace):
         if path.site not in reported:
-            reported.update((path.site, *_mended_with(trace, path.site)))
+            reported.update((path.site, *mended_with(path.site)))
             faults.append(path)
     for fault in faults:
         if not isinstance(fault, NewLeaf) and fault.cut is not None and fault.cut.how in derivatives.CUTS:
-            fault = replace(fault, derivatives=_mended_with(trace, fault.cut.site))
-        made = {event.at.site for event in trace.all(OptimizerMade)}
+            fault = replace(fault, derivatives=mended_with(fault.cut.site))
         if isinstance(fault, DetachedLoss) and fault.cut and fault.cut.how == "frozen" and len(made) == 1:
-            fault = replace(fault, optimizer=made.pop())
+            fault = replace(fault, optimizer=next(iter(made)))
         yield fault
-
-
-def _mended_with(trace: Trace, cut: Site) -> tuple[Site, ...]:
-    """If `cut` calls `autograd.grad`: all such calls that need `create_graph=True` for the same loss."""
-    call = next((event for event in trace.all(Backward) if event.at.site == cut), None)
-    return derivatives.differentiated_with(call) if call else ()
 
 
 def _dead_paths(trace: Trace) -> Iterator[DetachedPath]:
@@ -159,8 +161,8 @@ def _made_a_leaf_again(trace: Trace, entry: Entry, optimized: set[Tensor]) -> It
     for event in real_backwards(entry):
         cut = (leaf for leaf in event.leaves if leaf.cut and not leaf.is_parameter)
         dead = [leaf for leaf in cut if leaf not in accessed and leaf not in optimized]
-        all_known = not any(guard.ranks() & {ASSUMED.rank, UNSURE.rank} for guard in event.reached.values())
-        is_whole = len(dead) == len(event.leaves) and all_known
+        unknowns = (guard.ranks() & {ASSUMED.rank, UNSURE.rank} for guard in event.reached.values())
+        is_whole = len(dead) == len(event.leaves) and not any(unknowns)
         for leaf in dead:
             is_loss = is_whole or leaf.is_differentiated
             if is_loss and leaf.cut and (verdict := judge(trace, event.leaves[leaf], event.at.context)):

@@ -40,7 +40,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from gradsight.diagnostics import losses
 from gradsight.diagnostics.backwards import real_backwards
@@ -169,6 +169,7 @@ def detect(trace: Trace) -> Iterator[InvalidRead]:
         for event in entry.all(Read):
             tally.add(event.at, _failing_runs(event, training), event)
     many: list[tuple[Read, Verdict]] = []
+    at_backward = cache(_causes_at_backward)
     for event, verdict in tally.verdicts():
         if event.how in ("index", "numpy"):
             yield InvalidRead(
@@ -184,21 +185,27 @@ def detect(trace: Trace) -> Iterator[InvalidRead]:
             yield InvalidRead(
                 event.at.site, verdict, event.how, reads.subject(event), ManyValues.of(event.value)
             )
-        elif not _fails_at_backward(event):
+        # If a backward fails for the same cause, that is the finding, and its fixes cover this read.
+        elif at_backward(event.at.entry).isdisjoint(losses.causes(event.value.tensor)):
             many.append((event, losses.with_batch(verdict, event.value)))
     many.sort(key=lambda found: not found[1].is_certain)
-    while many:
-        first, verdict = many[0]
-        group = [read for read, _ in many if read is first or _fail_together(first, read)]
-        many = [found for found in many if found[0] not in group]
-        yield _of_many(group, verdict)
+    causes = {read: _causes_to_share(read) for read, _ in many}
+    sharing: dict[object, list[int]] = {}
+    for number, (read, _) in enumerate(many):
+        for cause in causes[read]:
+            sharing.setdefault(cause, []).append(number)
+    done: set[int] = set()
+    for number, (first, verdict) in enumerate(many):
+        if number not in done:
+            group = {number}.union(*(sharing[cause] for cause in causes[first])) - done
+            done |= group
+            yield _of_many([many[each][0] for each in sorted(group)], verdict)
 
 
-def _fail_together(one: Read, other: Read) -> bool:
-    """Whether two reads fail for one cause. They must be in one file, so that each file gets its finding."""
-    is_near = one.at.entry is other.at.entry and one.at.site.file is other.at.site.file
-    is_mendable = reads.to_reduce(one) and reads.to_reduce(other)
-    return bool(is_near and is_mendable) and losses.share_cause(one.value.tensor, other.value.tensor)
+def _causes_to_share(read: Read) -> list[object]:
+    """Reads with one of these in common get one finding. Each file gets its own."""
+    causes = losses.causes(read.value.tensor) if reads.to_reduce(read) else ()
+    return [(read.at.entry, read.at.site.file, cause) for cause in causes]
 
 
 def _of_many(group: list[Read], verdict: Verdict) -> InvalidRead:
@@ -244,14 +251,15 @@ def _appended(read: Read) -> Site | None:
     return next((argument(site, 0) for site in sites if callee_name(site.node) == "append"), None)
 
 
-def _fails_at_backward(read: Read) -> bool:
-    """Whether a backward fails for the same cause. That is then the finding, and its fixes cover this."""
-    return any(
-        non_scalar_backward.failing_runs(event, index)
-        and losses.share_cause(read.value.tensor, root.value.tensor)
-        for event in read.at.entry.all(Backward)
+def _causes_at_backward(entry: Entry) -> set[Site]:
+    """What gives many values to the losses on which a backward fails."""
+    return {
+        cause
+        for event in entry.all(Backward)
         for index, root in enumerate(event.roots)
-    )
+        if non_scalar_backward.failing_runs(event, index)
+        for cause in losses.causes(root.value.tensor)
+    }
 
 
 def render(fault: InvalidRead) -> Wording:

@@ -41,7 +41,7 @@ from gradsight.diagnostics.findings import Fix, Role
 from gradsight.diagnostics.forwards import Forwards, call_way, switch_way, way_to
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.diagnostics.timelines import some_of
-from gradsight.domain.events import Backward, Read
+from gradsight.domain.events import Read
 from gradsight.domain.guards import KNOWN, TRUE, UNSURE, Guard
 from gradsight.domain.mode_events import Forward, IdleSwitch
 from gradsight.domain.tape import reach
@@ -118,25 +118,24 @@ def _needless(trace: Trace, forwards: Forwards) -> Iterator[tuple[Forward, Needl
     # A call that is differentiated on one loop pass may be on any other.
     used = {way_to(f.at) for f in candidates if _is_used(forwards, f)}
     seen: set[tuple[Site, ...]] = set()
+    training = forwards.training_sites
+    training_scopes = {site.scope for site in training}
+    backward_scopes = {site.scope for event in real_backwards(entry) for site in way_to(event.at)}
     for forward in candidates:
         at, runs = forward.at, forward.at.guard & ~forward.training
         if way_to(at) in used or way_to(at) in seen or not runs & forward.grad & KNOWN:
             continue
         switch = forwards.last_switch(forward.module, forwards.position[forward], runs)
         is_trial = at.loop is None and _is_one_look(forwards, forward)
-        if switch is None or is_trial or _may_be_wrapped(forwards, forward):
+        if switch is None or is_trial or _may_be_wrapped(forward, backward_scopes):
             continue
         verdict = judge(trace, runs & forward.grad & _trainable(forward), runs)
         seen.add(way_to(at))
         if verdict is None or _may_be_differentiated(forwards, forward):
             continue
         call = call_way(forward, switch_way(switch)[-1])[-1]
-        training = tuple(site for event in entry.all(Backward) for site in way_to(event.at))
-        training += tuple(site for f in forwards.all if forwards.backwards[f] for site in way_to(f.at))
         is_shared = call in training
-        may_decorate = isinstance(call.scope, FunctionNode) and all(
-            s.scope is not call.scope for s in training
-        )
+        may_decorate = isinstance(call.scope, FunctionNode) and call.scope not in training_scopes
         stretch = None if is_shared else modes.stretch_around(call, None, (*training, *switch_way(switch)))
         yield forward, NeedlessGraph(call, verdict, "", call, switch_way(switch)[-1], stretch, may_decorate)
 
@@ -163,9 +162,8 @@ def _trainable(forward: Forward) -> Guard:
     return some_of(guard for guard in weights if guard & ~UNSURE)
 
 
-def _may_be_wrapped(forwards: Forwards, forward: Forward) -> bool:
+def _may_be_wrapped(forward: Forward, training: set[ast.AST]) -> bool:
     """Whether a decorator may turn grad mode off for the call. One on a function that trains cannot."""
-    training = {site.scope for event in real_backwards(forwards.entry) for site in way_to(event.at)}
     functions = (site.scope for site in way_to(forward.at) if site.scope not in training)
     decorators = (node for function in functions for node in getattr(function, "decorator_list", ()))
     return any(not (isinstance(node, ast.Name) and node.id in _PLAIN_DECORATORS) for node in decorators)

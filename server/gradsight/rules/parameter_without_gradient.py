@@ -95,12 +95,13 @@ def detect(trace: Trace) -> Iterator[NoGradient]:
     if not weights.reached:
         return
     yield from _checkpoints(weights)
-    for layer in idle_layers(weights):
-        # A loss that is dropped or cut off leaves its layers without a gradient, and has its own finding.
-        if layer.calls and (any(unused_loss.detect(trace)) or any(detached_loss.detect(trace))):
-            continue
-        if fault := _unused(weights, layer):
-            yield fault
+    layers = list(idle_layers(weights))
+    # A loss that is dropped or cut off leaves its layers without a gradient, and has its own finding.
+    if any(layer.calls for layer in layers) and (
+        any(unused_loss.detect(trace)) or any(detached_loss.detect(trace))
+    ):
+        layers = [layer for layer in layers if not layer.calls]
+    yield from filter(None, (_unused(weights, layer) for layer in layers))
 
 
 def _checkpoints(weights: Weights) -> Iterator[CutByCheckpoint]:

@@ -34,6 +34,7 @@ from gradsight.diagnostics.findings import Fix
 from gradsight.diagnostics.losses import ManyValues
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain.events import Backward, Pick, Step
+from gradsight.domain.tensors import Node
 from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import reductions
 from gradsight.syntax.files import Site
@@ -54,11 +55,12 @@ def detect(trace: Trace) -> Iterator[PartialBackward]:
             if _is_fixed(pick) and losses.many_elements(pick.source.shape, pick.at.guard)
         ]
         backwards = [e for e in real_backwards(entry) if e.function != "autograd.grad"] if picks else []
+        users = _users(backwards)
         for pick in picks:
             event = next((event for event in backwards if pick.node in event.reached), None)
             if event is None or (pick.is_guess and event.roots[0].value.node is not pick.node):
                 continue
-            if not pick.is_guess and _rest_is_used(entry, pick, backwards):
+            if not pick.is_guess and _rest_is_used(entry, pick, users):
                 continue
             if (verdict := judge(trace, event.reached[pick.node], event.at.context)) is None:
                 continue
@@ -72,14 +74,19 @@ def _is_fixed(pick: Pick) -> bool:
     return isinstance(node, ast.Subscript) and not any(isinstance(n, ast.Name) for n in ast.walk(node.slice))
 
 
-def _rest_is_used(entry: Entry, pick: Pick, backwards: list[Backward]) -> bool:
+def _users(backwards: list[Backward]) -> dict[Node | None, set[Site]]:
+    """The differentiated operations that take each node's result."""
+    found: dict[Node | None, set[Site]] = {}
+    for node in (node for event in backwards for node in event.reached):
+        for _, parent in node.edges:
+            found.setdefault(parent, set()).add(node.site)
+    return found
+
+
+def _rest_is_used(entry: Entry, pick: Pick, users: dict[Node | None, set[Site]]) -> bool:
     if not pick.source.tensor.is_torch_loss and not (entry.all(Step) and pick.result.is_differentiated):
         return True  # a row of a Jacobian, or a value on its way into the loss
-    return any(
-        node.site != pick.node.site and any(parent is pick.source.node for _, parent in node.edges)
-        for event in backwards
-        for node in event.reached
-    )
+    return any(site != pick.node.site for site in users.get(pick.source.node, ()))
 
 
 def render(fault: PartialBackward) -> Wording:

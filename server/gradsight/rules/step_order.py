@@ -92,8 +92,14 @@ class _Optimizers:
     """The optimizers that any entry makes, and the parameters that any entry steps."""
 
     def __init__(self, trace: Trace) -> None:
-        self.made = trace.all(OptimizerMade)
+        self._made = trace.all(OptimizerMade)
+        self._numbers: dict[int, list[int]] = {}  # by the optimizer's id
+        for number, made in enumerate(self._made):
+            self._numbers.setdefault(id(made.optimizer), []).append(number)
         self.stepped = _stepped(trace.all(Step))
+
+    def made(self, ids: set[int]) -> list[OptimizerMade]:
+        return [self._made[n] for n in sorted(n for each in ids for n in self._numbers.get(each, ()))]
 
 
 def _stepped(steps: list[Step]) -> set[Tensor]:
@@ -283,7 +289,7 @@ def _never_stepped(
     for clear in entry.all(Clear):
         if clear.at.loop:
             in_loops.setdefault(id(clear.owner), []).append(clear)
-    for made in optimizers.made:
+    for made in optimizers.made({*in_loops, *(id(made.optimizer) for made in entry.all(OptimizerMade))}):
         clears = in_loops.get(id(made.optimizer))
         is_in_use = clears or (not steps and made.at.entry is entry and entry.function is None)
         if not is_in_use or not stepped.isdisjoint(made.parameters):

@@ -158,6 +158,7 @@ def detect(trace: Trace) -> Iterator[WrongLossInput]:
         is_shared = _is_activated(event) or not _is_trained(event)
         causes.setdefault((*_cause(event), None if is_shared else event.at.site), []).append((event, verdict))
     trained = {cause[:-1] for cause in causes if cause[-1] is not None}
+    backwards = _by_activation(trace) if causes else {}
     for cause, found in causes.items():
         if cause[-1] is None and cause[:-1] in trained:
             continue  # validation repeats the mistake of training
@@ -172,7 +173,7 @@ def detect(trace: Trace) -> Iterator[WrongLossInput]:
             _wrong_operands(event),
             event.chosen_at,
             others=tuple(site for site in sites if site != event.at.site),
-            may_change_source=_is_activated(event) and _serves_only(trace, event, set(sites)),
+            may_change_source=_is_activated(event) and _serves_only(backwards, event, set(sites)),
             is_trained=_is_trained(event),
             readers=tuple(activations.readers((each.inputs[0].tensor for each, _ in found), sites)),
         )
@@ -182,22 +183,38 @@ def _is_activated(event: LossCall) -> bool:
     return _wrong_operands(event)[0][:2] in (("input", "softmax"), ("input", "sigmoid"))
 
 
-def _serves_only(trace: Trace, event: LossCall, calls: set[Site]) -> bool:
+def _by_activation(trace: Trace) -> dict[Site | None, set[Backward]]:
+    """The backward calls behind which an operation saves its result, by its place and by its layer's."""
+    found: dict[Site | None, set[Backward]] = {}
+    for backward in trace.all(Backward):
+        todo = [root.value.node for root in backward.roots if root.value.node]
+        seen = set(todo)
+        for node in todo:
+            for made in (saved.storage.made_by for saved in node.saved if saved.is_result):
+                for place in (node.site, made and made.layer):
+                    found.setdefault(place, set()).add(backward)
+            todo += (more := {parent for _, parent in node.edges} - seen)
+            seen |= more
+    return found
+
+
+def _serves_only(backwards: dict[Site | None, set[Backward]], event: LossCall, calls: set[Site]) -> bool:
     """Whether every gradient that passes the activation comes straight from one of these loss calls."""
     domain = event.domains[0]
     if domain is None or domain.is_processed:
         return False
     source = _source(domain.site, domain.layer)
     is_rebuilt = event.function in activations.TAKE_LOGARITHMS and domain.layer is not None
+    is_by_site = source == domain.site and not is_rebuilt
 
     def is_activation(node: Node) -> bool:
         results = [saved for saved in node.saved if saved.is_result and saved.operation == domain.kind]
         layers = [saved.storage.made_by.layer for saved in results if saved.storage.made_by]
-        if source == domain.site and not is_rebuilt:
+        if is_by_site:
             return bool(results) and node.site == source
         return domain.layer in layers
 
-    for backward in trace.all(Backward):
+    for backward in backwards.get(source if is_by_site else domain.layer, ()):
         # Each node's flag says that the path to it comes from one of `calls`, with no activation between.
         todo = [(root.value.node, False) for root in backward.roots if root.value.node]
         seen = set(todo)

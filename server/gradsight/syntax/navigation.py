@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 from itertools import takewhile
 
-from gradsight.syntax.files import Site
+from gradsight.syntax.files import Site, SourceFile
+from gradsight.syntax.outline import statements
+from gradsight.syntax.per_file import once_per_file
 from gradsight.syntax.text import Position
 
 
@@ -73,9 +76,20 @@ def statement_of(site: Site) -> Site:
 
 
 def siblings(statement: Site) -> list[ast.stmt]:
-    parent = statement.file.parents[statement.node]
-    blocks = (getattr(parent, name, []) for name in ("body", "orelse", "finalbody"))
-    return next((block for block in blocks if statement.node in block), [])
+    return _blocks(statement.file).get(statement.node, [])
+
+
+def shares_block(statement: Site, nodes: Iterable[ast.AST]) -> bool:
+    """Whether one of `nodes` is among the statement's siblings."""
+    blocks, block = _blocks(statement.file), siblings(statement)
+    return any(blocks.get(node) is block for node in nodes)
+
+
+@once_per_file
+def _blocks(file: SourceFile) -> dict[ast.AST, list[ast.stmt]]:
+    owners = (file.tree, *statements(file.tree, nested=True))
+    blocks = (getattr(owner, name, []) for owner in owners for name in ("body", "orelse", "finalbody"))
+    return {statement: block for block in blocks for statement in block}
 
 
 def callee_name(node: ast.AST) -> str:
