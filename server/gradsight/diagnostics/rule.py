@@ -68,13 +68,15 @@ class Rule(Generic[F]):
     shows_late: bool = False  # the fault shows only later, as in a validation, so the probe runs on
     shares_links: bool = False  # a shared related place does not mean that two faults are the same
 
-    def check(self, trace: Trace) -> list[Finding]:
+    def check(self, trace: Trace, wants_fixes: bool = True) -> list[Finding]:
         faults = self.detect(trace) if self.detect else ()
         return [
-            self.report(f, configs_of(trace, f.verdict)) for f in faults if not may_mismatch(trace, f.verdict)
+            self.report(f, configs_of(trace, f.verdict), wants_fixes)
+            for f in faults
+            if not may_mismatch(trace, f.verdict)
         ]
 
-    def report(self, fault: F, configs: Sequence[ConfigUse] = ()) -> Finding:
+    def report(self, fault: F, configs: Sequence[ConfigUse] = (), wants_fixes: bool = True) -> Finding:
         problem, links, expected, raiser, level = self.render(fault)
         verdict, span = fault.verdict, fault.site.span
         error = expected if verdict.observed_error is None else verdict.observed_error
@@ -86,7 +88,7 @@ class Rule(Generic[F]):
             unlinked = (use.site for use in configs if use.site.file.path not in shown)
             links = [*links, *(Link(site, "this config is in use", Role.CONFIG) for site in unlinked)]
         related = (Related(site.span, message, role) for site, message, role in links if site is not None)
-        fixes = [fix for fix in self.fixes(fault) if fix is not None and fix.edits]
+        fixes = [fix for fix in self.fixes(fault) if fix is not None and fix.edits] if wants_fixes else []
         # Where a config is the cause, an edit of the code would change the other configs' runs too.
         fixes.sort(key=lambda fix: not is_config(fix.edits[0].span.path))
         return Finding(

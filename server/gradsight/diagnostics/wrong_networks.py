@@ -22,8 +22,9 @@ from gradsight.domain.weights import Handover
 from gradsight.libraries.torch.modules import MOVES
 from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.navigation import assigned, callee_name, receiver
+from gradsight.syntax.outline import statements
 from gradsight.syntax.per_file import once_per_file
-from gradsight.syntax.variables import accesses_in
+from gradsight.syntax.variables import accesses
 
 
 class Mismatch(NamedTuple):
@@ -62,22 +63,26 @@ def reloads(weights: Weights) -> Iterator[tuple[Site, Site, Verdict]]:
 
 
 def _reloaded(variable: Site) -> Site | None:
-    name = variable.node.id if isinstance(variable.node, ast.Name) else None
-    targets = _loads_into(variable.file, variable.scope, name) if name else ()
-    return next((target for target in map(variable.at, targets) if target.span > variable.span), None)
+    if not isinstance(variable.node, ast.Name) or not (loaded := _loaded(variable.file)):
+        return None
+    targets = (variable.at(access.node) for access in accesses(variable) if access.node in loaded)
+    return next((target for target in targets if target.span > variable.span), None)
 
 
 @once_per_file
-def _loads_into(file: SourceFile, scope: ast.AST, name: str) -> list[ast.expr]:
-    """Where the variable gets the result of `torch.load`."""
-    found = []
-    for target in (Site(file, access.node) for access in accesses_in(file, scope, name) if not access.reads):
-        value = getattr(target.statement, "value", None)
-        while callee_name(value or target.node) in MOVES:
-            value = getattr(getattr(value, "func", None), "value", None)
-        is_load = isinstance(value, ast.Call) and names_in([value.func]) == {"torch", "load"}
-        if is_load and (targets := assigned(target.statement)) == [target.node]:
-            found += targets
+def _loaded(file: SourceFile) -> set[ast.expr]:
+    """The targets that get the result of `torch.load`."""
+    found: set[ast.expr] = set()
+    for statement in statements(file.tree, nested=True):
+        value = getattr(statement, "value", None) if len(assigned(statement)) == 1 else None
+        while value and callee_name(value) in MOVES:
+            value = getattr(value.func, "value", None)
+        if (
+            isinstance(value, ast.Call)
+            and callee_name(value) == "load"
+            and names_in([value.func]) == {"torch", "load"}
+        ):
+            found.update(assigned(statement))
     return found
 
 

@@ -61,7 +61,7 @@ class Analysis:
         self._focus: _Focus = earlier._focus if earlier else _Focus(None, set())
         self._is_hovering = False
         self._unpruned: set[Start] = set()
-        self.make_room: Callable[[], None] = lambda: None  # called before an analysis or a trial
+        self.make_room: Callable[[], object] = lambda: None  # called before an analysis or a trial
         self._scripts: dict[Finding, Path] = {}
         self._underway: set[Hashable] = set()
         self._has_failed = False  # the cause may be temporary, so answers are no longer cached

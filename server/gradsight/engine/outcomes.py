@@ -39,6 +39,7 @@ class Outcome:
     trace: Trace | None = None  # after judging, kept for hover only
     is_watched: bool = False
     script: Path = Path()
+    wants_fixes: bool = True
     shortfalls: list[Shortfall] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     lost_writes: set[Span] = field(default_factory=set)
@@ -88,7 +89,7 @@ class Outcome:
         # Imported late, since hovers and cached outcomes need no rules.
         from gradsight.rules.catalog import check_all
 
-        self.findings, self.unjudged = check_all(trace, checkpoint), trace.unjudged
+        self.findings, self.unjudged = check_all(trace, checkpoint, self.wants_fixes), trace.unjudged
         self.calls = calls_to(self.script, self.findings, trace)
         self.shortfalls += map(unjudged, sorted(self.unjudged))
         backwards = trace.all(Backward)
@@ -111,7 +112,7 @@ def analyse_file(
     from gradsight.engine.entries import interpret
     from gradsight.libraries.library import Libraries
 
-    outcome = Outcome(is_watched=bool(watched), script=path)
+    outcome = Outcome(is_watched=bool(watched), script=path, wants_fixes=project.wants_fixes)
 
     def fill() -> None:
         file = project.file(path)

@@ -101,6 +101,7 @@ def _tried(project: Project, script: Path, edits: list[Edit], replaced: frozense
         by_path.setdefault(edit.span.path, []).append(edit)
     texts = {path: apply_edits(project.text(path), own) for path, own in by_path.items()}
     trial = project.with_texts(texts)
+    trial.wants_fixes = False
     key = repr((script, edits, sorted(replaced), [digest(project.text(path)) for path in texts]))
     if known := reuse.recalled_by_key(trial, key):
         tally.current().saved[Work.TRIAL] += 1

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -67,16 +68,12 @@ def _in_worker(work: Callable[[Analysis, Task], T], task: Task) -> tuple[T, tall
 
 def _then_collect(work: Callable[[Analysis, Task], T], analysis: Analysis, task: Task) -> T:
     """Run a task, collect its garbage cycles, and freeze what is left so that it is not searched again."""
-    analysis.make_room = _collect
+    analysis.make_room = partial(gc.collect, 0)  # searches only what was made since the last time
     result = work(analysis, task)
     gc.collect()
     gc.freeze()
     gc.disable()  # parso switches it on
     return result
-
-
-def _collect() -> None:
-    gc.collect()
 
 
 def _indexed(analysis: Analysis, path: Path) -> tuple[str, FileIndex] | None:

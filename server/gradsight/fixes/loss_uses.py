@@ -63,7 +63,7 @@ class Uses:
         ]
 
     def reads_like(self, tensor: Tensor) -> list[Read]:
-        """The `reads` that get many values for the same reason as `tensor`, such as one `reduction="none"`."""
+        """The `reads` that get many values for the same cause as `tensor`, such as one `reduction="none"`."""
         numbers = {n for cause in losses.causes(tensor) for n in self._reads_by_cause.get(cause, ())}
         return [self.reads[n] for n in sorted(numbers)]
 

@@ -96,6 +96,7 @@ class Project(Observer):
         self.cache: Cache = cache or (earlier.cache if earlier else Cache())
         self.unsaved = dict(unsaved or {})
         self.watched: frozenset[Path] = frozenset()  # hover looks up these files' nodes by identity
+        self.wants_fixes = True  # a trial compares only the findings
         self.checkpoint: Callable[[], None] = lambda: None  # called often; it may raise to end the work
         self._parsed: ParsedFiles = earlier._parsed if earlier else ParsedFiles()
         # For each file: the cached result, with the text hash or file stamp that it is valid for.

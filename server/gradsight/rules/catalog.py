@@ -85,23 +85,20 @@ RULES: dict[str, Rule[Any]] = {
 }
 
 
-def check_all(trace: Trace, checkpoint: Callable[[], None]) -> list[Finding]:
+def check_all(trace: Trace, checkpoint: Callable[[], None], wants_fixes: bool = True) -> list[Finding]:
     """Run every rule. One whose guards grow too large is noted in `trace.unjudged`, and skipped."""
     findings: list[Finding] = []
     for rule in RULES.values():
         checkpoint()
         trace.logic.restart()  # other work must not count against this rule's bound
         try:
-            findings += rule.check(trace)
+            findings += rule.check(trace, wants_fixes)
         except TooComplex:
             trace.unjudged.add(rule.name)
     trace.logic.restart()
-    causing = [finding for finding in findings if RULES[finding.rule].causes]
-    return distinct(f for f in findings if not any(_is_caused_by(f, other) for other in causing))
+    caused = {(rule, line) for f in findings for rule in RULES[f.rule].causes for line in _blamed(f)}
+    return distinct(f for f in findings if caused.isdisjoint((f.rule, line) for line in _blamed(f)))
 
 
-def _is_caused_by(finding: Finding, other: Finding) -> bool:
-    def blamed(each: Finding) -> set[object]:
-        return {(link.span.path, link.span.start.line) for link in each.related if link.role is Role.CAUSE}
-
-    return finding.rule in RULES[other.rule].causes and not blamed(finding).isdisjoint(blamed(other))
+def _blamed(finding: Finding) -> set[object]:
+    return {(link.span.path, link.span.start.line) for link in finding.related if link.role is Role.CAUSE}
