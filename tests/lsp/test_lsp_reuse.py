@@ -53,12 +53,12 @@ async def test_a_hover_and_an_edit_do_not_wait_for_the_rules(tmp_path):
     held_up = server_after(f"""
 import pathlib, time
 from gradsight.rules import catalog
-def check(trace, checkpoint, check=catalog.check_all):
+def check(*given, check=catalog.check_all):
     pathlib.Path({str(judging)!r}).touch()
     while not pathlib.Path({str(go_on)!r}).exists():
-        check(trace, checkpoint)
+        check(*given)
         time.sleep(0.01)
-    return check(trace, checkpoint)
+    return check(*given)
 catalog.check_all = check
 """)
     async with editing(tmp_path, held_up) as editor:

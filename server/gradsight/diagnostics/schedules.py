@@ -93,7 +93,7 @@ class Schedule:
         if "last_epoch" in made.scheduler.attributes:
             return False  # the code sets `last_epoch` by hand
         if self.steps:
-            last = max(self.events.index(event) for event in self.events if isinstance(event, Step))
+            last = self.events.index(entry.all(Step)[-1])
             is_late = all(not self.loops(step) and self.events.index(step) > last for step in self.steps)
             # A script with a single pass over a loader may be a demo of one epoch.
             loops = self.loops(self.updates[0])

@@ -55,7 +55,7 @@ class Outcome:
     suspects: set[Span] = field(default_factory=set)  # writes that do harm on some runs, reported or not
     presumptions: Presumptions = field(default_factory=Presumptions)
     behaviour: list[Fact] = field(default_factory=list)
-    trained: int = 0  # how many of the places that make parameters get a gradient
+    trained: list[Span] = field(default_factory=list)  # the places whose parameters get a gradient
     unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
 
     @property
@@ -96,7 +96,7 @@ class Outcome:
         clashes = (clash for event in backwards for clash in event.overwritten)
         self.suspects = {clash.write.at.site.span for clash in clashes if clash.guard.holds_beside_unsure()}
         self.presumptions, self.behaviour = presumptions_of(trace), behaviour_of(trace)
-        self.trained = len({leaf.site for event in backwards for leaf in event.leaves})
+        self.trained = [site.span for site in {leaf.site for event in backwards for leaf in event.leaves}]
 
 
 def analyse_file(

@@ -45,7 +45,7 @@ class Shift(Enum):
     NEW_SUSPECT = auto()  # a write that does harm on some runs
     LOST_WRITE = auto()
     TYPE_MIXUP = auto()
-    LESS_TRAINED = auto()
+    TRAINED = auto()  # more or fewer of the places on a line make parameters that get a gradient
     # These three make a fix unsafe. Their `Difference.rule` holds the text of what to check.
     DOUBT = auto()
     DOUBT_OF_FINDER = auto()  # it counts only in the script that shows the finding
@@ -60,7 +60,8 @@ _DOUBTS = {About.EFFECT: Shift.DOUBT, About.STAND_IN: Shift.DOUBT_OF_FINDER, Abo
 class Difference(NamedTuple):
     shift: Shift
     rule: str = ""
-    line: Line | None = None
+    line: Line | None = None  # without it, a pool cannot tell apart two changes that make the same difference
+    gain: int = 0  # of TRAINED
 
     @classmethod
     def cure_of(cls, finding: Finding) -> Difference:
@@ -155,11 +156,12 @@ def _compared(before: Outcome, after: Outcome, lines: LineMap) -> set[Difference
         found.add(Difference(Shift.DOUBT_OF_FINDER, _UNREACHED, back(path, start.line)))
     found.update(_changed_behaviour(before, after, lines))
     found.update(Difference(Shift.UNJUDGED, rule) for rule in after.unjudged)
-    overall = {
-        Shift.TYPE_MIXUP: after.type_mixups > before.type_mixups,
-        Shift.LESS_TRAINED: after.trained < before.trained,
-    }
-    return found | {Difference(shift) for shift, holds in overall.items() if holds}
+    gains = Counter(back(*_line(span)) for span in after.trained)
+    gains.subtract(map(_line, before.trained))
+    found.update(Difference(Shift.TRAINED, line=line, gain=gain) for line, gain in gains.items() if gain)
+    if after.type_mixups > before.type_mixups:
+        found.add(Difference(Shift.TYPE_MIXUP))
+    return found
 
 
 def _changed_behaviour(before: Outcome, after: Outcome, lines: LineMap) -> Iterator[Difference]:

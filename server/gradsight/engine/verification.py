@@ -100,11 +100,12 @@ class Verifier:
     def _works(self, finding: Finding, fix: Fix, found: set[Difference]) -> bool:
         if finding in self._shown and Difference.cure_of(finding) not in found:
             return False
+        if fix.cuts_graph and sum(each.gain for each in found) < 0:
+            return False
         return not any(
             each.shift in _HARMS
             # A hint of another rule that the fix brings to light is no reason to withhold it.
             or (each.shift in (Shift.NEW_HINT, Shift.UNJUDGED) and each.rule == finding.rule)
-            or (each.shift is Shift.LESS_TRAINED and fix.cuts_graph)
             for each in found
         )
 

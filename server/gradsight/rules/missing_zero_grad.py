@@ -119,7 +119,7 @@ def _follow(timeline: Timeline, stale: dict[Step, list[Guard]], clean: dict[Step
             applied[key], fresh = old | (guard & fresh), fresh & ~guard
         elif not isinstance(event, GradientAccess) or may_clear(event):
             fresh &= ~guard
-            applied = {owner: old & ~guard for owner, old in applied.items()}
+            applied = {owner: left for owner, old in applied.items() if (left := old & ~guard)}
 
 
 def _optimizer_expression(step: Step) -> Site | None:

@@ -80,7 +80,7 @@ def _accumulations(timeline: Timeline) -> Iterator[tuple[Guard, Backward, Step]]
                 yield from (
                     (fault & guard, backward, event) for backward, fault in twice.items() if fault & guard
                 )
-            once = {key: held & ~guard for key, held in once.items()}
+            once = {key: left for key, held in once.items() if (left := held & ~guard)}
             twice = {key: left for key, held in twice.items() if (left := held & ~guard)}
 
 
