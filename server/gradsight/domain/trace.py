@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 from gradsight.domain.applications import Applications
 from gradsight.domain.guards import FALSE, TRUE, Guard, Logic
@@ -33,7 +33,7 @@ class Entry:
     may_differentiate: bool = True  # false where the index shows that it reaches no backward
     infers: bool = False  # it puts a module in evaluation mode
     events: list[Event] = field(default_factory=list)
-    _by_kind: dict[type, list[Event]] = field(default_factory=dict, init=False, repr=False)
+    _by_kind: dict[type, list[Any]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def start(self) -> ast.AST | None:
@@ -41,13 +41,15 @@ class Entry:
         return self.function.node if self.function else None
 
     def all(self, kind: type[E]) -> list[E]:
-        known = self._by_kind.get(Event, ())
-        if known and self.events[len(known) - 1 : len(known)] != [known[-1]]:  # some were inserted or dropped
-            self._by_kind, known = {}, ()
-        for event in self.events[len(known) :]:
+        events, count = self.events, len(known := self._by_kind.get(Event, ()))
+        if count > len(events) or (
+            known and known[-1] is not events[count - 1]
+        ):  # some were dropped or moved
+            self._by_kind, count = {}, 0
+        for event in events[count:]:
             for base in type(event).__mro__[:-1]:
                 self._by_kind.setdefault(base, []).append(event)
-        return cast("list[E]", self._by_kind.get(kind, []).copy())
+        return [*self._by_kind.get(kind, ())]
 
 
 class LoopPass(NamedTuple):
