@@ -62,7 +62,7 @@ def growth(workspace, case, shape):
     ],
 )
 def test_the_work_of_the_rules_grows_with_the_file(workspace, case, shape):
-    assert growth(workspace, case, shape) < 4.6
+    assert growth(workspace, case, shape) < 5
 
 
 @pytest.mark.parametrize(

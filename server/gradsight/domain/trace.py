@@ -42,10 +42,8 @@ class Entry:
 
     def all(self, kind: type[E]) -> list[E]:
         events, count = self.events, len(known := self._by_kind.get(Event, ()))
-        if count > len(events) or (
-            known and known[-1] is not events[count - 1]
-        ):  # some were dropped or moved
-            self._by_kind, count = {}, 0
+        if count > len(events) or (known and known[-1] is not events[count - 1]):
+            self._by_kind, count = {}, 0  # some events were dropped, or one was inserted
         for event in events[count:]:
             for base in type(event).__mro__[:-1]:
                 self._by_kind.setdefault(base, []).append(event)

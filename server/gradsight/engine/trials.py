@@ -60,7 +60,7 @@ _DOUBTS = {About.EFFECT: Shift.DOUBT, About.STAND_IN: Shift.DOUBT_OF_FINDER, Abo
 class Difference(NamedTuple):
     shift: Shift
     rule: str = ""
-    line: Line | None = None  # without it, a pool cannot tell apart two changes that make the same difference
+    line: Line | None = None  # pools tell by it whose difference it is, where several are alike
     gain: int = 0  # of TRAINED
 
     @classmethod

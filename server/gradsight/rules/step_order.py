@@ -99,6 +99,7 @@ class _Optimizers:
         self.stepped = _stepped(trace.all(Step))
 
     def made(self, ids: set[int]) -> list[OptimizerMade]:
+        """Where the optimizers with these ids are made, in the trace's order."""
         return [self._made[n] for n in sorted(n for each in ids for n in self._numbers.get(each, ()))]
 
 

@@ -17,7 +17,7 @@ N = TypeVar("N", bound=ast.AST)
 def once_per_file(
     search: Callable[Concatenate[SourceFile, P], T],
 ) -> Callable[Concatenate[SourceFile, P], T]:
-    """Keep the result with the file. It must not depend on positions, which a new layout moves."""
+    """Keep the result with the file. All callers share it, so none may change it."""
 
     @wraps(search)
     def cached(file: SourceFile, /, *arguments: P.args, **named: P.kwargs) -> T:
