@@ -44,14 +44,15 @@ PLACES = {
         print("{:.3f} {:.3f}".format(loss, scaled))
     """,
     "total": """
-        total = 0
-        for _ in range(2):
-            loss = EACH«→.mean()»
-            loss.backward()
-            optimizer.step()
-            model.zero_grad(set_to_none=False)
-            total += loss.detach()
-        plateau.step(total / 2)
+        for epoch in range(2):
+            total = 0
+            for _ in range(2):
+                loss = EACH«→.mean()»
+                loss.backward()
+                optimizer.step()
+                model.zero_grad(set_to_none=False)
+                total += loss.detach()
+            plateau.step(total / 2)
     """,
     "trainer": """
         class Trainer:
