@@ -39,6 +39,7 @@ class Outcome:
     trace: Trace | None = None  # after judging, kept for hover only
     is_watched: bool = False
     script: Path = Path()
+    wants_fixes: bool = True
     shortfalls: list[Shortfall] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     lost_writes: set[Span] = field(default_factory=set)
@@ -54,7 +55,7 @@ class Outcome:
     suspects: set[Span] = field(default_factory=set)  # writes that do harm on some runs, reported or not
     presumptions: Presumptions = field(default_factory=Presumptions)
     behaviour: list[Fact] = field(default_factory=list)
-    trained: int = 0  # how many of the places that make parameters get a gradient
+    trained: list[Span] = field(default_factory=list)  # the places whose parameters get a gradient
     unjudged: set[str] = field(default_factory=set)  # the rules that hit a bound
 
     @property
@@ -88,14 +89,14 @@ class Outcome:
         # Imported late, since hovers and cached outcomes need no rules.
         from gradsight.rules.catalog import check_all
 
-        self.findings, self.unjudged = check_all(trace, checkpoint), trace.unjudged
+        self.findings, self.unjudged = check_all(trace, checkpoint, self.wants_fixes), trace.unjudged
         self.calls = calls_to(self.script, self.findings, trace)
         self.shortfalls += map(unjudged, sorted(self.unjudged))
         backwards = trace.all(Backward)
         clashes = (clash for event in backwards for clash in event.overwritten)
         self.suspects = {clash.write.at.site.span for clash in clashes if clash.guard.holds_beside_unsure()}
         self.presumptions, self.behaviour = presumptions_of(trace), behaviour_of(trace)
-        self.trained = len({leaf.site for event in backwards for leaf in event.leaves})
+        self.trained = [site.span for site in {leaf.site for event in backwards for leaf in event.leaves}]
 
 
 def analyse_file(
@@ -111,7 +112,7 @@ def analyse_file(
     from gradsight.engine.entries import interpret
     from gradsight.libraries.library import Libraries
 
-    outcome = Outcome(is_watched=bool(watched), script=path)
+    outcome = Outcome(is_watched=bool(watched), script=path, wants_fixes=project.wants_fixes)
 
     def fill() -> None:
         file = project.file(path)

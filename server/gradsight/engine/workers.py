@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -67,6 +68,7 @@ def _in_worker(work: Callable[[Analysis, Task], T], task: Task) -> tuple[T, tall
 
 def _then_collect(work: Callable[[Analysis, Task], T], analysis: Analysis, task: Task) -> T:
     """Run a task, collect its garbage cycles, and freeze what is left so that it is not searched again."""
+    analysis.make_room = partial(gc.collect, 0)  # searches only what was made since the last time
     result = work(analysis, task)
     gc.collect()
     gc.freeze()

@@ -53,6 +53,7 @@ class SourceFile:
         self.tree = parsed.tree
         self.syntax_error = parsed.error
         self.broken_lines = parsed.broken_lines
+        self.searches: dict[tuple[object, ...], object] = {}  # see per_file.py
         self._generators: dict[FunctionNode, bool] = {}
         self._assigned: dict[FunctionNode, set[str]] = {}
 
@@ -82,9 +83,13 @@ class SourceFile:
             node = self.parents[node]
             yield node
 
+    @cached_property
+    def _says_yield(self) -> bool:
+        return "yield" in self.text
+
     def yields(self, function: FunctionNode) -> bool:
         if function not in self._generators:
-            parts = own_nodes(function)
+            parts = own_nodes(function) if self._says_yield else ()
             self._generators[function] = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in parts)
         return self._generators[function]
 
