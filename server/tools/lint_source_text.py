@@ -40,6 +40,7 @@ EXEMPT = {
             "cli/fixing.py:_admit",
             "lsp/disk.py:is_saved",
             "lsp/observed.py:is_outdated",
+            "project/confined_jedi.py:_drop_old_trees",
             "project/confined_jedi.py:_read_through_project",
             "project/importers.py:_is_as_on_disk",
             "project/parsed.py",

@@ -23,6 +23,7 @@ from gradsight.syntax.text import Position, UnreadableSource
 KEPT_OUT = frozenset({"torch", "numpy", "transformers", "tensorflow", "jax", "scipy", "pandas"})
 STUBS = Path(__file__).parent / "stubs"
 MAX_NODES = 2_000  # that jedi may infer for one question
+MAX_KEPT_LINES = 15_000  # of parsed files, at about 2 kB each; parso itself would keep 600 files
 _MODULE_ENDINGS = ("", ".pyi", "/__init__.py", "/__init__.pyi", "-stubs/__init__.pyi", *all_suffixes())
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def ask(
     jedi, environment = _jedi()
     home = jedi.Project(project.root, sys_path=search, smart_sys_path=False, load_unsafe_extensions=False)
     _open.append(asked := _Question(project))
-    found = None
+    found, started = None, time.time()
     try:
         found = action(jedi.Script(code, path=path, project=home, environment=environment))
     except _NoAnswer:
@@ -66,11 +67,25 @@ def ask(
         log.debug("jedi failed on %s", path, exc_info=True)
     finally:
         _open.pop()
+    if not _open:
+        _drop_old_trees(started)
     for folder, name in asked.modules:
         project.observe(_module_files, folder, name)
     for file in asked.files:
         project.observe(_saved_content, file)
     return found
+
+
+def _drop_old_trees(before: float) -> None:
+    """Keep the trees that were used last. The next question is likely to need those of this one."""
+    from parso.cache import parser_cache
+
+    for trees in parser_cache.values():
+        room = MAX_KEPT_LINES
+        for path, tree in sorted(trees.items(), key=lambda item: -item[1].last_used):
+            room -= len(tree.lines)
+            if room < 0 and tree.last_used < before:
+                del trees[path]
 
 
 def complete_values(script: Any, end: Position) -> list[Any]:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -68,6 +68,12 @@ def _within_limit(text: str) -> str:
     if len(text) > MAX_CODE_BYTES:
         raise UnreadableSource(f"its code is larger than {MAX_CODE_BYTES // 1_000_000} MB")
     return text
+
+
+@lru_cache(maxsize=4096)
+def folder_of(path: Path) -> Path:
+    """As `path.parent`, which makes a new path each time, for observations to hash and to hold."""
+    return path.parent
 
 
 def root_of(path: Path) -> Path:
@@ -180,7 +186,7 @@ class Project(Observer):
 
     def import_roots(self, path: Path) -> list[Path]:
         """Where a file's absolute imports may start: scripts are run from any folder above them."""
-        return self._import_roots_in(path.parent)
+        return self._import_roots_in(folder_of(path))
 
     def _import_roots_in(self, home: Path) -> list[Path]:
         if home not in self._import_roots:
@@ -197,7 +203,7 @@ class Project(Observer):
         """The project's own top-level module or package called `name`."""
         if name in sys.stdlib_module_names:
             return None
-        return self.observe(Project._find_import, name, importer.parent, script.parent)
+        return self.observe(Project._find_import, name, folder_of(importer), folder_of(script))
 
     @question
     def _find_import(self, name: str, importer: Path, script: Path) -> Path | None:

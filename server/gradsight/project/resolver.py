@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradsight.project import indexes
-from gradsight.project.files import Project
+from gradsight.project.files import Project, folder_of
 from gradsight.project.search_path import Folders, added_folders
 from gradsight.syntax.outline import Imported
 
@@ -28,7 +28,7 @@ class Resolver:
     """Where an absolute import leads depends on the script that runs, since its folder is searched first."""
 
     def __init__(self, project: Project, script: Path, owned: frozenset[str] = frozenset()) -> None:
-        self.project, self.script, self._folder = project, script, script.parent
+        self.project, self.script, self._folder = project, script, folder_of(script)
         self._owned = owned  # packages that are never read
 
     @cached_property
@@ -48,7 +48,7 @@ class Resolver:
             first = None if name in self._owned else self._find(name, importer)
             first = first if parts or first is None else self._namesake(first, origin.member) or first
         elif origin.level < len(importer.parents):
-            first = self.project.package_at(importer.parents[origin.level - 1])
+            first = self.project.package_at(_folder_above(importer, origin.level))
         found = [first]
         for part in parts:
             found.append((last := found[-1]) and self.submodule(last, part))
@@ -76,7 +76,7 @@ class Resolver:
     def submodule(self, module: Path, name: str) -> Path | None:
         """The submodule `name` of `module`, which is a file or a folder without `__init__.py`."""
         if module.name == "__init__.py":
-            return self.project.find_in(module.parent, name)
+            return self.project.find_in(folder_of(module), name)
         return None if module.suffix in (".py", ".ipynb") else self.project.find_in(module, name)
 
     def imported_files(self, importer: Path) -> list[Path]:
@@ -120,3 +120,9 @@ class Resolver:
                 yield Target(None, ".".join([*origin.module, *path]))
         if not is_outermost and (inner := self.submodule(module, name)):
             yield from self._member(inner, rest, seen, visited)
+
+
+def _folder_above(path: Path, levels: int) -> Path:
+    for _ in range(levels):
+        path = folder_of(path)
+    return path
