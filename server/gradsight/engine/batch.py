@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,9 @@ from gradsight.project.listings import possible_roots
 from gradsight.syntax.faults import internal_error
 from gradsight.syntax.text import Span
 
-FILES_PER_WORKER = 8  # with fewer, starting a worker costs more than it saves
+# With less work than either, starting a worker costs more than it saves.
+FILES_PER_WORKER = 8
+BYTES_PER_WORKER = 150_000
 MAX_WORKERS = 32
 
 Progress = Callable[[int, int], None]  # the files done, and their total
@@ -89,7 +91,7 @@ def check_files(
                 by_script.setdefault(scripts[finding], []).append(finding)
         fixes: dict[Finding, list[Fix]] = {finding: [] for finding in findings}
         tasks = [_Fixable(script, tuple((f.span, f.rule) for f in own)) for script, own in by_script.items()]
-        pool.grow_to(workers or _workers_for(len(tasks)))
+        pool.grow_to(workers or _workers_for(by_script))
         for task, found in pool.each(_verify, tasks, dict[tuple[Span, str], list[Fix]]()):
             fixes.update((f, found.get((f.span, f.rule), [])) for f in by_script[task.script])
     crashes = [
@@ -111,8 +113,9 @@ def _each_result(
             yield path, _result_of(known.value, is_recalled=True)
         else:
             left.append(path)
-    pool.grow_to(workers or _workers_for(len(left)))
-    pool.share_indexes(left := _largest_first(left))
+    pool.grow_to(workers or _workers_for(left))
+    left.sort(key=_size, reverse=True)  # so that no worker starts a long file as the others finish
+    pool.share_indexes(left)
     yield from pool.each(_analyse, left, _CRASHED)
 
 
@@ -138,20 +141,16 @@ def _roots(project: Project, pool: Workers, results: dict[Path, FileResult]) -> 
     return roots
 
 
-def _workers_for(files: int) -> int:
-    return min(cores(), MAX_WORKERS, files // FILES_PER_WORKER)
+def _workers_for(scripts: Collection[Path]) -> int:
+    worthwhile = max(len(scripts) // FILES_PER_WORKER, sum(map(_size, scripts)) // BYTES_PER_WORKER)
+    return min(cores(), MAX_WORKERS, len(scripts), worthwhile)
 
 
-def _largest_first(paths: Iterable[Path]) -> list[Path]:
-    """Sort by size, so that no worker starts a long file when the others are about to finish."""
-
-    def size(path: Path) -> int:
-        try:
-            return path.stat().st_size
-        except OSError:
-            return 0
-
-    return sorted(paths, key=size, reverse=True)
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
 
 
 def _scripts(results: dict[Path, FileResult], roots: dict[Path, list[Path]]) -> dict[Finding, Path]:
