@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from itertools import takewhile
 
 from gradsight.syntax import variables
 from gradsight.syntax.files import Site
@@ -36,6 +37,15 @@ def is_being_typed(target: Site) -> bool:
     )
 
 
+def is_displayed(expression: Site) -> bool:
+    """Whether it ends a notebook's cell, which shows its value."""
+    notebook, body, statement = expression.file.notebook, expression.file.tree.body, expression.statement
+    if notebook is None or statement not in body:
+        return False
+    later = body[body.index(statement) + 1 :]
+    return not later or notebook.cell_at(later[0].lineno) is not notebook.cell_at(statement.lineno)
+
+
 def sole_value(target: Site) -> ast.expr | None:
     """The right-hand side of the assignment, if `target` is its only target."""
     statement = target.statement
@@ -54,6 +64,13 @@ def is_optional_term(target: Site, computed_at: Site) -> bool:
     tested = branch.test.left if isinstance(branch.test, ast.Compare) else branch.test
     is_product = isinstance(value, ast.BinOp) and isinstance(value.op, ast.Mult)
     return is_product and any(is_same_expression(tested, factor) for factor in ast.iter_child_nodes(value))
+
+
+def is_picked_in(loop: ast.AST, target: Site) -> bool:
+    """Whether the loop looks for one value: it assigns under a condition, skips passes or ends early."""
+    around = takewhile(lambda node: node is not loop, target.file.ancestors(target.statement))
+    is_conditional = any(isinstance(node, ast.If) for node in around)
+    return is_conditional or any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(loop))
 
 
 def always_follows(earlier: Site, later: Site) -> bool:

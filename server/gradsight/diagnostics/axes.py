@@ -98,6 +98,8 @@ def _reshaped(source: Shape, result: Shape, axis: int) -> int | None:
     size = shapes.size_at(result, axis)
     if not isinstance(size, int | Symbol):
         return None
+    if size == 1 and source[-2:] == (1, 1) and shapes.least_rank(result) < shapes.least_rank(source):
+        return None  # the sizes cannot tell which of the two axes is left
     if order(result, axis, -1) == 0 and source[-1:] == (size,):
         return -1
     place = axis % len(result) if shapes.rank(result) else axis

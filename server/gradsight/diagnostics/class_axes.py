@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import permutations
 from typing import NamedTuple
 
 from gradsight.diagnostics import axes
 from gradsight.diagnostics.axes import Axis
 from gradsight.diagnostics.formulas import (
+    COPIES,
     MATRIX_PRODUCTS,
     PRODUCTS,
     QUOTIENTS,
@@ -27,6 +29,7 @@ from gradsight.domain.tensors import Node
 from gradsight.domain.trace import Entry, Moment
 from gradsight.domain.value_events import ClassesChosen
 from gradsight.libraries.torch.sizes import is_width
+from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import callee_name
 
 MAX_FOLLOWERS = 12  # operations after a picked probability that are searched for its logarithm
@@ -56,6 +59,28 @@ def mismatches(entry: Entry) -> Iterator[tuple[Moment, Guard, Mismatch]]:
             is_likelihood = found.classes.tensor.operation == "log_softmax" or match is _in_sum
             if is_likelihood or _is_taken_as_likelihood(backward, node):
                 yield backward.at._replace(site=formula.site), runs, found
+
+
+def two_way_softmaxes(entry: Entry) -> set[Site]:
+    """The softmaxes of scores that are trained along two axes, as in matching. Both axes are then meant."""
+    found: dict[Formula | None, list[Formula]] = {}
+    for _, _, softmax, runs in differentiated(entry, axes.SOFTMAXES):
+        found.setdefault(_scores_of(Reader(runs), softmax), []).append(softmax)
+    return {
+        one.site
+        for group in found.values()
+        for one, other in permutations(group, 2)
+        if (first := axes.softmax_axis(one)) is not None and (second := axes.softmax_axis(other)) is not None
+        if axes.order(one.shape, first, second)
+    }
+
+
+def _scores_of(reader: Reader, softmax: Formula) -> Formula | None:
+    """The scores before any temperature, and before earlier rounds of normalising, as in Sinkhorn's."""
+    passed = COPIES | axes.SOFTMAXES
+    return reader.behind(
+        softmax, lambda each: reader.first(each) if each.operation in passed else reader.scaled(each)
+    )
 
 
 def _other_axis(reader: Reader, tensor: object, index: int, labels: Formula | None = None) -> Axis | None:

@@ -26,6 +26,10 @@ CLAMPS = frozenset({"clamp", "clip", "clamp_min", "clamp_max"})
 LOGARITHMS = frozenset({"log", "log2", "log10"})
 _FILLINGS = {"zeros": 0, "ones": 1}
 _KEEP_ALL = COPIES | RESHAPES | REPEATS | SWAPS | {"permute", "squeeze", "unsqueeze"}
+# These give the same numbers each time. A random draw does not, nor do two pieces of one `chunk`.
+_REPEATABLE = _KEEP_ALL | PRODUCTS | QUOTIENTS | MATRIX_PRODUCTS | CLAMPS | LOGARITHMS
+_REPEATABLE |= set("index add sub neg abs pow square sqrt exp sum mean norm vector_norm normalize".split())
+_REPEATABLE |= set("linear relu tanh sigmoid softmax cat stack".split())
 
 T = TypeVar("T")
 
@@ -131,11 +135,7 @@ class Reader:
         left, right = self.tensor(one), self.tensor(other)
         if left is None or right is None or left is right:
             return left is not None and left is right
-        is_alike = (
-            left.operation == right.operation
-            and bool(self.operands(left))
-            and "dropout" not in left.operation
-        )
+        is_alike = left.operation == right.operation in _REPEATABLE and bool(self.operands(left))
         return is_alike and depth > 0 and self.are_same(left.arguments, right.arguments, depth - 1)
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from gradsight.diagnostics.backwards import real_backwards
 from gradsight.diagnostics.formulas import (
+    MATRIX_PRODUCTS,
     PRODUCTS,
     QUOTIENTS,
     Reader,
@@ -20,7 +21,7 @@ from gradsight.domain import shapes
 from gradsight.domain.events import Backward, Step
 from gradsight.domain.formulas import Formula
 from gradsight.domain.guards import KNOWN, TRUE, UNSURE, Guard
-from gradsight.domain.tape import reach
+from gradsight.domain.tape import formula_of, reach
 from gradsight.domain.tensors import Edge, Node, Tensor
 from gradsight.domain.trace import Entry
 from gradsight.domain.value_events import Sampled
@@ -33,6 +34,7 @@ _ERRORS = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
 _TORCH_LOSSES = frozenset(spec.function for spec in SPECS)
 _SIZES = frozenset({"pow", "square", "abs", "norm", "vector_norm"})
 _LINEAR = frozenset({"add", "sub", "neg", "index", "sum", "mean"})
+_TAKE_CONSTANTS = PRODUCTS | MATRIX_PRODUCTS | {"sub", "cdist", "cross_entropy"}
 
 Following = dict[Node, list[Node]]
 
@@ -84,12 +86,35 @@ def _derivative_in(reader: Reader, formula: Formula, calls: set[Site]) -> Site |
         if not part.operation and part.site in calls:
             return part.site if not part.grad & reader.runs else None
         operands = reader.operands(part)
+        if not part.grad and any(each.operation == "detach" for each in operands):
+            return None  # a target such as `z.detach() - slope` is meant to be constant
         is_scaled = part.operation in PRODUCTS | QUOTIENTS and not any(each.grad for each in operands)
         if not depth or not (part.operation in _LINEAR or is_scaled or keeps_all(part)):
             return None
         return next(filter(None, (search(operand, depth - 1) for operand in operands)), None)
 
     return next(filter(None, (search(operand, MAX_DEPTH) for operand in reader.operands(formula))), None)
+
+
+def is_offset(term: Tensor, total: Node, backward: Backward) -> bool:
+    """Whether a term without a gradient is made only of constants that the rest of the loss uses.
+
+    The maximum in a stable log-sum-exp is one. So are a target's entropy, and the fixed side of an MMD.
+    """
+    runs = backward.reached[total]
+    reader, constants = Reader(runs), set[Formula]()
+    for node in backward.reached:
+        if node is not total and node.formula and node.formula.operation in _TAKE_CONSTANTS:
+            for part in reader.operands(node.formula):
+                if not part.grad & runs:
+                    constants |= {part, reader.origin(part, also=("softmax", "exp", "mean")) or part}
+    found = [formula_of(term)]
+    for part in found:
+        if part not in constants:
+            if not (operands := reader.operands(part)) or len(found) > MAX_SOURCES:
+                return False
+            found += operands
+    return True
 
 
 def dead_samples(entry: Entry) -> Iterator[tuple[Backward, Guard, Site, Site]]:

@@ -5,6 +5,7 @@ Setting `requires_grad` on it hides the error, and still nothing trains. On the 
 gives "only Tensors of floating point dtype can require gradients". A cut term raises nothing and has no
 effect. `.detach()`, `.data`, `.item()`, `torch.tensor(...)`, `argmax`, comparisons, `no_grad` and freezing
 every parameter all cut. A term that is detached after its own backward, as in a running average, is fine.
+So is one that only sets the loss's value, such as the maximum in a log-sum-exp or the entropy of a target.
 
 Two cases are reported although the term still has some gradient. One is an `autograd.grad` result without
 `create_graph=True` that is combined with the same network's output, as in a physics-informed loss on
@@ -173,7 +174,7 @@ def _dead_terms(trace: Trace, entry: Entry) -> Iterator[DetachedTerm]:
     for event in events:
         cut, addition = event.cut, event.at.site
         is_meant = cut.how == "frozen" or event.total in estimates or _is_baseline(event)
-        is_meant = is_meant or _has_had_backward(event)
+        is_meant = is_meant or _has_had_backward(event) or _only_sets_value(event)
         # A `detach` or the like under a condition may switch a term off on purpose. An argmax or a comparison
         # is a mistake on any branch.
         context = event.at.context if cut.how in _DELIBERATE else event.at.guard
@@ -258,6 +259,19 @@ def _is_baseline(event: DeadTerm) -> bool:
     return event.in_difference or any(
         term.is_negative and term.tensor.cut is cut for term in signed_terms(event.total)
     )
+
+
+def _only_sets_value(event: DeadTerm) -> bool:
+    """Whether the term is an offset, or swaps the loss's value for another: `a + (b - a)` under `no_grad`."""
+    total = event.total
+    dead = [term for term in total.terms if term.cut is event.cut]
+    backward = next((each for each in event.at.entry.all(Backward) if total.node in each.reached), None)
+    if not dead or total.node is None or backward is None:
+        return False
+    subtracted = {part.tensor for part in signed_terms(dead[0]) if part.is_negative}
+    if any(term.grad and term in subtracted for term in total.terms):
+        return True
+    return all(lost_paths.is_offset(term, total.node, backward) for term in dead)
 
 
 def _has_had_backward(event: DeadTerm) -> bool:

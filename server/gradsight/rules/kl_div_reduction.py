@@ -3,6 +3,7 @@
 That divides by the number of classes too, so the result is not the KL divergence, and its weight against
 other terms is that much smaller. `"batchmean"` divides by the batch size alone. On `(B, T, V)` it
 therefore adds up the `T` tokens, and is `T` times the divergence per token. This is a hint.
+On `(N,)` or `(N, 1)` the two are the same, so only a softmax over that `N` is reported, which needs `"sum"`.
 PyTorch warns that "'mean' divides the total loss by both the batch size and the support size".
 
 Wrong:
@@ -52,8 +53,15 @@ def _class_axis(event: LossCall) -> int | None:
     return next((domain.axis for domain in event.domains if domain and domain.axis is not None), None)
 
 
+def _is_one_axis(shape: Shape) -> bool:
+    """Whether "mean" and "batchmean" both divide by the size of the first axis."""
+    return bool(shapes.rank(shape)) and shapes.is_single(shape[1:])
+
+
 def detect(trace: Trace) -> Iterator[MeanDivergence]:
     events = [e for e in trace.all(LossCall) if e.function == "kl_div" and e.reduction == "mean"]
+    # Without a softmax, a single axis may hold samples, as in the two halves of a Bernoulli divergence.
+    events = [e for e in events if not _is_one_axis(e.inputs[0].shape) or _class_axis(e) is not None]
     calls: dict[Site, dict[Site, int | None]] = {}
     for event in events:
         axes = calls.setdefault(event.setting or event.chosen_at, {})
@@ -87,12 +95,17 @@ def render(fault: MeanDivergence) -> Wording:
             f'On the shape {shapes.render(fault.shape)}, "batchmean" would add up the {tokens} tokens or '
             f"positions of a sample, and be {tokens} times the mean per token."
         )
+    elif _is_one_axis(fault.shape):
+        problem += 'Of a single distribution, "sum" gives the divergence.'
     else:
         problem += '"batchmean" gives the divergence per sample.'
     return Wording(problem, [Link(fault.chosen_at, "the reduction is chosen here")])
 
 
 def fixes(fault: MeanDivergence) -> Iterator[Fix]:
+    if _is_one_axis(fault.shape):
+        yield reductions.with_reduction(fault.chosen_at, "sum")
+        return
     per_sample, tokens = reductions.with_reduction(fault.chosen_at, "batchmean"), _tokens(fault)
     may_have_tokens = shapes.rank(fault.shape) is None and all(call.axis == -1 for call in fault.calls)
     if tokens or may_have_tokens:

@@ -1,8 +1,8 @@
 """A loss is computed, and then overwritten or dropped before anything uses it.
 
 `=` is written where `+=` was meant, a term is left out of the sum, or the result of `loss.mean()` or
-`loss.add(...)` is thrown away. A loss that is only logged or returned counts as used. To drop one on purpose,
-assign it to `_`.
+`loss.add(...)` is thrown away. A loss that is only logged or returned counts as used, as does one that ends a
+notebook's cell. To drop one on purpose, assign it to `_`.
 
 Wrong:
 
@@ -35,8 +35,10 @@ from gradsight.diagnostics.assignments import (
     adds_to,
     always_follows,
     is_being_typed,
+    is_displayed,
     is_ever_read,
     is_optional_term,
+    is_picked_in,
     is_set_to_zero,
     name_of,
     same_targets,
@@ -128,7 +130,8 @@ def detect(trace: Trace) -> Iterator[Unused]:
 
 def _is_discarded_method(event: Bind) -> bool:
     node = event.at.site.node
-    return event.holder is None and getattr(getattr(node, "func", None), "attr", "") in _PURE_METHODS
+    is_pure = getattr(getattr(node, "func", None), "attr", "") in _PURE_METHODS
+    return event.holder is None and is_pure and not is_displayed(event.at.site)
 
 
 def has_discarded_reduction(entry: Entry, tensor: Tensor) -> bool:
@@ -140,7 +143,7 @@ def has_discarded_reduction(entry: Entry, tensor: Tensor) -> bool:
 
 def _discarded(event: Bind) -> Iterator[DiscardedResult]:
     site, tensor = event.at.site, event.value.tensor
-    is_arithmetic = isinstance(site.node, ast.BinOp | ast.UnaryOp)
+    is_arithmetic = isinstance(site.node, ast.BinOp | ast.UnaryOp) and not is_displayed(site)
     changes_a_loss = any(term.is_differentiated for term in tensor.terms)
     is_lost = (_is_discarded_method(event) and changes_a_loss) or (
         is_arithmetic and (changes_a_loss or tensor.is_torch_loss)
@@ -201,6 +204,8 @@ def _overwritten(first: Bind, second: Bind, backwards: list[Backward]) -> Iterat
         if not always_follows(earlier, site) and not is_running_sum:
             return  # one loss that replaces another under a condition is a choice between them
     has_total = earlier != site or any(map(is_set_to_zero, same_targets(site, before)))
+    if not has_total and second.at.loop and is_picked_in(second.at.loop.loop.node, site):
+        return
     fits = not shapes.has_many(second.value.shape) or first.value.shape == second.value.shape
     yield OverwrittenLoss(statement_of(site), CERTAIN, site, earlier, has_total, fits)
 

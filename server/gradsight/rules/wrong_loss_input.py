@@ -9,8 +9,8 @@
 | KL divergence | log-probabilities | softmax, sigmoid, logits |
 
 The target of KL divergence must be a distribution, or its logarithm with `log_target=True`. Clamping or
-scaling values does not make them one, and the loss then goes negative. A slice of a softmax still counts as
-probabilities.
+scaling values does not make them one, and the loss then goes negative. A clamp to `[0, 1]` of a computed
+target is taken for a guard against rounding. A slice of a softmax still counts as probabilities.
 
 Only BCE raises: "all elements of input should be between 0 and 1". The others train on the wrong numbers.
 
@@ -38,6 +38,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gradsight.diagnostics import formulas
 from gradsight.diagnostics.axes import class_axis
 from gradsight.diagnostics.certainty import Tally, Verdict
 from gradsight.diagnostics.findings import Fix, Premise, Role
@@ -46,6 +47,7 @@ from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain import shapes
 from gradsight.domain.events import Backward, LossCall
 from gradsight.domain.guards import FALSE
+from gradsight.domain.tape import formula_of
 from gradsight.domain.tensors import Node
 from gradsight.domain.trace import Trace
 from gradsight.fixes import activations, rewrites
@@ -76,6 +78,7 @@ _NEEDS: dict[tuple[str, str], tuple[str, dict[str, str]]] = {
     ),
     ("kl_div", "log target"): ("log-probabilities", {"softmax": _TO_LOG, "logits": ".log_softmax(dim=-1)"}),
 }
+_MAY_NORMALISE = frozenset("add sub mul div normalize scatter_add index_add".split())
 _APPLIES = {
     "cross_entropy": "softmax",
     "binary_cross_entropy_with_logits": "sigmoid",
@@ -127,7 +130,26 @@ def _wrong_operands(event: LossCall) -> tuple[WrongOperand, ...]:
         WrongOperand(role, domain.kind, operand_of(event.at.site, role), domain.site, layer=domain.layer)
         for role, domain in zip(roles, event.domains, strict=False)
         if domain is not None and domain.kind in _NEEDS.get((event.function, role), ("", {}))[1]
+        if not (domain.kind == "clamped" and _only_guards_range(event))
+        if not (domain.kind == "logits" and event.function == "nll_loss" and _is_normalised_apart(event))
     )
+
+
+def _only_guards_range(event: LossCall) -> bool:
+    """Whether the target is computed and then clamped to [0, 1], which leaves a distribution as it is."""
+    reader = formulas.Reader(event.at.guard)
+    clamp = reader.origin(formula_of(event.inputs[1].tensor))
+    if clamp is None or clamp.operation not in formulas.CLAMPS or formulas.bounds(clamp)[1] not in (None, 1):
+        return False
+    source = reader.origin(reader.behind(clamp.get(0, "input"), reader.scaled))
+    return source is not None and source.operation in _MAY_NORMALISE
+
+
+def _is_normalised_apart(event: LossCall) -> bool:
+    """For `nll_loss(z, y) + z.logsumexp(1).mean()`, which is cross-entropy in two terms."""
+    reader, logits = formulas.Reader(event.at.guard), formula_of(event.inputs[0].tensor)
+    totals = formulas.differentiated(event.at.entry, ["logsumexp"])
+    return any(reader.first(total) is logits for _, _, total, _ in totals)
 
 
 def operand_of(call: Site, role: str) -> Site | None:

@@ -3,7 +3,8 @@
 Cross-entropy takes scores `(N, C, …)` with the classes in dimension 1. Its target is either int64 indices
 `(N, …)` from 0 to `C - 1`, or float probabilities of the scores' own shape. The BCE losses take a float
 target of their input's shape. In all of them the prediction comes first. With the two swapped BCE still runs,
-and minimises something else. With labels of exactly 0 and 1 its gradient is then infinite.
+and minimises something else. With labels of exactly 0 and 1 its gradient is then infinite. A reverse term,
+beside one that takes the same prediction first, is not reported.
 
 PyTorch raises "expected target dtype to be Long or Byte", "expected scalar type Long but found",
 "Expected floating point type for target with class probabilities", "0D or 1D target tensor expected,
@@ -40,10 +41,13 @@ from dataclasses import dataclass
 
 from gradsight.diagnostics import mismatches
 from gradsight.diagnostics.findings import Fix, Premise, Role
+from gradsight.diagnostics.formulas import CLAMPS, Reader
 from gradsight.diagnostics.phrases import named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain import multiples, shapes
+from gradsight.domain.events import LossCall
 from gradsight.domain.mismatches import TargetMisfit, TargetMismatch
+from gradsight.domain.tape import formula_of
 from gradsight.domain.trace import Trace
 from gradsight.fixes import casts, rewrites
 from gradsight.libraries.torch.dtypes import FLOATS
@@ -89,12 +93,25 @@ def detect(trace: Trace) -> Iterator[WrongTarget]:
     for event, verdict in found:
         source = _factory(event.misfit)
         first, *others = uses[source] if source else [event.at.site]
-        if first != event.at.site:
+        if first != event.at.site or (not event.misfit.error and _is_reverse_term(event)):
             continue
         if event.is_drawn:
             verdict = verdict.given(Premise.DATA, f"the label {event.misfit.label} is drawn")
         if event.misfit.problem != "shape" or event.at.site not in broadcast:
             yield WrongTarget(event.at.site, verdict, event.misfit, tuple(others))
+
+
+def _is_reverse_term(event: TargetMismatch) -> bool:
+    """Whether the prediction is the target here and the input elsewhere, as in symmetric cross-entropy."""
+    reader, activations = Reader(event.at.guard), CLAMPS | {"softmax", "sigmoid"}
+    calls = [call for call in event.at.entry.all(LossCall) if call.function == event.misfit.function]
+
+    def scores(call: LossCall, position: int) -> object:
+        return reader.origin(formula_of(call.inputs[position].tensor), also=activations)
+
+    calls = [call for call in calls if len(call.inputs) > 1]
+    targets = [scores(call, 1) for call in calls if call.at.site == event.at.site]
+    return any(reader.are_same(target, scores(call, 0)) for target in targets for call in calls)
 
 
 def _factory(misfit: TargetMisfit) -> Site | None:

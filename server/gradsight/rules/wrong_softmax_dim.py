@@ -6,7 +6,8 @@ as `num_classes=1`, it may be meant, and is reported only if it leaves the loss 
 
 Any other `dim` is reported only if a later loss, `gather`, `Categorical` or `multinomial` expects the classes
 in a different one. Without `dim`, PyTorch picks dimension 0 of a 3-D tensor, and warns "Implicit dimension
-choice for … has been deprecated". A square similarity matrix may use either dimension.
+choice for … has been deprecated". A square similarity matrix may use either dimension, and so may scores that
+are normalised along both.
 
 Wrong:
 
@@ -96,7 +97,9 @@ def detect(trace: Trace) -> Iterator[WrongAxis]:
     reported = {fault.site for fault in singles}
     for (found, use), verdict in tally.verdicts():
         fault = _other_axis(found, use, verdict)
-        if fault.site not in reported:
+        if fault.site not in reported and not any(
+            fault.site in class_axes.two_way_softmaxes(entry) for entry in trace.entries
+        ):
             reported.update(softmax.site for softmax in fault.softmaxes)
             yield fault
 
@@ -145,8 +148,26 @@ def _of_one_output(call: LossCall) -> SoftmaxOfOne | None:
     softmax = (reader.origin if is_binary else reader.tensor)(formula_of(given.tensor))
     if softmax is None or softmax.operation not in axes.SOFTMAXES or axes.class_axis(softmax.shape) != -1:
         return None
+    if _has_third_axis(call, softmax.shape):
+        return None
     at = call.at._replace(site=softmax.site, guard=reader.runs)
     return SoftmaxOfOne(at, softmax, -1, given.node) if softmax.get(1, "dim", "axis") in (1, None) else None
+
+
+def _has_third_axis(call: LossCall, scores: Shape) -> bool:
+    """Whether the target shows that scores of unknown rank have more than two axes, as in `(N, T, 1)`."""
+    given, target = call.inputs[:2]
+    has_class_axis = call.function != "binary_cross_entropy" and target.tensor.dtype == "int"
+    is_squeezed = formula_of(given.tensor).operation == "squeeze"
+    return shapes.rank(scores) is None and shapes.least_rank(target.shape) + has_class_axis + is_squeezed > 2
+
+
+def _grows(event: SoftmaxOfOne) -> bool:
+    """Whether the axis starts at size 1 and is longer on a later pass, like the keys of a decoder."""
+    softmaxes = (formula for _, _, formula, _ in differentiated(event.at.entry, axes.SOFTMAXES))
+    return any(
+        each.site == event.at.site and shapes.size_at(each.shape, event.axis) != 1 for each in softmaxes
+    )
 
 
 def _single_values(trace: Trace) -> Iterator[SingleValue]:
@@ -156,7 +177,8 @@ def _single_values(trace: Trace) -> Iterator[SingleValue]:
         for event in events:
             ones = _ones(event.at, event.at.guard, event.result.get(0, "input"), event.axis)
             for runs, written in ones:
-                tally.add(event.at, runs, (event, written))
+                if written.scope is not event.at.site.scope or not _grows(event):
+                    tally.add(event.at, runs, (event, written))
             if not ones and event.node and _has_samples(event.result.shape, event.axis):
                 if _trains_nothing(
                     entry, {each.node for each in events if each.at.site == event.at.site} - {None}
@@ -197,7 +219,7 @@ def _single_logits(trace: Trace) -> Iterator[SingleLogit]:
         losses = list(differentiated(entry, ["cross_entropy"])) if calls else []
         for _, _, formula, reached in losses:
             call, logits = calls.get(formula.site), _logits(Reader(reached), formula)
-            if call is None or logits is None:
+            if call is None or logits is None or _has_third_axis(call, logits.shape):
                 continue
             axis = axes.class_axis(logits.shape)
             ones = _ones(call.at, reached, logits, axis)

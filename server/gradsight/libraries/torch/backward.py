@@ -57,7 +57,7 @@ def differentiate(
 
 def _root(tensor: Tensor, gradient: Value | None, arguments: dict[str, Value]) -> Root:
     seed = tensor_behind(gradient)
-    shape = seed.shape if seed and "is_grads_batched" not in arguments else None
+    shape = seed.proven if seed and "is_grads_batched" not in arguments else None
     scaling = seed.scaling if seed else tensor.scaling if is_none(gradient) else ""
     return Root(Snapshot.of(tensor), None if is_none(gradient) else gradient, shape, tensor.cut, scaling)
 

@@ -75,7 +75,10 @@ def _batch_size(run: Interpreter, loader: Instance) -> Dim:
     if size == 1 or (size is None and isinstance(wanted, Unknown) and wanted.symbol.default == 1):
         return to_size(wanted)
     drops_last = constant(loader.attributes.get("drop_last"))
-    if size and (drops_last or (total and total % size == 0 and is_none(loader.attributes.get("sampler")))):
+    is_full = drops_last or (
+        size and total and total % size == 0 and is_none(loader.attributes.get("sampler"))
+    )
+    if size and is_full and is_none(loader.attributes.get("collate_fn")):  # one's own may give any length
         return size
     # The last batch may be smaller.
     batch = attributes.symbol_of(run, loader).child("batch")

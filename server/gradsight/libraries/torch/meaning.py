@@ -160,8 +160,8 @@ def derive_in_place(run: Interpreter, name: str, found: Match, call: Call, outco
         target.domain = None
     target.shape = outcome.shape if is_certain else shapes.common(target.shape, outcome.shape)
     target.loss = outcome.loss or target.loss
-    if target.base is not None and target.base.domain != target.domain:
-        target.base.domain = None
+    if (owner := target.base or target.storage.data_of) is not None and owner.domain != target.domain:
+        owner.domain = None
     if run.watched:
         recipes.note_in_place(run, name, found, call)
 
@@ -333,10 +333,12 @@ def _domain(run: Interpreter, name: str, inputs: list[Tensor], call: Call) -> Do
         return source  # each class gets the sum of some of the probabilities
     if name in _MAKES:
         # Without a trained weight, a product may be a mixture or a blur of probabilities.
-        is_mixture = _MAKES[name] == "logits" and not any(map(_is_signed, inputs))
+        signed = [tensor.base or tensor for tensor in inputs if _is_signed(tensor)]
+        is_fixed = kinds[0] in ("softmax", "sigmoid") and not any(tensor.grad for tensor in signed)
+        is_mixture = _MAKES[name] == "logits" and (is_fixed or not signed)
         axis = softmax_axis(inputs[0].shape, call.get(1, "dim", "axis")) if "softmax" in name else None
         return None if is_mixture else Domain(_MAKES[name], run.here, axis)
-    if name in ("add", "sub") and "logits" in kinds and all(map(_is_signed, inputs)):
+    if name in ("add", "sub") and "logits" in kinds and len(inputs) > 1 and all(map(_is_signed, inputs)):
         return next(tensor.domain for tensor in inputs if tensor.domain)
     if name in _CLAMPS:
         return _clamped(run, source, call)
@@ -364,7 +366,9 @@ def _domain(run: Interpreter, name: str, inputs: list[Tensor], call: Call) -> Do
         and source.kind == "clamped"
     )
     if (len(inputs) == 1 or by_setting) and name in _ARITHMETIC and source.kind in ("logits", "clamped"):
-        return source if name != "sub" or source.kind == "logits" else None
+        # Subtracting a number that is not known, such as the minimum, may be a way to normalise.
+        is_kept = name != "sub" or (source.kind == "logits" and not isinstance(call.get(1), Unknown))
+        return source if is_kept else None
     is_pooling = name == "mean" or (name in ("amax", "max") and len(inputs) == 1 and source.kind == "sigmoid")
     is_epsilon = name == "add" and any(abs(constant(v, 1)) < 1e-3 for v in call.args if is_number(v))
     return source if is_epsilon or (is_pooling and source.kind in ("softmax", "sigmoid")) else None
