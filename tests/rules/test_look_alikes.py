@@ -25,7 +25,7 @@ RIGHT = {
     "a growing memory": "keys = z.unsqueeze(1)\nfor _ in range(3):\n"
     "    keys = torch.cat([keys, (keys.softmax(1) * keys).sum(1, keepdim=True)], 1)\nloss = keys.sum()",
     "one key, scored": "loss = (score(x[:, None]).view(8, -1).softmax(-1) * z).sum()",
-    "a normalised target, clamped": "loss = kl((soft / soft.sum(1, keepdim=True)).clamp(0, 1))",
+    "a normalised target, clamped": "loss = kl((soft / soft.sum(1, keepdim=True)).clamp(0, 1).detach())",
     "a two-hot target": "loss = kl((1 - (2 * soft[:, :1] - torch.arange(3)).abs()).clamp(min=0))",
     "cross-entropy in two terms": "loss = F.nll_loss(z, y) + z.logsumexp(1).mean()",
     "a fixed mixture": "w = nn.Parameter(torch.full((3, 3), 1 / 3), requires_grad=False)\n"
@@ -33,7 +33,7 @@ RIGHT = {
     "rescaled by its extremes": "low, high = z.min().item(), z.max().item()\n"
     "loss = bce((z - low) / (high - low + 1e-3), soft)",
     "clamped behind autograd": "z.data.clamp_(0.1, 0.9)\nloss = bce(z, soft)",
-    "symmetric cross-entropy": "loss = F.cross_entropy(z, y) + F.cross_entropy(soft.log(), z.softmax(1))",
+    "reverse cross-entropy": "loss = F.cross_entropy(soft.log(), z.softmax(1))",
     "a divergence from a prior": "q = z.sigmoid()\nloss = bce(soft, q) - bce(q, q)",
     "two chunks": "loss = apart(*z.chunk(2))",
     "two draws": "law = torch.distributions.Normal(z, 1.0)\nloss = apart(law.rsample(), law.rsample())",

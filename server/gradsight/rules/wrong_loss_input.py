@@ -137,8 +137,8 @@ def _wrong_operands(event: LossCall) -> tuple[WrongOperand, ...]:
 
 def _only_guards_range(event: LossCall) -> bool:
     """Whether the target is computed and then clamped to [0, 1], which leaves a distribution as it is."""
-    reader = formulas.Reader(event.at.guard)
-    clamp = reader.origin(formula_of(event.inputs[1].tensor))
+    reader, target = formulas.Reader(event.at.guard), event.inputs[1].tensor
+    clamp = reader.origin(formula_of(target.detached_from or target))
     if clamp is None or clamp.operation not in formulas.CLAMPS or formulas.bounds(clamp)[1] not in (None, 1):
         return False
     source = reader.origin(reader.behind(clamp.get(0, "input"), reader.scaled))

@@ -3,8 +3,8 @@
 Cross-entropy takes scores `(N, C, …)` with the classes in dimension 1. Its target is either int64 indices
 `(N, …)` from 0 to `C - 1`, or float probabilities of the scores' own shape. The BCE losses take a float
 target of their input's shape. In all of them the prediction comes first. With the two swapped BCE still runs,
-and minimises something else. With labels of exactly 0 and 1 its gradient is then infinite. A reverse term,
-beside one that takes the same prediction first, is not reported.
+and minimises something else. With labels of exactly 0 and 1 its gradient is then infinite. A reverse term
+is not reported: one whose input is a logarithm, or whose target another call takes first.
 
 PyTorch raises "expected target dtype to be Long or Byte", "expected scalar type Long but found",
 "Expected floating point type for target with class probabilities", "0D or 1D target tensor expected,
@@ -57,6 +57,7 @@ from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import callee_name
 
 _FACTORIES = frozenset("full tensor as_tensor from_numpy zeros ones randint".split())
+_ACTIVATIONS = CLAMPS | {"softmax", "sigmoid"}
 _EXPLAINED = (
     "expected target dtype to be Long or Byte",
     "expected scalar type Long but found",
@@ -102,16 +103,21 @@ def detect(trace: Trace) -> Iterator[WrongTarget]:
 
 
 def _is_reverse_term(event: TargetMismatch) -> bool:
-    """Whether the prediction is the target here and the input elsewhere, as in symmetric cross-entropy."""
-    reader, activations = Reader(event.at.guard), CLAMPS | {"softmax", "sigmoid"}
-    calls = [call for call in event.at.entry.all(LossCall) if call.function == event.misfit.function]
+    """Whether the prediction is meant to be the target, as in symmetric cross-entropy.
 
-    def scores(call: LossCall, position: int) -> object:
-        return reader.origin(formula_of(call.inputs[position].tensor), also=activations)
-
-    calls = [call for call in calls if len(call.inputs) > 1]
-    targets = [scores(call, 1) for call in calls if call.at.site == event.at.site]
-    return any(reader.are_same(target, scores(call, 0)) for target in targets for call in calls)
+    The input is then a logarithm, which labels are not, or another call takes the prediction first.
+    """
+    reader = Reader(event.at.guard)
+    calls = [
+        (call.at.site, [reader.origin(formula_of(seen.tensor), _ACTIVATIONS) for seen in call.inputs[:2]])
+        for call in event.at.entry.all(LossCall)
+        if call.function == event.misfit.function and len(call.inputs) > 1
+    ]
+    return any(
+        (given and given.operation == "log") or any(reader.are_same(target, first) for _, (first, _) in calls)
+        for site, (given, target) in calls
+        if site == event.at.site
+    )
 
 
 def _factory(misfit: TargetMisfit) -> Site | None:

@@ -156,7 +156,7 @@ def _of_one_output(call: LossCall) -> SoftmaxOfOne | None:
 
 def _has_third_axis(call: LossCall, scores: Shape) -> bool:
     """Whether the target shows that scores of unknown rank have more than two axes, as in `(N, T, 1)`."""
-    given, target = call.inputs[:2]
+    given, target = call.inputs[0], call.inputs[-1]
     has_class_axis = call.function != "binary_cross_entropy" and target.tensor.dtype == "int"
     is_squeezed = formula_of(given.tensor).operation == "squeeze"
     return shapes.rank(scores) is None and shapes.least_rank(target.shape) + has_class_axis + is_squeezed > 2

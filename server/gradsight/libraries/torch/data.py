@@ -78,7 +78,7 @@ def _batch_size(run: Interpreter, loader: Instance) -> Dim:
     is_full = drops_last or (
         size and total and total % size == 0 and is_none(loader.attributes.get("sampler"))
     )
-    if size and is_full and is_none(loader.attributes.get("collate_fn")):  # one's own may give any length
+    if size and is_full and is_none(loader.attributes.get("collate_fn")):  # it may change the length
         return size
     # The last batch may be smaller.
     batch = attributes.symbol_of(run, loader).child("batch")
