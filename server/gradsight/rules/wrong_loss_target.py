@@ -3,7 +3,8 @@
 Cross-entropy takes scores `(N, C, …)` with the classes in dimension 1. Its target is either int64 indices
 `(N, …)` from 0 to `C - 1`, or float probabilities of the scores' own shape. The BCE losses take a float
 target of their input's shape. In all of them the prediction comes first. With the two swapped BCE still runs,
-and minimises something else. With labels of exactly 0 and 1 its gradient is then infinite.
+and minimises something else. With labels of exactly 0 and 1 its gradient is then infinite. A reverse term
+is not reported: one whose input is a logarithm, or whose target another call takes first.
 
 PyTorch raises "expected target dtype to be Long or Byte", "expected scalar type Long but found",
 "Expected floating point type for target with class probabilities", "0D or 1D target tensor expected,
@@ -40,10 +41,13 @@ from dataclasses import dataclass
 
 from gradsight.diagnostics import mismatches
 from gradsight.diagnostics.findings import Fix, Premise, Role
+from gradsight.diagnostics.formulas import CLAMPS, Reader
 from gradsight.diagnostics.phrases import named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.domain import multiples, shapes
+from gradsight.domain.events import LossCall
 from gradsight.domain.mismatches import TargetMisfit, TargetMismatch
+from gradsight.domain.tape import formula_of
 from gradsight.domain.trace import Trace
 from gradsight.fixes import casts, rewrites
 from gradsight.libraries.torch.dtypes import FLOATS
@@ -53,6 +57,7 @@ from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import callee_name
 
 _FACTORIES = frozenset("full tensor as_tensor from_numpy zeros ones randint".split())
+_ACTIVATIONS = CLAMPS | {"softmax", "sigmoid"}
 _EXPLAINED = (
     "expected target dtype to be Long or Byte",
     "expected scalar type Long but found",
@@ -89,12 +94,30 @@ def detect(trace: Trace) -> Iterator[WrongTarget]:
     for event, verdict in found:
         source = _factory(event.misfit)
         first, *others = uses[source] if source else [event.at.site]
-        if first != event.at.site:
+        if first != event.at.site or (not event.misfit.error and _is_reverse_term(event)):
             continue
         if event.is_drawn:
             verdict = verdict.given(Premise.DATA, f"the label {event.misfit.label} is drawn")
         if event.misfit.problem != "shape" or event.at.site not in broadcast:
             yield WrongTarget(event.at.site, verdict, event.misfit, tuple(others))
+
+
+def _is_reverse_term(event: TargetMismatch) -> bool:
+    """Whether the prediction is meant to be the target, as in symmetric cross-entropy.
+
+    The input is then a logarithm, which labels are not, or another call takes the prediction first.
+    """
+    reader = Reader(event.at.guard)
+    calls = [
+        (call.at.site, [reader.origin(formula_of(seen.tensor), _ACTIVATIONS) for seen in call.inputs[:2]])
+        for call in event.at.entry.all(LossCall)
+        if call.function == event.misfit.function and len(call.inputs) > 1
+    ]
+    return any(
+        (given and given.operation == "log") or any(reader.are_same(target, first) for _, (first, _) in calls)
+        for site, (given, target) in calls
+        if site == event.at.site
+    )
 
 
 def _factory(misfit: TargetMisfit) -> Site | None:
