@@ -41,6 +41,10 @@ RIGHT = {
     "a Bernoulli divergence": "a, t = z[:, 0], soft[:, 0]\n"
     "loss = F.kl_div(F.logsigmoid(a), t) + F.kl_div(F.logsigmoid(-a), 1 - t)",
     "a resized gradient": "z.backward(torch.ones(1).resize_as_(z).fill_(1))\nloss = other.sum()",
+    "resized to one value": "t = torch.zeros(4)\nt.resize_(1)\nloss = z.sum() * t.item()",
+    "resized by out=": "t = torch.zeros(0)\ntorch.sum(x, (0, 1), out=t)\nloss = z.sum() * t.item()",
+    "a weight swapped in its table": "score._parameters['weight'] = nn.Parameter(torch.ones(1, 3))\n"
+    "loss = score(z).sum()",
     "graphs joined into a batch": "for rows in DataLoader([x, x], 2, collate_fn=torch.cat):\n"
     "    model(rows.view(rows.size(0), 4)).backward(torch.ones(16, 3))\n"
     "    optimizer.step()\n    optimizer.zero_grad()\nloss = model(x).sum()",

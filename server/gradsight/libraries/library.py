@@ -176,7 +176,7 @@ class Libraries:
     def set_subscript(self, run: Interpreter, value: Value, index: Value, new: Value) -> bool:
         if (
             isinstance(value, Unknown)
-            and value.name == "_modules"
+            and value.name in ("_modules", "_parameters", "_buffers")
             and value.owner
             and isinstance(constant(index), str)
         ):

@@ -59,6 +59,7 @@ def apply(
         target = as_tensor(run, out)
         if target is not None:
             write(run, target, "out=")
+            target.shape = shapes.common(target.shape, getattr(result, "shape", ANY))  # torch resizes it
             if run.watched:
                 lineages.note_write(run, target, getattr(result, "lineage", None))
         return out if target and out else result

@@ -49,6 +49,8 @@ def are_plain(tensors: list[Tensor]) -> bool:
 def note_write(target: Tensor, operation: str) -> None:
     if operation in RESIZING or operation == "out=" or (operation in MOVING_AXES and target.proven_shape):
         target.proven_shape = (target.storage.data_of or target).proven_shape = ANY
+    if operation in RESIZING:
+        target.shape = ANY
 
 
 def note_result(run: Interpreter, name: str, found: Match, call: Call, result: Tensor) -> None:
