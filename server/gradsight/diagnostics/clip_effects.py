@@ -24,14 +24,17 @@ NO_LIMIT = 1e6  # a threshold this high is never meant to be reached
 UNLIKELY_LIMIT = 100  # the same, for a clip whose returned norm the code uses
 
 
+def is_norm_used(clip: Clip) -> bool:
+    return not isinstance(clip.at.site.file.parents.get(clip.at.site.node), ast.Expr)
+
+
 def only_measures(clip: Clip) -> bool:
-    is_kept = not isinstance(clip.at.site.file.parents.get(clip.at.site.node), ast.Expr)
     for _, limit in options(clip.limit, clip.at.guard) if clip.limit else ():
         number = limit.value if isinstance(limit, Const) else None
         number = limit.symbol.default if isinstance(limit, Unknown) else number
         # A constant from a library, such as `math.inf`, counts as no limit.
         if isinstance(limit, External) or (
-            isinstance(number, int | float) and number >= (UNLIKELY_LIMIT if is_kept else NO_LIMIT)
+            isinstance(number, int | float) and number >= (UNLIKELY_LIMIT if is_norm_used(clip) else NO_LIMIT)
         ):
             return True
     return False
@@ -150,6 +153,9 @@ class Clips:
 
     def missed_later(self, clip: Clip) -> Missed | None:
         """The backward and step that both follow the clip, if that is the next step of its parameters."""
+        last = next(self._neighbours(clip, is_after=False), None)
+        if isinstance(last, Backward) and self._concerns(clip, last) and is_norm_used(clip):
+            return None  # it measures the gradients of that backward
         following = self._neighbours(clip, is_after=True)
         step = next((e for e in following if isinstance(e, Step) and self._concerns(clip, e)), None)
         missed = self._missed(step) if isinstance(step, Step) else None

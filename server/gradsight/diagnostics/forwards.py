@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from gradsight.diagnostics.imported import is_metric
+from gradsight.diagnostics.mentions import names_in
 from gradsight.domain.events import Backward, Escape, NotTaken
 from gradsight.domain.guards import TRUE, Guard
 from gradsight.domain.mode_events import Forward, ModeSwitch, WeightsLoaded
@@ -130,13 +131,30 @@ class Forwards:
         """Whether a loop reruns the module on the same input, as Monte Carlo dropout does on purpose."""
         loop, way = forward.at.loop, way_to(forward.at)
         here = self.position[forward]
-        if _has_fixed_input(forward.at.site) and not self._trains_in(loop):
+        if (_has_fixed_input(forward.at.site) and not self._trains_in(loop)) or self._rereads_data(forward):
             return True
         for other in self.all if loop and forward.inputs else ():
             if other.at.loop is not loop and way_to(other.at) == way and other.inputs == forward.inputs:
                 start, end = sorted((here, self.position[other]))
                 if not any(isinstance(event, Backward) for event in self.entry.events[start:end]):
                     return True
+        return False
+
+    def _rereads_data(self, forward: Forward) -> bool:
+        """Whether a loop that only counts goes over the same batches again, with the same weights."""
+        batches: Site | None = None  # the code that gives the batches, or the call that leads to it
+        for site in reversed(way_to(forward.at)):
+            batches = batches and site
+            for loop, source in _loops_around(site):
+                if batches is None and callee_name(source) != "range":
+                    batches = site.at(source)
+                elif batches is not None:
+                    given = names_in([batches.node, getattr(site.node, "func", site.node)])
+                    if callee_name(source) != "range" or not given.isdisjoint(_assigned_in(loop)):
+                        return False
+                    changes = (e for e in self.entry.events if isinstance(e, Backward | WeightsLoaded))
+                    ways = (each for event in changes for each in way_to(event.at))
+                    return not any(loop in each.file.ancestors(each.node) for each in ways)
         return False
 
     @cached_property
@@ -156,10 +174,24 @@ def _has_fixed_input(call: Site) -> bool:
     head = loop.generators[-1] if isinstance(loop, ast.ListComp | ast.GeneratorExp) else loop
     if loop is None or not isinstance(head, ast.For | ast.comprehension) or callee_name(head.iter) != "range":
         return False
-    changed = {n.id for n in ast.walk(loop) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    changed = _assigned_in(loop)
     given = [node for part in operands(call) for node in ast.walk(part.node)]
     is_fetched = any(isinstance(n, ast.Call) and callee_name(n) not in _CONVERSIONS for n in given)
     return bool(given) and not is_fetched and changed.isdisjoint(getattr(node, "id", "") for node in given)
+
+
+def _loops_around(site: Site) -> Iterator[tuple[ast.AST, ast.expr]]:
+    """The loops of its function around `site`, innermost first, each with what it goes over."""
+    for node in site.file.ancestors(site.node):
+        if isinstance(node, FunctionNode):
+            return
+        for head in reversed(getattr(node, "generators", [node])):
+            if isinstance(head, ast.For | ast.comprehension):
+                yield node, head.iter
+
+
+def _assigned_in(loop: ast.AST) -> set[str]:
+    return {n.id for n in ast.walk(loop) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
 
 
 def _orders(nodes: Iterable[Node]) -> list[int]:

@@ -193,6 +193,11 @@ def _lapse(
         other.forward.at.site == training.forward.at.site and other.step.optimizer is training.step.optimizer
         for other, _ in earlier
     )
+    # A new loop that both predicts and trains after one `eval()` adapts the model at test time.
+    loop = training.forward.at.loop
+    if earlier and not is_same and loop and not (switch.at.loop and switch.at.loop.lies_in(loop.loop)):
+        if validations and all(each.at.loop and each.at.loop.lies_in(loop.loop) for each in validations):
+            return
     reached = [weight for weight in switch.parameters if weight in training.backward.leaves]
     stepped = [weight for weight in reached if held is None or weight in held]
     # A second stage may train only a head, and leave the rest in `eval()` on purpose.

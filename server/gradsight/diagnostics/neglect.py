@@ -11,9 +11,8 @@ LISTS_WEIGHTS = frozenset({"parameters", "named_parameters", "add_param_group"})
 
 def when_neglected(weights: Weights, tensors: list[Tensor]) -> Verdict | None:
     """The verdict that these weights get gradients and no update. None if any one of them may be updated."""
-    if any(
-        tensor in weights.held or tensor in weights.lent or tensor in weights.accessed for tensor in tensors
-    ):
+    served = (weights.held, weights.lent, weights.accessed, weights.facts.updated, weights.facts.derived_by)
+    if any(tensor in group for group in served for tensor in tensors):
         return None
     for tensor in tensors:
         if tensor in weights.listed and _may_be_held_unseen(weights, tensor):

@@ -94,7 +94,9 @@ class Machine:
         self.scalings = [event for event in entry.all(ScalerCall) if event.method == "scale"]
         self.has_asked = any(event.method == "get_scale" for event in trace.all(ScalerCall))
         self.idle = _State()  # no `unscale_` or `step` since the last `update`
-        self.knows_scale = False  # `get_scale` was called since the last `update`
+        self.has_scaled = False  # `scale` was called since the last `update`
+        # Since then, the program got the scale from `get_scale`, a scaled constant or a scaled gradient.
+        self.knows_scale = False
 
     def slips(self) -> Iterator[Slip]:
         for event in self.entry.events:
@@ -108,7 +110,9 @@ class Machine:
                 yield from self._backward(event, runs)
             elif isinstance(event, Step):
                 known = self.optimizers[event.optimizer]
-                yield from (Slip(Breach.SCALED_STEP, event, *found) for found in known.scaled.on(runs))
+                # A hook may unscale the gradients, and an update by hand may use only their signs.
+                if not self.trace.has_gradient_hooks and not isinstance(event.optimizer, Tensor):
+                    yield from (Slip(Breach.SCALED_STEP, event, *found) for found in known.scaled.on(runs))
                 known.forget_gradients(runs)
             else:
                 self._change(event, runs)
@@ -124,14 +128,17 @@ class Machine:
                     known.plain.leave(runs)
         elif is_own and call.method == "get_scale":
             self.knows_scale = True
-        elif is_own and call.method != "scale":
+        elif is_own and call.method == "scale":
+            self.has_scaled = True
+            self.knows_scale |= call.scaled is not None and call.scaled.node is None
+        elif is_own:
             if call.method == "update":
                 yield from (Slip(Breach.IDLE_UPDATE, call, *found) for found in self.idle.on(runs))
             self._forget_stages(runs)
             self.idle.enter(runs, call)
             for known in self.optimizers.values() if call.method == "__init__" else ():
                 known.cleared.enter(runs, call)
-            self.knows_scale = False
+            self.has_scaled = self.knows_scale = False
 
     def _check(self, call: ScalerCall, known: _Optimizer, runs: Guard) -> Iterator[Slip]:
         """Check and record a call of `unscale_` or `step`."""
@@ -154,6 +161,7 @@ class Machine:
 
     def _backward(self, event: Backward, runs: Guard) -> Iterator[Slip]:
         if event.function in ("implied", "autograd.grad"):
+            self.knows_scale |= self.has_scaled and not event.is_implied
             return
         roots = {root.value.tensor for root in event.roots}
         own, other = FALSE, FALSE
@@ -170,7 +178,9 @@ class Machine:
                     if known.cleared.on(guard):
                         yield Slip(Breach.UNSCALED_TOO_EARLY, early, guard, event)
                 known.scaled.enter(fed & own, event)
-                known.plain.enter(fed & ~own & ~other, event)
+                # What is added after `unscale_` is not divided.
+                unscaled = any_of(guard for guard, _ in known.unscaled.on(fed))
+                known.plain.enter(fed & ~own & ~other & ~unscaled, event)
             known.cleared.leave(runs)
 
     def _feeds(self, event: Backward, known: _Optimizer) -> Guard:
@@ -186,6 +196,7 @@ class Machine:
         gets_scaler = isinstance(event, Escape) and (
             self.scaler.instance in event.objects or not self.entry.complete
         )
+        self.knows_scale |= self.has_scaled and isinstance(event, GradientAccess)
         if gets_scaler:
             self._forget_stages(runs)
             self.idle.leave(runs)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gradsight.diagnostics.frames import beside
+from gradsight.diagnostics.mentions import Code
 from gradsight.diagnostics.passes import passes, shared_depth, waiting
 from gradsight.diagnostics.schedule_lengths import Lengths, Unit
 from gradsight.diagnostics.timelines import without
@@ -23,6 +24,7 @@ from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import assigned, callee_name, is_same_expression
 
 _WHOLE_RUN = frozenset({"T_max", "total_steps", "epochs", "num_training_steps"})
+_RATE_READS = ("get_last_lr", "get_lr", "param_groups")
 
 
 class Mismatch(NamedTuple):
@@ -117,6 +119,8 @@ class Schedule:
         """The mismatch, if the scheduler steps per batch but its length counts epochs, or the reverse."""
         if not self.made.lengths or not self.steps or any(step.is_positioned for step in self.steps):
             return None
+        if not self.made.lengths.keys().isdisjoint(self.made.scheduler.attributes):
+            return None  # the code sets the length by hand
         pairs = [(step, update) for step in self.steps if (update := self._update_beside(step))]
         if not pairs:
             return None
@@ -214,7 +218,12 @@ class Schedule:
         if new.parameters.keys().isdisjoint(old.parameters):
             # One line may make an optimizer for each of several networks.
             return all(is_rebound) and new.at.site != old.at.site
-        return not has_stepped or any(is_rebound)
+        # An optimizer that never steps may only hold a schedule, whose rate the code copies.
+        return any(is_rebound) or not (has_stepped or any(self._code.reads(*_RATE_READS)))
+
+    @cached_property
+    def _code(self) -> Code:
+        return Code(self.trace)
 
     def first_steps_reversed(self) -> tuple[SchedulerStep, Step] | None:
         """The scheduler's and the optimizer's first steps, if one pass has them in that order."""

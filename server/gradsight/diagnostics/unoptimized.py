@@ -140,6 +140,8 @@ def _is_hidden_on_purpose(weights: Weights, store: Store, parts: list[Value]) ->
     """A list around one whole network is the usual way to keep it out of `parameters()`."""
     if any(map(weights.is_only_evaluated, parts)):
         return True
+    if weights.facts.loaded.issuperset(parts):
+        return True  # pretrained teachers or critics
     own = [part for value in alternatives(store.value) for part in in_plain_container(value)]
     value = getattr(store.at.site.statement, "value", None)
     if len(own) == 1 and isinstance(own[0], Instance) and len(getattr(value, "elts", ())) == 1:

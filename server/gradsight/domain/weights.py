@@ -98,4 +98,6 @@ class WeightFacts:
     checkpoints: list[EmptyCheckpoint] = field(default_factory=list)
     freezes: list[IdleFreeze] = field(default_factory=list)
     loaded: set[Instance] = field(default_factory=set)  # by `load_state_dict`
+    updated: set[Tensor] = field(default_factory=set)  # written to by hand while they had a gradient
+    derived_by: set[Tensor] = field(default_factory=set)  # inputs of `autograd.grad`, such as IRM's dummy
     wrapped: dict[Tensor, Tensor] = field(default_factory=dict)  # the data of each `nn.Parameter(...)`

@@ -14,9 +14,10 @@ from gradsight.domain.trace import Event
 from gradsight.fixes import flows
 from gradsight.fixes.value_flows import ValueFlow
 from gradsight.syntax.files import Site
-from gradsight.syntax.navigation import callee_name, operands, receiver
+from gradsight.syntax.navigation import argument, callee_name, operands, receiver
 
 _MAGNITUDES = frozenset("abs pow square norm".split())
+_SPREADS = frozenset("std var std_mean var_mean".split())
 _DECISIONS = frozenset("argmax topk".split())
 
 
@@ -24,6 +25,7 @@ class Fate(NamedTuple):
     trains: bool  # a backward may depend on its numbers
     scored_at: Site | None  # it is compared with something
     decided_at: Site | None  # a class is picked from it
+    is_sampled: bool  # its spread along an axis is taken, as over Monte Carlo samples
 
 
 def fate_of(forwards: Forwards, forward: Forward) -> Fate:
@@ -46,7 +48,13 @@ def fate_of(forwards: Forwards, forward: Forward) -> Fate:
     if not is_shared:  # also search the syntax: the backward may run only in a later epoch
         trains |= any(callee_name(use.node) in ("backward", "manual_backward") for use in uses)
     scored_at = scored_at or next(filter(_is_score, uses), None)
-    return Fate(trains, scored_at, next(filter(_is_decision, uses), None))
+    return Fate(trains, scored_at, next(filter(_is_decision, uses), None), any(map(_is_spread, uses)))
+
+
+def _is_spread(use: Site) -> bool:
+    """`p.std(0)` or `torch.var(p, dim=0)`, but not `np.std(accuracies)`."""
+    axes = (argument(use, position, "dim", "axis") for position in (0, 1))
+    return callee_name(use.node) in _SPREADS and any(isinstance(a.node, ast.Constant) for a in axes if a)
 
 
 def _compares(event: Event) -> bool:

@@ -16,6 +16,14 @@ def cleared_by_hand(weight: Site, update: Site) -> Fix:
     return Fix(f"Insert `{code}` after the update", rewrites.line_after(statement_of(update), code))
 
 
+def cleared_before(optimizer: Site, step: Site, backward: Site) -> Fix | None:
+    """Clear before the statement in the step's block that leads to the backward."""
+    code, block = f"{optimizer.text}.zero_grad()", siblings(statement_of(step))
+    start = next((node for node in backward.file.ancestors(backward.node) if node in block), None)
+    title = f"Insert `{code}` before the backward"
+    return Fix(title, rewrites.line_before(step.at(start), code)) if start else None
+
+
 def cleared(optimizer: Site, step: Site, backward: Site | None, has_closure: bool) -> Fix:
     code, statement = f"{optimizer.text}.zero_grad()", statement_of(step)
     start = backward and statement_of(backward)
@@ -33,6 +41,13 @@ def reordered(backward: Site, clear: Site, step: Site) -> Iterator[Fix]:
             f"Move {third.quoted(30)} behind the backward", rewrites.move_after(third, first), group="order"
         )
     yield Fix(f"Move {second.quoted(30)} behind the step", rewrites.move_after(second, third), group="order")
+
+
+def cleared_first(backward: Site, clear: Site) -> Fix | None:
+    first, second = statement_of(backward), statement_of(clear)
+    edits = rewrites.line_before(first, second.text), rewrites.drop_line(second)
+    is_possible = first.node in siblings(second) and all(edits)
+    return Fix(f"Move {second.quoted(30)} before the backward", edits[0] + edits[1]) if is_possible else None
 
 
 def backward_before(step: Site, loss: Site) -> Fix | None:

@@ -58,7 +58,12 @@ from gradsight.libraries.torch import (
 from gradsight.libraries.torch.operands import as_tensor, is_tensor, tensor_or_any
 from gradsight.libraries.torch.sizes import from_size
 
-_GRADIENT_HOOKS = frozenset({"register_hook", "register_backward_hook", "register_full_backward_hook"})
+_GRADIENT_HOOKS = frozenset(
+    (
+        "register_hook register_backward_hook register_full_backward_hook register_full_backward_pre_hook "
+        "register_post_accumulate_grad_hook"
+    ).split()
+)
 _TENSOR_METHODS = frozenset({"detach", "clone", "item", "mean", "sum", "squeeze", "unsqueeze", "any"})
 
 

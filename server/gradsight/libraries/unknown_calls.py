@@ -7,6 +7,7 @@ import sys
 from gradsight.domain import shapes
 from gradsight.domain.blind_spots import BlindSpot, Obstacle
 from gradsight.domain.choices import options, tensor_behind
+from gradsight.domain.events import GradientAccess
 from gradsight.domain.guards import ASSUMED, FALSE, UNSURE
 from gradsight.domain.shapes import ANY, ANY_BATCH, Rest, Shape
 from gradsight.domain.tape import any_of, edges_to, save
@@ -133,6 +134,10 @@ def call_unknown(run: Interpreter, callee: Value, call: Call) -> Value:
         grad = UNSURE | any_of(guard for guard, _ in edges) if _is_differentiable(callee) else UNSURE
         result.tensor = Tensor(ANY, run.here, grad, Node(run.here, edges), contiguous=False)
         lineages.note(run, result.tensor, "a call", *(tensor for _, tensor in reachable.tensors))
+    if dotted.startswith("torch._foreach_") and dotted.endswith("_"):
+        for _, tensor in Reachable().add(call.get(0) or NONE).tensors:
+            if (leaf := tensor.storage.gradient_of) is not None:
+                run.emit(GradientAccess(run.moment(), leaf, changes=True))
     if run.watched and package == "torch" and dotted.endswith("_"):
         for _, tensor in reachable.tensors:
             lineages.note_update(run, tensor, None)

@@ -106,7 +106,9 @@ def detect(trace: Trace) -> Iterator[SecondBackward]:
                     tally.add(event.at, clash.guard, (event, clash))
     for found, verdict in tally.verdicts():
         if found is not None:
-            yield _fault(trace, *found, verdict)
+            fault = _fault(trace, *found, verdict)
+            if not (fault.caches and trace.has_gradient_hooks):  # a hook may empty the cache
+                yield fault
 
 
 def _has_known_weights(clash: Refreed) -> bool:

@@ -56,7 +56,9 @@ from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import (
     argument,
     assigned_value,
+    is_same_expression,
     operands,
+    receiver,
     statement_of,
 )
 
@@ -182,7 +184,7 @@ def _repeats(entry: Entry) -> Iterator[tuple[Bind | Append, Bind | Append]]:
         if first is None or first.at.loop is event.at.loop or event.value.tensor.is_leaf:
             continue
         if isinstance(event, Append):
-            if first.value.tensor in event.beside:
+            if first.value.tensor in event.beside and not _is_trimmed(event):
                 yield first, event
         elif _holds_a_loss(event.value) and _is_term_of(first.value, event.value):
             if (
@@ -190,6 +192,19 @@ def _repeats(entry: Entry) -> Iterator[tuple[Bind | Append, Bind | Append]]:
                 or first.value.tensor is event.value.tensor
             ):
                 yield first, event
+
+
+def _is_trimmed(append: Append) -> bool:
+    """Whether the loop also takes items out of the list, which keeps only a window of the last ones."""
+    items, loop = receiver(append.at.site), append.at.loop
+    if items is None or loop is None:
+        return False
+    return any(
+        is_same_expression(node.value, items.node)
+        for node in ast.walk(loop.loop.node if loop.loop.scope is items.scope else items.scope)
+        if (isinstance(node, ast.Attribute) and node.attr in ("pop", "popleft"))
+        or (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Del))
+    )
 
 
 def _holds_a_loss(total: Snapshot) -> bool:
@@ -263,7 +278,13 @@ def _is_validation(kept: Bind | Append, old: set[Node], own: set[Node]) -> bool:
     if any(parent in old for node in own - {value.node} if node.holds for _, parent in node.edges):
         return False
     escaped = reach((TRUE, node) for event in entry.all(Escape) for node in event.nodes)
-    return value.node not in escaped and any(parent.leaf for node in own for _, parent in node.edges)
+    if value.node in escaped or not any(parent.leaf for node in own for _, parent in node.edges):
+        return False
+    # The tape does not show a backward on an item whose index is unknown.
+    items = argument(kept.at.site, 0) if isinstance(kept, Append) else None
+    reached = flows.Flow([items], kept.at.callers, flows.files_of(entry)).reached if items else set()
+    calls = (site for event in real_backwards(entry) for site in (*event.at.callers, event.at.site))
+    return not any(part.node in reached for call in calls for part in (call, *operands(call)))
 
 
 def render(fault: RetainedGraph) -> Wording:

@@ -32,12 +32,20 @@ from itertools import pairwise
 
 from gradsight.diagnostics.certainty import Tally
 from gradsight.diagnostics.findings import Fix
-from gradsight.diagnostics.frames import uncalled
+from gradsight.diagnostics.frames import beside, uncalled
 from gradsight.diagnostics.phrases import named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
-from gradsight.diagnostics.timelines import MAX_NODES, Timeline, may_clear, some_of, timelines, without
+from gradsight.diagnostics.timelines import (
+    MAX_NODES,
+    Timeline,
+    is_fed_for_another,
+    may_clear,
+    some_of,
+    timelines,
+    without,
+)
 from gradsight.domain.events import Backward, Clear, GradientAccess, Step
-from gradsight.domain.guards import FALSE, TRUE, Guard
+from gradsight.domain.guards import FALSE, TRUE, Guard, Origin
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import reads, steps
@@ -54,6 +62,7 @@ class StaleGradients(Fault):
     backward: Site | None  # the first backward that leads up to the step
     is_by_hand: bool
     has_closure: bool
+    start: Site | None = None  # the call that leads to the backward, if the clear cannot follow the step
 
 
 def detect(trace: Trace) -> Iterator[StaleGradients]:
@@ -64,7 +73,7 @@ def detect(trace: Trace) -> Iterator[StaleGradients]:
         stale: dict[Step, list[Guard]] = {}
         clean: dict[Step, list[Guard]] = {}
         for timeline in timelines(entry):
-            if _is_optimizer(entry, timeline):
+            if _is_optimizer(entry, timeline) and not _may_be_cleared(trace, timeline):
                 _follow(timeline, stale, clean)
         # Where gradients are cleared one by one, a loop that was sampled may have missed some.
         by_hand = any(isinstance(event.owner, Tensor) for event in entry.all(Clear))
@@ -80,6 +89,7 @@ def detect(trace: Trace) -> Iterator[StaleGradients]:
             backward.at.site if backward else None,
             isinstance(step.optimizer, Tensor),
             step.has_closure,
+            beside(backward.at, step.at) if backward and is_fed_for_another(step) else None,
         )
 
 
@@ -95,6 +105,20 @@ def _is_optimizer(entry: Entry, timeline: Timeline) -> bool:
     return not any(isinstance(event, Step) and event.parameters for event in events) and any(
         isinstance(before, Backward) and isinstance(event, Step) and event.optimizer is owner
         for before, event in pairwise(events)
+    )
+
+
+def _may_be_cleared(trace: Trace, timeline: Timeline) -> bool:
+    """Whether the gradients may be cleared in a way that is not tracked.
+
+    A buffer that was assigned to `.grad` can be zeroed under its own name. A clear and a step that each come
+    on every Nth pass may be in sync, as with `i % n == 0` and `(i + 1) % n == 0`.
+    """
+    events = [event for event, _ in timeline.events]
+    changes = (e for e in events if isinstance(e, GradientAccess) and e.leaf is not None and may_clear(e))
+    return any(isinstance(getattr(e.at.site.node, "ctx", None), ast.Store) for e in changes) or all(
+        any(isinstance(e, kind) and Origin.PERIODIC in trace.logic.origins_of(e.at.guard) for e in events)
+        for kind in (Clear, Step)
     )
 
 
@@ -150,11 +174,13 @@ def render(fault: StaleGradients) -> Wording:
     return Wording(problem, [Link(fault.backward, "this adds to them")])
 
 
-def fixes(fault: StaleGradients) -> Iterator[Fix]:
+def fixes(fault: StaleGradients) -> Iterator[Fix | None]:
     if slip := uncalled(fault.site, "zero_grad"):
         yield reads.called(slip)
     elif fault.owner is not None and fault.is_by_hand:
         yield steps.cleared_by_hand(fault.owner, fault.site)
+    elif fault.owner is not None and fault.start and not fault.has_closure:
+        yield steps.cleared_before(fault.owner, fault.site, fault.start)
     elif fault.owner is not None:
         yield steps.cleared(fault.owner, fault.site, fault.backward, fault.has_closure)
 

@@ -33,10 +33,11 @@ from gradsight.diagnostics.certainty import judge
 from gradsight.diagnostics.findings import Fix
 from gradsight.diagnostics.losses import ManyValues
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
-from gradsight.domain.events import Backward, Pick, Step
+from gradsight.domain.events import GradientAccess, Pick, Step
 from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import reductions
 from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import argument, callee_name
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,14 @@ def detect(trace: Trace) -> Iterator[PartialBackward]:
             for pick in entry.all(Pick)
             if _is_fixed(pick) and losses.many_elements(pick.source.shape, pick.at.guard)
         ]
-        backwards = [e for e in real_backwards(entry) if e.function != "autograd.grad"] if picks else []
+        if not picks or (entry.all(GradientAccess) and not entry.all(Step)):
+            continue  # one sample's gradient is inspected, and nothing is trained
+        backwards = [e for e in real_backwards(entry) if e.function != "autograd.grad"]
         for pick in picks:
             event = next((event for event in backwards if pick.node in event.reached), None)
             if event is None or (pick.is_guess and event.roots[0].value.node is not pick.node):
                 continue
-            if not pick.is_guess and _rest_is_used(entry, pick, backwards):
+            if not pick.is_guess and (_lists_losses(pick) or _rest_is_used(entry, pick)):
                 continue
             if (verdict := judge(trace, event.reached[pick.node], event.at.context)) is None:
                 continue
@@ -72,12 +75,19 @@ def _is_fixed(pick: Pick) -> bool:
     return isinstance(node, ast.Subscript) and not any(isinstance(n, ast.Name) for n in ast.walk(node.slice))
 
 
-def _rest_is_used(entry: Entry, pick: Pick, backwards: list[Backward]) -> bool:
+def _lists_losses(pick: Pick) -> bool:
+    """As in `torch.stack([total, data_loss, penalty])`, whose elements are no samples."""
+    made = pick.source.tensor.site
+    parts = argument(made, 0, "tensors") if callee_name(made.node) in ("stack", "cat") else None
+    return parts is not None and isinstance(parts.node, ast.List | ast.Tuple)
+
+
+def _rest_is_used(entry: Entry, pick: Pick) -> bool:
     if not pick.source.tensor.is_torch_loss and not (entry.all(Step) and pick.result.is_differentiated):
         return True  # a row of a Jacobian, or a value on its way into the loss
     return any(
         node.site != pick.node.site and any(parent is pick.source.node for _, parent in node.edges)
-        for event in backwards
+        for event in real_backwards(entry)
         for node in event.reached
     )
 

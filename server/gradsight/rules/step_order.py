@@ -33,18 +33,22 @@ from dataclasses import dataclass
 
 from gradsight.diagnostics.backwards import real_backwards
 from gradsight.diagnostics.certainty import CERTAIN, Verdict, judge
+from gradsight.diagnostics.clip_effects import is_norm_used
 from gradsight.diagnostics.findings import Fix, Role
+from gradsight.diagnostics.forwards import way_to
 from gradsight.diagnostics.frames import beside, uncalled
+from gradsight.diagnostics.passes import passes, shared_depth
 from gradsight.diagnostics.pending_calls import may_yet_call_backward, may_yet_step
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
-from gradsight.diagnostics.timelines import MAX_NODES, Timeline, timelines, without
+from gradsight.diagnostics.timelines import MAX_NODES, Timeline, is_fed_for_another, timelines, without
 from gradsight.domain import shapes
 from gradsight.domain.choices import tensor_behind
 from gradsight.domain.events import Backward, Bind, Clear, Escape, GradientAccess, OptimizerMade, Step
 from gradsight.domain.guards import TRUE, UNSURE, Guard, Origin
+from gradsight.domain.step_events import Clip
 from gradsight.domain.tape import reach
 from gradsight.domain.tensors import Tensor
-from gradsight.domain.trace import Entry, Trace
+from gradsight.domain.trace import Entry, Event, Trace
 from gradsight.domain.values import Unknown, Value
 from gradsight.fixes import reads, steps
 from gradsight.syntax.files import Site
@@ -59,6 +63,7 @@ _NO_UPDATE = {"zero_grad", "param_groups", "state_dict"}
 class EarlyClear(Fault):
     backward: Site
     step: Site
+    clears_first: bool = False  # the clear cannot follow the step, as with a GAN's critic
 
 
 @dataclass(frozen=True)
@@ -161,17 +166,37 @@ def _doubt(timeline: Timeline) -> int:
 def _early_clear(backward: Backward, clear: Clear, step: Step, verdict: Verdict) -> EarlyClear:
     """Blame the function that makes all three calls, and not the methods of an optimizer's wrapper."""
     sites = beside(clear.at, backward.at), beside(backward.at, clear.at), beside(step.at, clear.at)
-    if len({site.scope for site in sites}) == 1 and len(set(sites)) == 3:
-        return EarlyClear(sites[0], verdict, *sites[1:])
-    return EarlyClear(clear.at.site, verdict, backward.at.site, step.at.site)
+    if len({site.scope for site in sites}) != 1 or len(set(sites)) != 3:
+        sites = clear.at.site, backward.at.site, step.at.site
+    return EarlyClear(sites[0], verdict, *sites[1:], is_fed_for_another(step))
 
 
 def _is_misplaced(entry: Entry, backward: Backward, clear: Clear, step: Step) -> bool:
     """Whether the clear is a mistake, unlike one after a warm-up or an accumulation's last batches."""
+    start, middle, end = map(entry.events.index, (backward, clear, step))
+    last = next((e for e in reversed(entry.events[middle:end]) if isinstance(e, Backward)), None)
+    if last is None:
+        return True
     own, around = backward.at.loop, clear.at.loop
-    is_in_loop = own is not None and around is not None and around.lies_in(own.loop)
-    between = entry.events[entry.events.index(clear) : entry.events.index(step)]
-    return is_in_loop or not any(isinstance(e, Backward) for e in between)
+    if own is None or around is None or not around.lies_in(own.loop) or _is_other_phase(backward, last, step):
+        return False
+    # Gradients may be computed only to be looked at, before another backward that does train.
+    is_read = any(_reads(event, backward) for event in entry.events[start:middle])
+    return not is_read or way_to(last.at) == way_to(backward.at)
+
+
+def _is_other_phase(backward: Backward, last: Backward, step: Step) -> bool:
+    """Whether the step and its `last` backward come only in a later loop or epoch than this backward."""
+    depth = shared_depth(backward.at, step.at)
+    loops = [each.loop for each in passes(backward.at)[depth:]]
+    return shared_depth(last.at, step.at) > depth and loops not in ([], [passes(step.at)[depth].loop])
+
+
+def _reads(event: Event, backward: Backward) -> bool:
+    """Whether it takes the gradients' norm from a clip, or reads the gradient of an activation."""
+    if isinstance(event, GradientAccess):
+        return event.leaf is not None and not event.leaf.is_leaf and event.leaf.node in backward.reached
+    return isinstance(event, Clip) and is_norm_used(event)
 
 
 def _follow(
@@ -349,6 +374,8 @@ def render(fault: Misordered) -> Wording:
 
 def fixes(fault: Misordered) -> Iterator[Fix | None]:
     match fault:
+        case EarlyClear(clears_first=True):
+            yield steps.cleared_first(fault.backward, fault.site)
         case EarlyClear():
             yield from steps.reordered(fault.backward, fault.site, fault.step)
         case MissingBrackets():

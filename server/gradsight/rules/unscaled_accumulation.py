@@ -26,6 +26,7 @@ the size of the step.
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -36,6 +37,7 @@ from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.diagnostics.timelines import Timeline, timelines
 from gradsight.domain.events import Backward, GradientAccess, Step
 from gradsight.domain.guards import FALSE, Guard
+from gradsight.domain.tensors import Tensor
 from gradsight.domain.trace import Trace
 from gradsight.fixes import reductions
 from gradsight.syntax.files import Site
@@ -49,7 +51,7 @@ class UndividedLoss(Fault):
 
 
 def detect(trace: Trace) -> Iterator[UndividedLoss]:
-    for entry in trace.entries:
+    for entry in trace.entries if not trace.has_gradient_hooks else ():  # a hook may divide the gradients
         if not entry.complete or any(event.changes for event in entry.all(GradientAccess)):
             continue
         for timeline in timelines(entry):
@@ -76,12 +78,18 @@ def _accumulations(timeline: Timeline) -> Iterator[tuple[Guard, Backward, Step]]
                 twice[event] = guard & once.get(key, FALSE)
                 once[key] = guard | once.get(key, FALSE)
         elif not isinstance(event, GradientAccess):
-            if isinstance(event, Step):
+            if isinstance(event, Step) and not _divides(event):
                 yield from (
                     (fault & guard, backward, event) for backward, fault in twice.items() if fault & guard
                 )
             once = {key: held & ~guard for key, held in once.items()}
             twice = {key: left for key, held in twice.items() if (left := held & ~guard)}
+
+
+def _divides(step: Step) -> bool:
+    """Whether it is a hand-written update with a division, such as `w -= lr * w.grad / n`."""
+    code = ast.walk(step.at.site.statement)
+    return isinstance(step.optimizer, Tensor) and any(isinstance(node, ast.Div) for node in code)
 
 
 def render(fault: UndividedLoss) -> Wording:

@@ -182,13 +182,16 @@ def _scored(trace: Trace, forwards: Forwards, forward: Forward, group: list[Forw
     backwards = real_backwards(forwards.entry)
     goes_on = [e for e in backwards if forwards.position[e] > here or _share_a_loop(e, forward)]
     use = fate.scored_at or (None if goes_on else fate.decided_at)
-    if use is None or any(fate_of(forwards, each).trains for each in group):
+    if use is None or (fate.is_sampled and "dropout" in _kinds(layers)):
+        return None
+    if any(fate_of(forwards, each).trains for each in group):
         return None
     way = call_way(forward, forward.grad_switched_at)
     module, switch = _module(forward, way[-1]), forwards.last_switch(layers[0].layer, here, verdict.runs)
     trainings = [other for other in forwards.all if forwards.backwards[other]]
     is_shared = any(other.at.site == at.site for other in trainings)
     apart = tuple(site for event in (*backwards, *filter(None, [switch])) for site in way_to(event.at))
+    training_follows = bool(goes_on) and not _switches_back(forwards, forward, switch)
     return WrongMode(
         way[-1],
         verdict,
@@ -198,9 +201,9 @@ def _scored(trace: Trace, forwards: Forwards, forward: Forward, group: list[Forw
         switch_way(switch)[-1] if switch else None,
         use,
         way[-2] if len(way) > 1 else None,
-        None if is_shared else module,
+        None if is_shared or (frozen and training_follows) else module,  # `train()` would thaw frozen layers
         modes.stretch_around(way[-1], module, apart),
-        bool(goes_on) and not _switches_back(forwards, forward, switch),
+        training_follows,
         forward.grad_switched_at if is_shared else None,
     )
 

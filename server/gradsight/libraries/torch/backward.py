@@ -50,6 +50,8 @@ def differentiate(
         event.holdings = holdings(run, names or {})
         event.since_frozen = {leaf: ~leaf.grad for leaf in event.leaves if leaf.grad is not TRUE}
     run.backward_calls += 1
+    if inputs and kind == "autograd.grad":
+        run.trace.weights.derived_by.update(tensor for _, tensor in inputs)
     for _, tensor in inputs if inputs and kind != "autograd.grad" else ():
         run.emit(GradientKept(event.at, tensor))
     return run.emit(event)

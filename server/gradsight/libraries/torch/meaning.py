@@ -318,7 +318,8 @@ def _scaling(name: str, inputs: list[Tensor], call: Call) -> str:
     factor = next(filter(is_number, call.args[:2]), None)
     if isinstance(factor, (Const, Unknown)) and factor.counts_elements:
         return "scaled" if before else "mean"
-    is_kept = not before or (name in ("mul", "multiply") and abs(constant(factor, 0)) >= 1)
+    is_loss = before or (factor is not None and inputs[0].is_torch_loss)  # the mean may come afterwards
+    is_kept = not is_loss or (name in ("mul", "multiply") and abs(constant(factor, 0)) >= 1)
     return before if is_kept else "scaled"
 
 

@@ -327,7 +327,10 @@ def _in_place(run: Interpreter, name: str, found: Match, call: Call, switch: Sit
 
 def _note_descent(run: Interpreter, leaf: Tensor) -> None:
     """A statement that reads a leaf's gradient and writes to the leaf is a hand-written optimizer step."""
-    events = reversed(run.entry.events) if leaf.has_gradient else ()
+    if not leaf.has_gradient:
+        return
+    run.trace.weights.updated.add(leaf)
+    events = reversed(run.entry.events)
     last = next((event for event in events if not isinstance(event, Use | NotTaken | Comparison)), None)
     if (
         isinstance(last, GradientAccess)

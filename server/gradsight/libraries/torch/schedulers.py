@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import ast
 from functools import partial
 
 from gradsight.domain.choices import options
 from gradsight.domain.step_events import SchedulerMade, SchedulerStep
-from gradsight.domain.values import NONE, Bound, Call, Class, Descriptor, Instance, Seq, Value, is_none
+from gradsight.domain.values import (
+    NONE,
+    Bound,
+    Call,
+    Class,
+    Descriptor,
+    Function,
+    Instance,
+    Seq,
+    Value,
+    constant,
+    is_none,
+)
 from gradsight.interp.state import Interpreter
 from gradsight.libraries.registry import define_class, does_nothing, field, method, named_arguments, put
 from gradsight.libraries.torch.lambda_lengths import length_of
@@ -49,6 +62,7 @@ def _init(signature: str, run: Interpreter, scheduler: Instance, call: Call) -> 
     own = run.memo["scheduler", scheduler] = run.emit(
         SchedulerMade(run.moment(), scheduler, optimizer, lengths)
     )
+    own.is_constant = _ignores_count(given.get("lr_lambda")) or constant(given.get("factor")) == 1
     for _, children in options(given.get("schedulers", NONE)):
         for child in children.values if isinstance(children, Seq) else ():
             for event in filter(None, (made(run, option) for _, option in options(child))):
@@ -56,6 +70,12 @@ def _init(signature: str, run: Interpreter, scheduler: Instance, call: Call) -> 
                 # The last stage is the one that lasts to the end.
                 own.lengths = event.lengths if event.at.guard is own.at.guard else {}
     return NONE
+
+
+def _ignores_count(factors: Value | None) -> bool:
+    """As in `lambda step: 1`, or a list of such functions, one for each parameter group."""
+    functions = factors.values if isinstance(factors, Seq) else [factors]
+    return all(isinstance(each, Function) and isinstance(each.node.body, ast.Constant) for each in functions)
 
 
 def define_scheduler(name: str, signature: str) -> Class:

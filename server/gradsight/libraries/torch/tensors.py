@@ -276,12 +276,13 @@ def _gradient(run: Interpreter, tensor: Tensor) -> Value:
     return join([(has, tensor.gradient), (~has, NONE)])
 
 
-_METADATA = {"shape", "ndim", "dtype", "device", "requires_grad", "grad", "grad_fn", "is_leaf"}
+_METADATA = {"shape", "ndim", "dtype", "device", "requires_grad", "grad", "_grad", "grad_fn", "is_leaf"}
 _PROPERTIES: dict[str, Callable[[Interpreter, Tensor], Value]] = {
     "shape": rank_from_use.shape_of,
     "ndim": rank_from_use.rank_of,
     "data": lambda run, tensor: creation.detach(run, tensor, "data"),
     "grad": _gradient,
+    "_grad": _gradient,
     "requires_grad": lambda run, tensor: boolean(run.settle(tensor.grad)),
     "grad_fn": lambda run, t: NONE if t.is_leaf else join([(t.grad, run.unknown("object")), (~t.grad, NONE)]),
     "device": lambda run, tensor: Const("cpu") if tensor.device == "cpu" else run.unknown_here("object"),
@@ -300,14 +301,16 @@ def set_attribute(run: Interpreter, tensor: Tensor, name: str, new: Value) -> No
         _set_requires_grad(run, tensor, new)
     elif name == "volatile":
         grad_modes.note_volatile(run, new)
-    elif name == "grad" and is_none(new):
+    elif name in ("grad", "_grad") and is_none(new):
         tensor.has_gradient &= ~run.pc
         run.emit(Clear(run.moment(), tensor, {tensor: run.pc}))
-    elif name == "grad":
+    elif name in ("grad", "_grad"):
         tensor.has_gradient |= run.pc
         run.emit(GradientAccess(run.moment(), tensor, changes=True))
     elif name == "data":
         source = tensor_behind(new)
+        if tensor.has_gradient:
+            run.trace.weights.updated.add(tensor)
         if run.watched:
             lineages.note_update(run, tensor, source.lineage if source else None)
         if source is None or source.shape != tensor.shape:

@@ -187,7 +187,8 @@ def _noted(
     results = _tensors(result)
     event.layers, event.made = running.uses, range(first, next_serial())
     event.outputs = [tensor.node for tensor in results if tensor.node is not None and tensor.grad]
-    if event.layers or (event.outputs and event.training is not TRUE):
+    drops = any(isinstance(inner, ForcedDropout) for inner in run.entry.events[position:])
+    if event.layers or drops or (event.outputs and event.training is not TRUE):
         event.length = len(run.entry.events) - position
         run.entry.events.insert(position, event)
     elif len(call.args) > 1 and len(results) == 1 and shapes.is_single(results[0].shape):
