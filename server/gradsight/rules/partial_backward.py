@@ -33,11 +33,12 @@ from gradsight.diagnostics.certainty import judge
 from gradsight.diagnostics.findings import Fix
 from gradsight.diagnostics.losses import ManyValues
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
-from gradsight.domain.events import Backward, Pick, Step
+from gradsight.domain.events import Backward, GradientAccess, Pick, Step
 from gradsight.domain.tensors import Node
 from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import reductions
 from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import argument, callee_name
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,15 @@ def detect(trace: Trace) -> Iterator[PartialBackward]:
             for pick in entry.all(Pick)
             if _is_fixed(pick) and losses.many_elements(pick.source.shape, pick.at.guard)
         ]
-        backwards = [e for e in real_backwards(entry) if e.function != "autograd.grad"] if picks else []
-        users = _users(backwards)
+        if not picks or (entry.all(GradientAccess) and not entry.all(Step)):
+            continue  # one sample's gradient is inspected, and nothing is trained
+        backwards = [e for e in real_backwards(entry) if e.function != "autograd.grad"]
+        users = _users(real_backwards(entry))
         for pick in picks:
             event = next((event for event in backwards if pick.node in event.reached), None)
             if event is None or (pick.is_guess and event.roots[0].value.node is not pick.node):
                 continue
-            if not pick.is_guess and _rest_is_used(entry, pick, users):
+            if not pick.is_guess and (_lists_losses(pick) or _rest_is_used(entry, pick, users)):
                 continue
             if (verdict := judge(trace, event.reached[pick.node], event.at.context)) is None:
                 continue
@@ -72,6 +75,13 @@ def detect(trace: Trace) -> Iterator[PartialBackward]:
 def _is_fixed(pick: Pick) -> bool:
     node = pick.at.site.node
     return isinstance(node, ast.Subscript) and not any(isinstance(n, ast.Name) for n in ast.walk(node.slice))
+
+
+def _lists_losses(pick: Pick) -> bool:
+    """As in `torch.stack([total, data_loss, penalty])`, whose elements are no samples."""
+    made = pick.source.tensor.site
+    parts = argument(made, 0, "tensors") if callee_name(made.node) in ("stack", "cat") else None
+    return parts is not None and isinstance(parts.node, ast.List | ast.Tuple)
 
 
 def _users(backwards: list[Backward]) -> dict[Node | None, set[Site]]:
