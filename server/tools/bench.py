@@ -24,7 +24,8 @@ import gradsight
 from gradsight.project.cache import FOLDER_VARIABLE
 
 CHECK = [sys.executable, "-m", "gradsight", "check"]
-CHANGED_MODELS = ("nest", "resnet", "vision_transformer")  # imported by no other model, by some, by many
+SAMPLED_MODELS = 8  # every so many of the model files is changed
+IMPORTED_MODELS = ("resnet", "vision_transformer")  # by some other models, and by many
 
 
 class Cost(NamedTuple):
@@ -50,12 +51,9 @@ def median_costs(rounds: int, *runs: tuple[list[str], Path]) -> list[Cost]:
     return [Cost(*map(median, zip(*column, strict=True))) for column in zip(*table, strict=True)]
 
 
-def change_forward(path: Path) -> None:
-    """Scale the input of the file's last `forward`."""
-    text = path.read_text(encoding="utf-8")
-    functions = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef))
-    forward = max((node for node in functions if node.name == "forward"), key=lambda node: node.lineno)
-    path.write_text(bench_editing.with_scaled_input(text, forward, 2), encoding="utf-8")
+def last_forward(path: Path) -> ast.FunctionDef | None:
+    functions = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.FunctionDef))
+    return max((node for node in functions if node.name == "forward"), key=lambda f: f.lineno, default=None)
 
 
 def check(options: argparse.Namespace) -> None:
@@ -64,9 +62,21 @@ def check(options: argparse.Namespace) -> None:
     pyrefly = [inputs.pyrefly(), "check", "--python-interpreter-path", sys.executable, "timm"]
     ours = {"With an empty cache": cost([*CHECK, "--statistics", "timm"], folder, shows_stderr=True)}
     ours["Again"], theirs = median_costs(options.rounds, ([*CHECK, "timm"], folder), (pyrefly, folder))
-    for name in CHANGED_MODELS:
-        change_forward(folder / "timm" / "models" / f"{name}.py")
-        ours[f"After a change in {name}.py"] = cost([*CHECK, "timm"], folder)
+
+    def after_change(path: Path) -> Cost:
+        forward = last_forward(path)
+        assert forward
+        text = bench_editing.with_scaled_input(path.read_text(encoding="utf-8"), forward, 2)
+        path.write_text(text, encoding="utf-8")
+        return cost([*CHECK, "timm"], folder)
+
+    models = folder / "timm" / "models"
+    sample = list(filter(last_forward, sorted(models.glob("[a-z]*.py"))))[::SAMPLED_MODELS]
+    costs = sorted(map(after_change, sample))
+    ours[f"After a change in one of {len(sample)} model files: the median"] = costs[len(costs) // 2]
+    ours["The slowest of those"] = costs[-1]
+    for name in IMPORTED_MODELS:
+        ours[f"After a change in {name}.py"] = after_change(models / f"{name}.py")
     print(f"| Check of timm | CPU time | Wall time | Ratio to pyrefly's {theirs.cpu:.1f} s of CPU time |")
     for work, each in ours.items():
         print(f"| {work} | {each.cpu:.1f} s | {each.wall:.1f} s | {each.cpu / theirs.cpu:.2f} |")
@@ -75,9 +85,10 @@ def check(options: argparse.Namespace) -> None:
 def growth(options: argparse.Namespace) -> None:
     scratch = Path(inputs.SCRATCH.name).resolve()
     folders = {
-        "files": [inputs.generated(scratch / f"files{n}", n, 4) for n in (60, 600)],
-        "lines": [inputs.generated(scratch / f"lines{n}", 1, n) for n in (50, 500)],
+        "files": [inputs.generated(scratch / f"files{n}", n, 4, 1) for n in (60, 600)],
+        "lines": [inputs.generated(scratch / f"lines{n}", 1, n, 2) for n in (50, 500)],
         "findings": [inputs.faulty(scratch / f"findings{n}", n) for n in (50, 500)],
+        "lines and findings": [inputs.generated(scratch / f"both{n}", 1, n, n // 4) for n in (50, 500)],
     }
     print("| Ten times the | CPU time | Ratio | Memory | Ratio |")
     for work, pair in folders.items():

@@ -20,6 +20,8 @@ from compare_repositories import TABLES
 KINDS = ("start", "comment", "loop", "model", "config")
 OPEN_IN_TIMM = ("train.py", "validate.py", "timm/models/resnet.py", "timm/models/vision_transformer.py")
 EDITED_IN_TIMM = "timm/loss/cross_entropy.py"
+KEYSTROKE_SECONDS = 0.1
+KEYSTROKES_PER_HOVER = 25
 GRADSIGHT = Server([sys.executable, "-m", "gradsight", "server"])
 
 Times = dict[str, float]  # seconds, by kind
@@ -154,7 +156,9 @@ def memory(options: argparse.Namespace) -> None:
             editor.await_diagnostics(path)
         for number in range(options.keystrokes):
             editor.show(edited, _above(text, last, f"loss = loss * {number}"))
-            editor.hover(edited, last.lineno, last.col_offset + 1)
+            time.sleep(KEYSTROKE_SECONDS)
+            if (number + 1) % KEYSTROKES_PER_HOVER == 0:
+                editor.hover(edited, last.lineno, last.col_offset + 1)
             sizes.append(editor.megabytes)
     tenth = max(len(sizes) // 10, 1)
     print(

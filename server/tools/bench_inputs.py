@@ -61,15 +61,15 @@ def repository(clones: Path, name: str, commit: str) -> Path:
     return folder
 
 
-def generated(folder: Path, files: int, parts: int) -> Path:
-    """A project in which each file has `parts` training loops, a quarter of them wrong."""
+def generated(folder: Path, files: int, parts: int, wrong: int) -> Path:
+    """A project in which each file has `parts` training loops, of which `wrong` have a bug."""
     folder.mkdir()
     for index in range(files):
         header = "import torch\nfrom torch import nn\n"
         if index:
             header += f"from part{index - 1} import Block{(index - 1) * parts}\n"
         body = "".join(
-            _PART.format(index * parts + part, "mean" if part % 4 else "none") for part in range(parts)
+            _PART.format(index * parts + part, "none" if part < wrong else "mean") for part in range(parts)
         )
         (folder / f"part{index}.py").write_text(header + body)
     return folder
