@@ -55,10 +55,27 @@ def test_pruning_frees_what_nothing_holds_and_keeps_equal_guards_identical():
     a, b, c = (logic.variable() for _ in range(3))
     kept = a & ~b
     assert (kept | c) & ~(a & c)
-    before = len(logic.nodes)
+    before = logic.size
     logic.prune()
-    assert len(logic.nodes) < before
+    assert logic.size < before
     assert ~(~a | b) is kept
+
+
+@SEEDED
+@given(FORMULAS, FORMULAS)
+def test_an_entry_is_charged_the_same_whatever_is_left_of_an_earlier_one(earlier, own):
+    charges = set()
+    for is_held in (True, False):
+        logic = Logic()
+        variables = {name: logic.variable() for name in "abc"}
+        logic.start_entry()
+        held = [eval(earlier, dict(variables))][:is_held]
+        logic.start_entry()
+        assert is_held or logic.size == len(variables)
+        made = eval(own, dict(variables))
+        charges.add(len(logic.nodes))
+        assert all((guard is made) == (truth_table(earlier) == truth_table(own)) for guard in held)
+    assert len(charges) == 1
 
 
 @SEEDED

@@ -59,12 +59,14 @@ class Logic:
         self.overflows = 0
 
     def start_entry(self) -> None:
+        """Free the guards that the last entry made and nothing holds."""
         self.restart()
-        self.room -= len(self.nodes)
-        if self.older:
+        is_after_script, self.room = self.room == MAX_NODES, self.room - len(self.nodes)
+        if is_after_script:  # freeing its guards would only keep a hover waiting
+            self.older.update(self.nodes)
+            self.nodes.clear()
+        else:
             self.older.update(_still_held(self.nodes))
-        else:  # the script's own garbage can wait, so that a hover need not
-            self.older, self.nodes = self.nodes, {}
 
     def dissolve(self) -> None:
         """Free the guards now, which spares the collector most of its work. None may be used afterwards."""

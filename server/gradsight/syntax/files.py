@@ -83,13 +83,9 @@ class SourceFile:
             node = self.parents[node]
             yield node
 
-    @cached_property
-    def _says_yield(self) -> bool:
-        return "yield" in self.text
-
     def yields(self, function: FunctionNode) -> bool:
         if function not in self._generators:
-            parts = own_nodes(function) if self._says_yield else ()
+            parts = own_nodes(function)
             self._generators[function] = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in parts)
         return self._generators[function]
 
