@@ -46,6 +46,12 @@ IDIOMS = {
             "optimizer.zero_grad()",
             "pass",
         ),
+        (
+            "def train(is_mixed=False):\n    for i in range(10):\n        if i % 4 == 3: continue\n"
+            "        if GAP: optimizer.zero_grad()\n        loss().backward(); optimizer.step()",
+            "True",
+            "is_mixed",
+        ),
     ],
     "step-order": [
         (

@@ -47,7 +47,7 @@ from gradsight.diagnostics.timelines import (
 from gradsight.domain.events import Backward, Clear, GradientAccess, Step
 from gradsight.domain.guards import FALSE, TRUE, Guard, Origin
 from gradsight.domain.tensors import Tensor
-from gradsight.domain.trace import Entry, Trace
+from gradsight.domain.trace import Entry, Event, Trace
 from gradsight.fixes import reads, steps
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import (
@@ -116,10 +116,15 @@ def _may_be_cleared(trace: Trace, timeline: Timeline) -> bool:
     """
     events = [event for event, _ in timeline.events]
     changes = (e for e in events if isinstance(e, GradientAccess) and e.leaf is not None and may_clear(e))
-    return any(isinstance(getattr(e.at.site.node, "ctx", None), ast.Store) for e in changes) or all(
-        any(isinstance(e, kind) and Origin.PERIODIC in trace.logic.origins_of(e.at.guard) for e in events)
-        for kind in (Clear, Step)
-    )
+    if any(isinstance(getattr(e.at.site.node, "ctx", None), ast.Store) for e in changes):
+        return True
+
+    def remainders(kind: type[Event]) -> set[int]:
+        ranks = (rank for event in events if isinstance(event, kind) for rank in event.at.guard.ranks())
+        return {rank for rank in ranks if trace.logic.origins.get(rank) is Origin.PERIODIC}
+
+    # What the backward depends on too, such as a logger's interval, does not tell the two apart.
+    return all((own := remainders(kind)) and own - remainders(Backward) for kind in (Clear, Step))
 
 
 def _follow(timeline: Timeline, stale: dict[Step, list[Guard]], clean: dict[Step, list[Guard]]) -> None:
