@@ -2,7 +2,6 @@
 
 import ast
 import json
-import time
 from functools import cache
 from pathlib import Path
 
@@ -140,15 +139,10 @@ def test_check_reports_both_the_broken_line_and_the_findings(tmp_path, monkeypat
 
 @pytest.mark.parametrize("broken", ["z = f(a,", "z = 'open", '"""open', "if z", "  z"])
 @pytest.mark.parametrize("copies", [1, 50])
-def test_repair_of_a_long_file_costs_a_few_parses(broken, copies):
-    part = SCRIPTS[0].read_text().splitlines()
-
-    def cost(lines):
-        start = time.process_time()
-        parsed = parse(lines)
-        return time.process_time() - start, parsed
-
-    whole, _ = cost(part * 50)
-    repaired, parsed = cost(part * (50 - copies) + [*part, broken] * copies)
-    assert parsed.broken_lines
-    assert repaired < 25 * whole  # trying a parse for each broken line would take over fifty
+def test_repair_of_a_long_file_costs_a_few_parses(broken, copies, monkeypatch):
+    part, parsed_sizes, real = SCRIPTS[0].read_text().splitlines(), [], ast.parse
+    lines = part * (50 - copies) + [*part, broken] * copies
+    with monkeypatch.context() as patch:
+        patch.setattr(ast, "parse", lambda text: parsed_sizes.append(len(text)) or real(text))
+        assert parse(lines).broken_lines
+    assert sum(parsed_sizes) < 10 * len("\n".join(lines))  # a parse for each broken line would take fifty
