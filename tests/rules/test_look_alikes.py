@@ -97,6 +97,48 @@ def test_its_wrong_neighbour_is_found(rule, code, workspace):
     assert rules(workspace.open(program(code), START)) == [rule]
 
 
+PICKED = """
+def forward(layers, x):
+    for i, layer in enumerate(layers):
+        x = layer(x)
+        if i == 20: early = x
+        elif i == 23: late = x
+    return nn.Linear(8, 1)(late).mean() + nn.Linear(4, 1)(GAP).mean()
+"""
+SPLIT = """
+def check(net, split, data):
+    parts = split(data)
+    for part in parts: GAP
+    net(parts).sum().backward()
+    return [part.grad[0] for part in parts]
+"""
+RESUMED = """
+def train(resumes=GAP):
+    net = torch.load("net.pt") if resumes else lambda x, *state: (model(x).mean(), x)
+    optimizer, state = torch.optim.SGD(net.parameters() if resumes else model.parameters(), 0.1), ()
+    for _ in range(3):
+        optimizer.zero_grad()
+        result = net(x, *state)
+        state = result[1:]
+        result[0].backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "right", "wrong", "rule"),
+    [
+        (PICKED, "early", "torch.ones(2, 8)", "layer-input-mismatch"),
+        (SPLIT, "part.requires_grad = True", "print(part)", "grad-is-none"),
+        (RESUMED, "False", "True", "backward-twice"),
+    ],
+    ids=["features picked from two passes", "inputs from an unknown splitter", "a model that may be loaded"],
+)
+def test_a_guess_about_unknown_code_is_not_pressed_too_far(code, right, wrong, rule, workspace):
+    assert rules(workspace.open(code.replace("GAP", right), PRELUDE)) == []
+    assert rules(workspace.open(code.replace("GAP", wrong), PRELUDE)) == [rule]
+
+
 def test_the_divergence_of_one_distribution_is_a_sum(workspace):
     code = "p, q = z[0].log_softmax(0), soft[0].softmax(0)\nloss = F.kl_div(p, q)"
     opened = workspace.open(program(code), START)

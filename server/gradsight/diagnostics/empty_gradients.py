@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gradsight.diagnostics.backwards import for_root
 from gradsight.domain.events import Backward, Clear, Escape, GradientAccess, NotTaken
 from gradsight.domain.gradient_events import EmptyGradientRead, GradientAsked, GradientKept, UnreachedInput
-from gradsight.domain.guards import ASSUMED, TRUE, UNSURE, Guard
+from gradsight.domain.guards import ASSUMED, KNOWN, TRUE, UNSURE, Guard
 from gradsight.domain.tape import any_of, reach
 from gradsight.domain.tensors import Node, Snapshot, Tensor
 from gradsight.domain.trace import Entry, Event, LoopPass, Trace
@@ -111,6 +111,9 @@ class Gradients:
         tensor, node = value.tensor, value.node
         if node is None or not node.edges or self.trace.has_gradient_hooks:
             return None
+        asked = (event.tensor.site for event in self.entry.all(GradientAsked))
+        if not value.grad & KNOWN and tensor.site in asked:
+            return None  # an unknown call's results are treated as leaves, so it is no layer
         sameness = _sameness(tensor)
         if sameness is _Sameness.PERHAPS:
             return None

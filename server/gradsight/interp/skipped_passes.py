@@ -95,6 +95,18 @@ def doubt_carried(run: Interpreter, loop: ast.AST, changes: Changes, since: int)
             doubt(names[name], 0)  # only a skipped pass may take the branch that assigns it
 
 
+def doubt_picked(run: Interpreter, loop: ast.AST, since: int) -> None:
+    """Doubt the variables that are assigned under an `if`. Each may really come from another pass."""
+    names = run.frame.scope.names
+    for name in _assigned_under_if(loop) & names.keys():
+        doubt(names[name], since)
+
+
+@lru_cache(maxsize=64)
+def _assigned_under_if(loop: ast.AST) -> frozenset[str]:
+    return frozenset().union(*(_assigned(node) for node in ast.walk(loop) if isinstance(node, ast.If)))
+
+
 @lru_cache(maxsize=64)
 def _assigned(loop: ast.AST) -> frozenset[str]:
     stores = (node for node in ast.walk(loop) if isinstance(node, ast.Name))

@@ -52,7 +52,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from gradsight.diagnostics.backwards import BackwardSite, loss_expression, real_backwards
-from gradsight.diagnostics.certainty import Tally, Verdict
+from gradsight.diagnostics.certainty import Tally, Verdict, happens_by_default
 from gradsight.diagnostics.findings import Fix
 from gradsight.diagnostics.phrases import cited, named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
@@ -102,7 +102,10 @@ def detect(trace: Trace) -> Iterator[SecondBackward]:
         for event in real_backwards(entry):
             tally.add(event.at, FALSE, None)
             for clash in event.refreed:
-                if clash.guard & KNOWN or _has_known_weights(clash):
+                # An unknown model's graph is a guess: too weak where an option must be changed too.
+                if clash.guard & KNOWN or (
+                    _has_known_weights(clash) and happens_by_default(trace, clash.guard)
+                ):
                     tally.add(event.at, clash.guard, (event, clash))
     for found, verdict in tally.verdicts():
         if found is not None:

@@ -111,7 +111,9 @@ class _Loop:
             run.trace.sampling.passes.update(self.numbers)
             if self.skips_items and not self.trains:
                 run.trace.sampling.skipping.add(self.site)
-        if not self.ran_last:
+        if self.ran_last:
+            skipped_passes.doubt_picked(run, self.site.node, self.first_serial)
+        else:
             self._doubt_carried()
         self._widen(changed, is_last=True)
 

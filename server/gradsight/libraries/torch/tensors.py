@@ -9,7 +9,7 @@ from gradsight.domain import shapes
 from gradsight.domain.choices import boolean, join, tensor_behind
 from gradsight.domain.events import Clear, GradientAccess, Read
 from gradsight.domain.gradient_events import EmptyGradientRead, GradientAsked, GradientKept
-from gradsight.domain.guards import FALSE, TRUE, UNSURE
+from gradsight.domain.guards import FALSE, KNOWN, TRUE, UNSURE
 from gradsight.domain.shapes import ANY
 from gradsight.domain.symbols import next_serial
 from gradsight.domain.tensors import Node, Snapshot, Storage, Tensor
@@ -142,7 +142,7 @@ def _requires_grad(run: Interpreter, tensor: Tensor, call: Call) -> Value:
 
 def _set_requires_grad(run: Interpreter, tensor: Tensor, flag: Value) -> None:
     wanted = operators.truth(run, flag)
-    if wanted and not tensor.is_parameter and not tensor.grad & run.pc & ~UNSURE:
+    if wanted and not tensor.is_parameter and not tensor.grad & run.pc & KNOWN:
         train_modes.emit_outside_modules(run, GradientAsked(run.moment(), tensor, next_serial()))
     creation.set_requires_grad(run, tensor, wanted)
 
