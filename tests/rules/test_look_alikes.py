@@ -139,6 +139,15 @@ def test_a_guess_about_unknown_code_is_not_pressed_too_far(code, right, wrong, r
     assert rules(workspace.open(code.replace("GAP", wrong), PRELUDE)) == [rule]
 
 
+def test_two_backward_calls_through_an_unknown_model_clash_behind_an_option_too(workspace):
+    code = (
+        "def train(net, penalises=False):\n    optimizer = torch.optim.SGD(net.parameters(), 0.1)\n"
+        "    optimizer.zero_grad()\n    out = net(x)\n    out.mean().backward()\n"
+        "    if penalises: out.sum().backward()\n    optimizer.step()"
+    )
+    assert rules(workspace.open(code, PRELUDE)) == ["backward-twice"]
+
+
 def test_the_divergence_of_one_distribution_is_a_sum(workspace):
     code = "p, q = z[0].log_softmax(0), soft[0].softmax(0)\nloss = F.kl_div(p, q)"
     opened = workspace.open(program(code), START)

@@ -102,10 +102,7 @@ def detect(trace: Trace) -> Iterator[SecondBackward]:
         for event in real_backwards(entry):
             tally.add(event.at, FALSE, None)
             for clash in event.refreed:
-                # An unknown model's graph is a guess: too weak where an option must be changed too.
-                if clash.guard & KNOWN or (
-                    _has_known_weights(clash) and happens_by_default(trace, clash.guard)
-                ):
+                if clash.guard & KNOWN or _is_likely(trace, event, clash):
                     tally.add(event.at, clash.guard, (event, clash))
     for found, verdict in tally.verdicts():
         if found is not None:
@@ -114,8 +111,11 @@ def detect(trace: Trace) -> Iterator[SecondBackward]:
                 yield fault
 
 
-def _has_known_weights(clash: Refreed) -> bool:
-    """Whether a known leaf lies behind the freed node. An unknown module may be frozen, with no graph."""
+def _is_likely(trace: Trace, event: Backward, clash: Refreed) -> bool:
+    """For a clash that rests on what unknown modules do."""
+    if clash.earlier.at.site == event.at.site and not happens_by_default(trace, clash.guard):
+        return False  # a model that an option loads in the place of a known one may detach its state too
+    # An unknown module may be frozen, with no graph, so a known leaf must lie behind the freed node.
     return any(node.leaf for node in reach([(clash.guard, clash.node)]))
 
 
