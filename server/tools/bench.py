@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import ast
 import compileall
+import math
 import os
 import shutil
 import subprocess
@@ -88,7 +89,9 @@ def growth(options: argparse.Namespace) -> None:
         "files": [inputs.generated(scratch / f"files{n}", n, 4, 1) for n in (60, 600)],
         "lines": [inputs.generated(scratch / f"lines{n}", 1, n, 2) for n in (50, 500)],
         "findings": [inputs.faulty(scratch / f"findings{n}", n) for n in (50, 500)],
-        "lines and findings": [inputs.generated(scratch / f"both{n}", 1, n, n // 4) for n in (50, 500)],
+        "lines and findings": [
+            inputs.generated(scratch / f"both{n}", 1, n, math.ceil(n / 4)) for n in (50, 500)
+        ],
     }
     print("| Ten times the | CPU time | Ratio | Memory | Ratio |")
     for work, pair in folders.items():

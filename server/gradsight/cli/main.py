@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -25,6 +27,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     _prepare_streams()
+    atexit.register(gc.freeze)  # or Python would search all that was analysed for garbage as it exits
     try:
         try:
             return _run(list(sys.argv[1:] if argv is None else argv))

@@ -63,17 +63,18 @@ def _start_worker(
 
 def _in_worker(work: Callable[[Analysis, Task], T], task: Task) -> tuple[T, tally.WorkCounts]:
     with tally.tallied() as counts:
-        return _then_collect(work, _analysis, task), counts
+        return _after_collecting(work, _analysis, task), counts
 
 
-def _then_collect(work: Callable[[Analysis, Task], T], analysis: Analysis, task: Task) -> T:
-    """Run a task, collect its garbage cycles, and freeze what is left so that it is not searched again."""
-    analysis.make_room = partial(gc.collect, 0)  # searches only what was made since the last time
-    result = work(analysis, task)
+def _after_collecting(work: Callable[[Analysis, Task], T], analysis: Analysis, task: Task) -> T:
+    """Collect the last task's garbage cycles, freeze the rest so that it is not searched again, and run."""
     gc.collect()
     gc.freeze()
-    gc.disable()  # parso switches it on
-    return result
+    analysis.make_room = partial(gc.collect, 0)  # searches only what was made since the last time
+    try:
+        return work(analysis, task)
+    finally:
+        gc.disable()  # parso switches it on
 
 
 def _indexed(analysis: Analysis, path: Path) -> tuple[str, FileIndex] | None:
@@ -117,7 +118,7 @@ class Workers:
                 yield task, result
         for task in left:
             if self._count <= 1:
-                yield task, _then_collect(work, self._analysis, task)
+                yield task, _after_collecting(work, self._analysis, task)
             else:  # a worker died, so run the tasks one at a time to find the culprit
                 yield next(self._spread(work, [task]), (task, on_crash))
 
@@ -164,6 +165,7 @@ class Workers:
 
     def close(self) -> None:
         self._stop()
+        gc.freeze()  # the last task's garbage then counts as old, and starts no collection
         gc.unfreeze()
         if self._collected:
             gc.enable()
