@@ -107,7 +107,8 @@ async def test_a_confirmed_finding_shows_once_and_a_call_needs_no_script(tmp_pat
         assert outcome["verdict"] == "failed"
         await editor.shows("layers.py", ["inplace-modifies-saved"])
         await editor.shows("untitled:Untitled-1", [""], remarks)
-        editor.client.messages.clear()
+        for _ in range(2):  # each probe ends with a message, which may come after its findings
+            await editor.message()
 
 
 async def test_what_keeps_it_from_running_is_named(tmp_path):
