@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -56,9 +56,9 @@ def idle_layers(weights: Weights) -> Iterator[IdleLayer]:
             continue
         if any(other is not slot and not slot.layers.keys().isdisjoint(other.layers) for other in slots):
             continue  # the layer is also stored under another name
-        if (mentions := _mentions(weights, slot)) is None:
+        if (found := _mentions(weights, slot)) is None:
             continue
-        calls = _calls(weights, slot)
+        mentions, calls = list(found), _calls(weights, slot)
         uses = (mention for mention in mentions if not is_upkeep(mention))
         if all(any(_leads_to(use, call.at.site) for call in calls) for use in uses):
             graphed = [call for call in calls if call.grad_mode & call.at.guard]
@@ -78,7 +78,7 @@ def _drop_listed_uses(weights: Weights, slot: _Slot) -> None:
         for owner in (layers if len({owner.site for owner in layers}) > 1 else ())
         if not weights.differentiated.isdisjoint(weights.tensors_of(*layers[owner]))
     }
-    if used and _mentions(weights, slot) == []:
+    if used and (mentions := _mentions(weights, slot)) is not None and not any(mentions):
         slot.owners = {owner: None for owner in slot.owners if owner.site not in used}
         slot.layers = {
             layer: None for owner in slot.owners for layer in layers[owner] if layer in slot.layers
@@ -151,7 +151,7 @@ def _is_empty(weights: Weights, tensor: Tensor) -> bool:
     return 0 in tensor.shape or (tensor in weights.facts.wrapped and not argument(tensor.site, 0, "data"))
 
 
-def _mentions(weights: Weights, slot: _Slot) -> list[Site] | None:
+def _mentions(weights: Weights, slot: _Slot) -> Iterable[Site] | None:
     """All the code that may get at the layer. None if there may be more."""
     definition = slot.definition
     value = getattr(definition.statement, "value", None)
@@ -165,7 +165,7 @@ def _mentions(weights: Weights, slot: _Slot) -> list[Site] | None:
         return None
     if takes_parts_by_name(slot.cls) or weights.code.is_spelled(slot.cls, slot.name):
         return None
-    return list(weights.code.mentions(slot.cls, slot.name))
+    return weights.code.mentions(slot.cls, slot.name)
 
 
 def _calls(weights: Weights, slot: _Slot) -> list[ModuleCall]:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import NamedTuple
 
 from gradsight.domain.events import NotTaken
 from gradsight.domain.trace import Trace
 from gradsight.domain.values import Class
 from gradsight.syntax.files import Site, SourceFile
 from gradsight.syntax.navigation import callee_name
-from gradsight.syntax.per_file import nodes_in, once_per_file
+from gradsight.syntax.per_file import nodes_named, once_per_file
 
 # Reading these attributes of a layer does not make it take part in a loss.
 _UPKEEP = frozenset(
@@ -24,24 +23,21 @@ _UPKEEP = frozenset(
 _RETURN_THE_LAYER = frozenset("to cuda cpu float half double train eval apply".split())
 _COPIERS = frozenset({"TransformerEncoder", "TransformerDecoder", "deepcopy"})
 _BY_NAME = frozenset({"_modules", "_parameters", "__dict__", "children", "named_children", "get_submodule"})
+_LOOK_UPS = ("getattr", "hasattr", "get_submodule", "attrgetter")
 
 
-class _Index(NamedTuple):
-    reads: dict[str, list[ast.Attribute]]
-    texts: set[str]
-    functions: dict[str, list[ast.FunctionDef]]
+def _reads(file: SourceFile, name: str) -> list[ast.Attribute]:
+    return [node for node in nodes_named(file, ast.Attribute, name) if isinstance(node.ctx, ast.Load)]
 
 
 @once_per_file
-def _index(file: SourceFile) -> _Index:
-    texts = {node.value for node in nodes_in(file, ast.Constant) if isinstance(node.value, str)}
-    found = _Index({}, texts, {})
-    for read in nodes_in(file, ast.Attribute):
-        if isinstance(read.ctx, ast.Load):
-            found.reads.setdefault(read.attr, []).append(read)
-    for function in nodes_in(file, ast.FunctionDef):
-        found.functions.setdefault(function.name, []).append(function)
-    return found
+def _spelled(file: SourceFile) -> set[object]:
+    """The constants that are given to `getattr` and the like."""
+    callees = (node for name in _LOOK_UPS for node in nodes_named(file, ast.expr, name))
+    calls = (
+        call for node in callees if isinstance(call := file.parents[node], ast.Call) and call.func is node
+    )
+    return {part.value for call in calls for part in call.args if isinstance(part, ast.Constant)}
 
 
 def names_in(nodes: Iterable[ast.AST]) -> set[str]:
@@ -116,24 +112,18 @@ class Code:
 
     def reads(self, *names: str) -> Iterator[Site]:
         for file in self.files:
-            yield from (Site(file, node) for name in names for node in _index(file).reads.get(name, ()))
+            yield from (Site(file, node) for name in names for node in _reads(file, name))
 
     def mentions(self, cls: Class, name: str) -> Iterator[Site]:
         """The reads of `.name` whose receiver may be an instance of `cls`."""
-        for file in dict.fromkeys([*self.files, *(site.file for site in cls.sites)]):
-            for node in _index(file).reads.get(name, ()):
-                if _may_be_of(Site(file, node.value), cls):
-                    yield Site(file, node)
+        for file in dict.fromkeys([*(site.file for site in cls.sites), *self.files]):
+            yield from (
+                Site(file, node) for node in _reads(file, name) if _may_be_of(Site(file, node.value), cls)
+            )
 
     def is_spelled(self, cls: Class, name: str) -> bool:
         """Whether `name` appears as a string in a call of `getattr`, `hasattr` or the like."""
-        return any(
-            callee_name(node) in ("getattr", "hasattr", "get_submodule", "attrgetter")
-            and any(getattr(part, "value", None) == name for part in node.args)
-            for file in dict.fromkeys([*self.files, *(site.file for site in cls.sites)])
-            if name in _index(file).texts
-            for node in nodes_in(file, ast.Call)
-        )
+        return any(name in _spelled(file) for file in {*self.files, *(site.file for site in cls.sites)})
 
     @cached_property
     def untaken(self) -> list[NotTaken]:
@@ -156,8 +146,9 @@ class Code:
         """The names used in a skipped branch, then those in each function that it may call."""
         yield names_in(site.node for site in event.branch)
         called = {callee_name(node) for site in event.branch for node in ast.walk(site.node)}
-        for functions in (_index(file).functions for file in self.files):
-            yield from (names_in([node]) for name in called & functions.keys() for node in functions[name])
+        for file in self.files:
+            defined = (node for node in file.outline.parents if isinstance(node, ast.FunctionDef))
+            yield from (names_in([node]) for node in defined if node.name in called)
 
 
 def _may_be_of(receiver: Site, cls: Class) -> bool:

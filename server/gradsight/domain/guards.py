@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import weakref
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING
 
 MAX_RESULTS = 70_000  # cached results for one operator
@@ -39,10 +40,12 @@ class Logic:
 
     def __init__(self) -> None:
         self.next_rank = FIRST_OWN_RANK
-        # Each node is in one of two tables. An entry is charged for all that it makes, even if an earlier
+        # Each node is in one of three tables. An entry is charged for all that it makes, even if an earlier
         # one made them too. So its budget does not depend on which of those have been freed.
         self.nodes: Nodes = {}  # made by the running entry
         self.older: Nodes = {}
+        # Older ones by rank, in half the memory. Few variables are used again once their entry has ended.
+        self.dormant: dict[int, list[Guard]] = {}
         self.room = MAX_NODES  # for `nodes`
         self.conjunctions: Results = {}
         self.disjunctions: Results = {}
@@ -66,17 +69,16 @@ class Logic:
             self.older.update(self.nodes)
             self.nodes.clear()
         else:
-            self.older.update(_still_held(self.nodes))
+            self._keep_held(_emptied(self.nodes))
 
     def dissolve(self) -> None:
         """Free the guards now, which spares the collector most of its work. None may be used afterwards."""
         self.restart()
-        _empty(self.nodes)
-        _empty(self.older)
+        _part_from_negations(self._take_all())
 
     @property
     def size(self) -> int:
-        return len(self.nodes) + len(self.older)
+        return len(self.nodes) + len(self.older) + sum(map(len, self.dormant.values()))
 
     @property
     def is_large(self) -> bool:
@@ -85,9 +87,20 @@ class Logic:
     def prune(self) -> None:
         """Free the guards that nothing holds. Otherwise they wait for the collector, and slow it."""
         self.restart()
-        self.older.update(self.nodes)
-        self.nodes.clear()
-        self.older = _still_held(self.older)
+        self._keep_held(self._take_all())
+
+    def _take_all(self) -> list[Guard]:
+        dormant, self.dormant = self.dormant, {}
+        return [*_emptied(self.nodes), *_emptied(self.older), *chain.from_iterable(dormant.values())]
+
+    def _keep_held(self, guards: list[Guard]) -> None:
+        """Empty the list, and keep the guards that survive that."""
+        known = list(map(weakref.ref, guards))
+        _part_from_negations(guards)
+        guards.clear()
+        for reference in known:
+            if (guard := reference()) is not None:
+                self.dormant.setdefault(guard.rank, []).append(guard)
 
     def variable(self, default: bool | None = None) -> Guard:
         rank = self.next_rank
@@ -129,25 +142,25 @@ class Logic:
             return low
         found = self.nodes.get(key := (rank, low, high))
         if found is None:
+            if rank in self.dormant:
+                for old in self.dormant.pop(rank):
+                    self.older[rank, old.low, old.high] = old
             found = self.older.pop(key, None) if self.older else None
             found = self.nodes[key] = Guard(self, rank, low, high) if found is None else found
         return found
 
 
-def _empty(nodes: Nodes) -> None:
+def _emptied(nodes: Nodes) -> list[Guard]:
+    guards = list(nodes.values())
+    nodes.clear()
+    return guards
+
+
+def _part_from_negations(guards: list[Guard]) -> None:
     """A guard and its negation hold each other. Parted, they are freed as soon as nothing else holds them."""
-    for guard in nodes.values():
+    for guard in guards:
         if (negation := guard.negation) is not None:
             guard.negation = negation.negation = None
-    nodes.clear()
-
-
-def _still_held(nodes: Nodes) -> Nodes:
-    """Empty the table, and give the guards that survive it."""
-    known = list(map(weakref.ref, nodes.values()))
-    _empty(nodes)
-    held = (guard for reference in known if (guard := reference()) is not None)
-    return {(guard.rank, guard.low, guard.high): guard for guard in held}
 
 
 class Guard:

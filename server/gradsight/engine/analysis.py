@@ -15,7 +15,7 @@ from gradsight.engine import reuse
 from gradsight.engine.kept_traces import Start, Traces, carried_over, surplus
 from gradsight.engine.outcomes import Outcome, analyse_file
 from gradsight.engine.setups import NO_CONFIG, analyse_with, completed
-from gradsight.project import records
+from gradsight.project import confined_jedi, records
 from gradsight.project.files import Project
 from gradsight.project.observations import ABOUT_TRACES, Recorded, question
 
@@ -213,12 +213,19 @@ class Analysis:
             self._traced[start] = known
         return known
 
-    def _shed(self) -> None:
+    def release(self) -> None:
+        """Drop most of what is kept only to save time. A hover's traces stay."""
+        self._shed(is_crowded=True)
+        self.project.release_parsed()
+        confined_jedi.release_trees()
+
+    def _shed(self, is_crowded: bool = False) -> None:
         """Drop the traces that exceed the memory limits, and keep their findings."""
         held = {**self._earlier_traced, **self._traced}
         own = [(path, setup) for path, setup in held if path in self.watched and setup == LIKELIEST]
         judging = [start for start in held if start[0] in self._underway]
-        for path, setup in surplus(held, {*own[-1:], *judging, *self._focus.needed}):
+        needed = {*judging, *self._focus.needed, *(() if is_crowded else own[-1:])}
+        for path, setup in surplus(held, needed, is_crowded):
             known = self._traced.pop((path, setup), None) or self._earlier_traced.pop((path, setup))
             if setup == LIKELIEST and known.value.is_complete:
                 is_current = path in self._outcomes and self._outcomes[path].value is known.value

@@ -17,14 +17,15 @@ from gradsight.syntax.text import UnreadableSource
 
 MAX_TRACES = 24
 MAX_WEIGHT = 400_000  # interpreter steps plus guard nodes; each takes about 200 bytes
+MAX_CROWDED_WEIGHT = 40_000  # while a large analysis needs the memory
 
 Start = tuple[Path, Setup]
 Traces = dict[Start, Recorded[Outcome]]
 
 
-def surplus(traces: Traces, needed: Container[Start]) -> list[Start]:
+def surplus(traces: Traces, needed: Container[Start], is_crowded: bool) -> list[Start]:
     """The traces to drop. The `needed` ones always stay, and then the most recently used that fit."""
-    found, room, places = [], MAX_WEIGHT, MAX_TRACES
+    found, room, places = [], MAX_CROWDED_WEIGHT if is_crowded else MAX_WEIGHT, MAX_TRACES
     for start in sorted(traces, key=lambda start: start in needed)[::-1]:
         trace = traces[start].value.trace
         weight = trace.steps + trace.logic.size if trace else 0

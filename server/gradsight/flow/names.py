@@ -117,7 +117,7 @@ _LOOP_VARIABLES: WeakKeyDictionary[SourceFile, set[str]] = WeakKeyDictionary()
 def _loop_variables(file: SourceFile) -> set[str]:
     """The names that the file binds only as the targets of loops."""
     if file not in _LOOP_VARIABLES:
-        nodes = list(file.parents)
+        nodes = list(file.nodes)
         loops = (node for node in nodes if isinstance(node, ast.For | ast.comprehension))
         targets = {part for loop in loops for part in ast.walk(loop.target) if isinstance(part, ast.Name)}
         stored = (node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from gradsight.fixes import rewrites
 from gradsight.project.files import Project
 from gradsight.syntax.files import Site, SourceFile
+from gradsight.syntax.navigation import nodes_on_line
 from gradsight.syntax.text import Position, Span, UnreadableSource
 
 
@@ -26,18 +26,8 @@ def hovered_name(project: Project, path: Path, position: Position) -> Name | Non
         return None
 
 
-def _nodes_on_line(tree: ast.AST, line: int) -> Iterator[tuple[ast.AST, ast.AST]]:
-    """Each node that touches a line, with its parent, without a walk through the whole file."""
-    for child in ast.iter_child_nodes(tree):
-        decorators = getattr(child, "decorator_list", None)
-        first = decorators[0].lineno if decorators else getattr(child, "lineno", line)
-        if first <= line <= getattr(child, "end_lineno", line):
-            yield child, tree
-            yield from _nodes_on_line(child, line)
-
-
 def _name_at(file: SourceFile, position: Position) -> Name | None:
-    for node, parent in _nodes_on_line(file.tree, position.line):
+    for node, parent in nodes_on_line(file.tree, position.line):
         if isinstance(node, ast.Name | ast.Attribute | ast.arg):
             site = Site(file, node)
             span = rewrites.name_span(site)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradsight.syntax.files import FunctionNode, targets_of
+from gradsight.syntax.folding import FoldedFunction, header
 from gradsight.syntax.outline import statements
 
 ANY_ATTRIBUTE = "*"  # called by a name that is computed, as in `getattr(self, name)()`
@@ -15,19 +17,20 @@ ANY_MODULE = "*"
 _IMPORTERS = frozenset({"import_module", "__import__"})
 _DOTTED = re.compile(r"[A-Za-z_][\w.:]{0,200}")
 _LEAVES = frozenset({ast.Load, ast.Store, ast.Del, str, int, bool, type(None)})
-_NOTHING = frozenset[str]()  # shared, since most sets are empty, and each would take 216 bytes
 
 
-@dataclass(frozen=True)
-class Facts:
-    """What some code refers to and stores, including its nested functions and its annotations."""
+class Facts(NamedTuple):
+    """What some code refers to and stores, including its nested functions and its annotations.
 
-    references: frozenset[str] = frozenset()  # dotted names that are read: `np.random.rand`, `helper`
-    attributes: frozenset[str] = frozenset()  # read on anything: `step` in `self.optimizers[0].step()`
-    stores: frozenset[str] = frozenset()  # attributes that are assigned
-    functions: frozenset[str] = frozenset()  # that it defines
-    modules: frozenset[str] = frozenset()  # imported by string; `f"models.{name}"` gives "models.*"
-    texts: frozenset[str] = frozenset()  # the strings that could name a module, such as "nets.small"
+    Each field is sorted. Sets would take five times the memory, and a project has thousands of these.
+    """
+
+    references: tuple[str, ...] = ()  # dotted names that are read: `np.random.rand`, `helper`
+    attributes: tuple[str, ...] = ()  # read on anything: `step` in `self.optimizers[0].step()`
+    stores: tuple[str, ...] = ()  # attributes that are assigned
+    functions: tuple[str, ...] = ()  # that it defines
+    modules: tuple[str, ...] = ()  # imported by string; `f"models.{name}"` gives "models.*"
+    texts: tuple[str, ...] = ()  # the strings that could name a module, such as "nets.small"
 
 
 def facts_of(nodes: Iterable[ast.AST], outer_names: frozenset[str] | None = None) -> Facts:
@@ -59,6 +62,9 @@ def facts_of(nodes: Iterable[ast.AST], outer_names: frozenset[str] | None = None
                 references.add(".".join([root.id, *path]))
             elif type(root) not in _LEAVES:
                 todo.append(root)
+        elif type(node) is FoldedFunction:
+            functions.add(node.name)
+            todo += [*header(node), *node.peek()]
         else:
             if type(node) is ast.arg:
                 bound.add(node.arg)
@@ -80,7 +86,7 @@ def facts_of(nodes: Iterable[ast.AST], outer_names: frozenset[str] | None = None
     imports = (call for call in calls if call.args and _callee(call) in _IMPORTERS)
     modules = {_module_pattern(call.args[0]) for call in imports}
     found = (references, attributes, stores, functions, modules, texts)
-    return Facts(*(frozenset(names) if names else _NOTHING for names in found))
+    return Facts(*(tuple(sorted(map(sys.intern, names))) for names in found))
 
 
 def _callee(call: ast.Call) -> str | None:

@@ -20,6 +20,7 @@ from gradsight.libraries.torch import modules
 from gradsight.project import inference
 from gradsight.project.inference import Candidate
 from gradsight.syntax.files import Site
+from gradsight.syntax.navigation import nodes_on_line
 from gradsight.syntax.slices import slicer_of
 
 MAX_QUESTIONS = 24  # for each entry
@@ -206,8 +207,8 @@ def _construction(run: Interpreter, candidate: Candidate) -> Site | None:
     if candidate.built_in is None or candidate.built_at is None or candidate.built_in.suffix == ".pyi":
         return None
     file, end = run.project.file(candidate.built_in), candidate.built_at
-    on_line = (node for node in file.parents if isinstance(node, ast.Call) and node.end_lineno == end.line)
-    return next((Site(file, node) for node in on_line if file.span(node).end == end), None)
+    calls = (node for node, _ in nodes_on_line(file.tree, end.line) if isinstance(node, ast.Call))
+    return next((Site(file, node) for node in calls if file.span(node).end == end), None)
 
 
 def _arguments(run: Interpreter, construction: Site) -> Call:

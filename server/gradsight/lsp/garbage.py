@@ -7,18 +7,39 @@ would let dozens of traces pile up, and then pause the server in the middle of a
 from __future__ import annotations
 
 import gc
+import math
 import sys
+from collections.abc import Callable
 
 # How far the heap may grow, as a share of what was alive last time.
 GROWTH_WHEN_IDLE = 0.1
 GROWTH_WHEN_BUSY = 0.25
 # While the user waits for an answer, collect only if the heap has also grown by this much, about 50 MB.
 BLOCKS_OF_GRACE = 500_000
+# A heap of about 200 MB is crowded: an analysis that has grown it by 20 MB then takes the caches' memory.
+CROWDED_BLOCKS = 1_700_000
+LARGE_ANALYSIS_BLOCKS = 200_000
+CHECKPOINTS_PER_LOOK = 64  # counting the blocks takes a while
 
 
 class Collector:
     def __init__(self) -> None:
         self._alive = sys.getallocatedblocks()
+        self.release: Callable[[], None] = lambda: None  # drops what is kept only to save time
+        self._crowded_at = math.inf
+        self._checkpoints = 0
+
+    def before_analysis(self, is_awaited: bool) -> None:
+        self.when_busy(is_awaited)
+        self._crowded_at = max(CROWDED_BLOCKS, sys.getallocatedblocks() + LARGE_ANALYSIS_BLOCKS)
+
+    def at_checkpoint(self) -> None:
+        """Python never gives its peak of memory back, so make room before that. Once for each analysis."""
+        self._checkpoints += 1
+        if not self._checkpoints % CHECKPOINTS_PER_LOOK and sys.getallocatedblocks() > self._crowded_at:
+            self._crowded_at = math.inf
+            self.release()
+            self._collect_beyond(-math.inf)
 
     def when_idle(self) -> None:
         self._collect_beyond(self._alive * GROWTH_WHEN_IDLE)

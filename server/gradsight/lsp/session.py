@@ -46,6 +46,7 @@ class Session:
         self.is_configured = asyncio.Event()  # diagnostics wait for this, as a rule may be switched off
         self.wanted_refreshes: set[str] = set()  # of the decorations that the editor has asked for
         self._history = History(self.worker.checkpoint, self.worker.make_room)
+        self.worker.collector.release = self._history.release
         self._probed: Probed | None = None
         self._tried: tuple[Tried, ...] = ()  # the latest last
         self.snapshot = WorkspaceSnapshot(dialect, configuration, {}, self._history)

@@ -84,6 +84,10 @@ class History:
     analyses: dict[_ProjectKey, Analysis] = field(default_factory=dict)
     borrowers: set[object] = field(default_factory=set)  # the session's tasks that outlast their snapshot
 
+    def release(self) -> None:
+        for analysis in self.analyses.values():
+            analysis.release()
+
 
 class WorkspaceSnapshot:
     """Cheap to make on any thread. Its methods analyse, so only the worker may call them."""

@@ -63,7 +63,7 @@ class Worker:
         self._changed = threading.Condition()
         self._waiting: list[_Job] = []  # oldest first
         self._running: list[_Job] = []  # each has interrupted the one before it
-        self._collector = Collector()
+        self.collector = Collector()
         # The size applies to every thread started while it is set.
         usual = threading.stack_size(STACK_BYTES)
         try:
@@ -95,20 +95,21 @@ class Worker:
             sys.setrecursionlimit(limit)
         if running.is_dropped:
             raise _Abandoned
+        self.collector.at_checkpoint()
 
     def make_room(self) -> None:
         """Collect garbage if it is due. The running job calls this before it allocates much memory."""
-        self._collector.when_busy(is_awaited=self._running[-1].urgency is Urgency.AWAITED)
+        self.collector.before_analysis(is_awaited=self._running[-1].urgency is Urgency.AWAITED)
 
     def _work(self) -> None:
         while True:
             if not self._gets_work(QUIET_SECONDS):
-                self._collector.when_busy(is_awaited=False)
+                self.collector.when_busy(is_awaited=False)
             pause = IDLE_SECONDS
             while not self._gets_work(pause):
                 for module in _LOADED_WHEN_IDLE:
                     import_module(module)
-                self._collector.when_idle()
+                self.collector.when_idle()
                 pause = SLEEP_SECONDS
             self._do(self._take(None))  # a variable for the job would keep an old analysis alive
 

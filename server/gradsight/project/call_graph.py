@@ -21,7 +21,7 @@ from gradsight.project import indexes
 from gradsight.project.resolver import Resolver, Target
 from gradsight.syntax.files import FunctionNode, Site
 
-Code = tuple[Path, Facts]
+Code = tuple[Path, Facts | ast.AST]  # a method is read only once the search gets to it
 
 # Caches whose entries last as long as the syntax tree.
 _FACTS: WeakKeyDictionary[ast.AST, Facts] = WeakKeyDictionary()
@@ -78,20 +78,21 @@ class CallGraph:
     def _new_search(self) -> _Search:
         return _Search(self._vocabulary.implicit_methods)
 
-    def _search(self, search: _Search, code: Iterable[Site], live: Iterable[Site], enough: Effect) -> Effect:
-        """The effects that `code` adds to the search, up to the first of `enough`."""
+    def _search(self, search: _Search, sites: Iterable[Site], live: Iterable[Site], enough: Effect) -> Effect:
+        """The effects that `sites` add to the search, up to the first of `enough`."""
         for cls in live:
             if cls in search.live:
                 continue
             search.live.add(cls)
             for part in getattr(cls.node, "body", ()):
                 if isinstance(part, ast.FunctionDef | ast.AsyncFunctionDef):
-                    search.offer(part.name, (cls.file.path, self.facts(part)), is_built_here=False)
-        for site in code:
+                    search.offer(part.name, (cls.file.path, part), is_built_here=False)
+        for site in sites:
             search.add((site.file.path, self.facts(site.node)))
         found = Effect.NONE
         while search.todo and not found & enough:
-            path, facts = search.todo.pop()
+            path, code = search.todo.pop()
+            facts = code if isinstance(code, Facts) else self.facts(code)
             links = self._links_of(path, facts)
             found |= links.effect
             search.call(facts.attributes)
@@ -105,7 +106,7 @@ class CallGraph:
         assert target.path is not None
         if not target.name:  # the module is handed around, or searched by `getattr`
             defined, imports, _ = self._project.observe(indexes.bindings, target.path)
-            search.add((target.path, Facts(defined.union(imports))))
+            search.add((target.path, Facts(tuple(sorted(defined.union(imports))))))
             return
         name = self._project.observe(indexes.definition, target.path, target.name)
         assert name is not None
@@ -128,9 +129,9 @@ class CallGraph:
         }
         if facts.modules:
             effects.add(Effect.TENSORS)  # what is imported by a string may be anything
-        if not facts.references.isdisjoint(("eval", "globals")):
+        if "eval" in facts.references or "globals" in facts.references:
             targets[Target(path)] = None
-        for dotted in sorted(facts.references):
+        for dotted in facts.references:
             key = (self._resolver.start, path, dotted)
             found = self._project.derived(key, partial(self._resolver.targets, path, dotted))
             if not found:
@@ -167,8 +168,8 @@ class _Search:
         else:
             self._waiting.setdefault(name, []).append(code)
 
-    def call(self, names: frozenset[str]) -> None:
-        new = names - self._used
+    def call(self, names: Iterable[str]) -> None:
+        new = set(names) - self._used
         self._used |= new
         for name in sorted(self._waiting.keys() if ANY_ATTRIBUTE in new else self._waiting.keys() & new):
             for code in self._waiting.pop(name):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import math
 import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,9 +23,11 @@ from gradsight.syntax.text import Position, UnreadableSource
 
 # Inference through these packages takes seconds, and `libraries/` models them by name anyway.
 KEPT_OUT = frozenset({"torch", "numpy", "transformers", "tensorflow", "jax", "scipy", "pandas"})
+# jedi prefers its stubs of these, but would parse their source too. It cannot do without the real builtins.
+_STUBS_ONLY = sys.stdlib_module_names - {"builtins"} | {"typing_extensions"}
 STUBS = Path(__file__).parent / "stubs"
 MAX_NODES = 2_000  # that jedi may infer for one question
-MAX_KEPT_LINES = 15_000  # of parsed files, at about 2 kB each; parso itself would keep 600 files
+MAX_KEPT_LINES = 8_000  # of parsed files, at about 2 kB each; parso itself would keep 600 files
 _MODULE_ENDINGS = ("", ".pyi", "/__init__.py", "/__init__.pyi", "-stubs/__init__.pyi", *all_suffixes())
 
 log = logging.getLogger(__name__)
@@ -67,8 +71,7 @@ def ask(
         log.debug("jedi failed on %s", path, exc_info=True)
     finally:
         _open.pop()
-    if not _open:
-        _drop_old_trees(started)
+    _drop_old_trees(started, MAX_KEPT_LINES)
     for folder, name in asked.modules:
         project.observe(_module_files, folder, name)
     for file in asked.files:
@@ -76,16 +79,32 @@ def ask(
     return found
 
 
-def _drop_old_trees(before: float) -> None:
+def release_trees() -> None:
+    if "parso" in sys.modules:
+        _drop_old_trees(math.inf, 0)
+
+
+def _drop_old_trees(before: float, lines: int) -> None:
     """Keep the trees that were used last. The next question is likely to need those of this one."""
     from parso.cache import parser_cache
 
-    for trees in parser_cache.values():
-        room = MAX_KEPT_LINES
+    for trees in () if _open else parser_cache.values():
+        room = lines
         for path, tree in sorted(trees.items(), key=lambda item: -item[1].last_used):
             room -= len(tree.lines)
             if room < 0 and tree.last_used < before:
-                del trees[path]
+                _dissolve(trees.pop(path).node)
+
+
+def _dissolve(tree: Any) -> None:
+    """Free a tree now. Its nodes hold their parents, and the collector is off during an analysis."""
+    todo = [tree]
+    while todo:
+        node = todo.pop()
+        node.parent = None
+        if children := getattr(node, "children", None):
+            todo += children
+            children.clear()
 
 
 def complete_values(script: Any, end: Position) -> list[Any]:
@@ -149,6 +168,8 @@ def _confine_imports() -> None:
             return import_module(state, names, parent, [str(STUBS)], **options)
         if names[0] in KEPT_OUT:
             return NO_VALUES
+        if names[0] in _STUBS_ONLY:
+            state.module_cache.add(names, NO_VALUES)  # as if jedi had found no source
         folders = sys_path if parent is None else getattr(parent, "py__path__", list)()
         _open[-1].modules.update({(Path(folder), names[-1]): None for folder in folders or ()})
         return import_module(state, names, parent, sys_path, **options)

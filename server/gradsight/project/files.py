@@ -112,6 +112,8 @@ class Project(Observer):
         )
         self.listings: dict[tuple[str, ...], list[Path]] = {}  # of the whole project, by suffixes
         self._on_disk: dict[Path, str] = {}
+        # Kept results hold the texts that they read, so all states share one copy of each.
+        self._last_read: dict[Path, str] = earlier._last_read if earlier else {}
         self._modules: dict[tuple[Path, str], Path | None] = {}
         self._import_roots: dict[Path, list[Path]] = {}
 
@@ -126,6 +128,10 @@ class Project(Observer):
     def keep_parsed(self, characters: int) -> None:
         self._parsed.capacity = characters
 
+    def release_parsed(self) -> None:
+        """Drop the trees that were not used lately."""
+        self._parsed.trim(self._parsed.capacity // 2, self.watched)
+
     def text(self, path: Path) -> str:
         text = self.observe(Project._text, path)
         if isinstance(text, _Unreadable):
@@ -138,10 +144,20 @@ class Project(Observer):
             if path in self.unsaved:
                 return _within_limit(self.unsaved[path])
             if path not in self._on_disk:
-                self._on_disk[path] = text_of(path, read_bytes(path))
+                text = text_of(path, read_bytes(path))
+                if self._last_read.get(path) != text:
+                    self._last_read[path] = text
+                self._on_disk[path] = self._last_read[path]
             return self._on_disk[path]
         except UnreadableSource as error:
             return _Unreadable(str(error))
+
+    def is_on_disk(self, path: Path) -> bool:
+        """Whether this state's text is what the file holds now."""
+        try:
+            return self.observe_unrecorded((Project._text, path)) == text_of(path, read_bytes(path))
+        except UnreadableSource:
+            return False
 
     def file(self, path: Path) -> SourceFile:
         text = self.text(path)

@@ -11,13 +11,12 @@ from typing import NamedTuple
 from gradsight.index.facts import ANY_MODULE
 from gradsight.index.files import FileIndex
 from gradsight.project import configs
-from gradsight.project.files import Project, read_bytes, text_of
+from gradsight.project.files import Project
 from gradsight.project.indexes import index_of
 from gradsight.project.listings import possible_roots
 from gradsight.project.observations import question_about_one_text
 from gradsight.project.resolver import Resolver
 from gradsight.syntax.outline import Imported
-from gradsight.syntax.text import UnreadableSource
 
 # These import the dotted name that they are given, by package.
 _LOADERS = {"hydra": ("instantiate", "get_class", "get_method", "call"), "pydoc": ("locate",)}
@@ -163,7 +162,7 @@ class Importers:
                 if 0 < origin.level < len(path.parents):
                     names.add(path.parents[origin.level - 1].name)
             # This state may have read its text before the save that the stamp is from.
-            stamp = stamp if stamp and _is_as_on_disk(project, path) else None
+            stamp = stamp if stamp and project.is_on_disk(path) else None
             known = project.imported_names[path] = stamp, frozenset(names)
         return known[1]
 
@@ -200,13 +199,6 @@ class Importers:
         if resolver.start != own.start and own.imported_files(path) == imported:
             return self._edges_of(path, own)
         return _Edges(_used_files(resolver, path, self._usage(path)), imported, self._trains(path))
-
-
-def _is_as_on_disk(project: Project, path: Path) -> bool:
-    try:
-        return project.text(path) == text_of(path, read_bytes(path))
-    except UnreadableSource:
-        return False
 
 
 def _used_files(resolver: Resolver, path: Path, own: Usage) -> list[Path]:

@@ -10,9 +10,8 @@ from gradsight.syntax.configs import source_file
 from gradsight.syntax.files import SourceFile
 from gradsight.syntax.layouts import Layout
 
-# A tree takes some thirty times the memory of its text.
 MAX_CHARACTERS = 1_500_000
-GLANCED_SHARE = 0.25
+AMPLE_SHARE = 0.25
 
 
 class ParsedFiles:
@@ -29,24 +28,34 @@ class ParsedFiles:
         made.capacity = self.capacity
         return made
 
+    @property
+    def _is_nearly_empty(self) -> bool:
+        """Until then, memory is not worth the time of parsing anything twice."""
+        return self._characters < self.capacity * AMPLE_SHARE
+
     def get(self, path: Path, text: str, pinned: Container[Path]) -> SourceFile:
         file = self._files.get(path)
         if file is not None and file.text == text:
             self._files[path] = self._files.pop(path)
             return file
-        file = self._alive[path, text] = self._alive.get((path, text)) or source_file(path, text)
+        if (file := self._alive.get((path, text))) is None:
+            file = self._alive[path, text] = source_file(path, text)
+            if path not in pinned and not self._is_nearly_empty:
+                file.fold()
         self._drop(path)
-        excess = self._characters - self.capacity
-        for old in [old for old in self._files if old not in pinned] if excess > 0 else ():
-            if self._characters > self.capacity:
-                self._drop(old)
+        self.trim(self.capacity, pinned)
         self._files[path] = file
         self._characters += len(text)
         return file
 
+    def trim(self, characters: int, pinned: Container[Path]) -> None:
+        for old in [old for old in self._files if old not in pinned] if self._characters > characters else ():
+            if self._characters > characters:
+                self._drop(old)
+
     def glance(self, path: Path, text: str, pinned: Container[Path]) -> SourceFile:
         """For a file that may never be needed again, which is kept only while the cache is nearly empty."""
-        if path in pinned or path in self._files or self._characters < self.capacity * GLANCED_SHARE:
+        if path in pinned or path in self._files or self._is_nearly_empty:
             return self.get(path, text, pinned)
         return self._alive.get((path, text)) or source_file(path, text)
 

@@ -17,7 +17,7 @@ from types import GenericAlias
 from typing import Any, TypeVar, get_type_hints
 
 from gradsight.project.cache import converter, digest
-from gradsight.project.files import Project, read_bytes, text_of
+from gradsight.project.files import Project
 from gradsight.project.observations import (
     ABOUT_ONE_TEXT,
     ABOUT_TRACES,
@@ -27,7 +27,6 @@ from gradsight.project.observations import (
     Recorded,
     name_of,
 )
-from gradsight.syntax.text import UnreadableSource
 
 T = TypeVar("T")
 
@@ -88,13 +87,9 @@ def keep(project: Project, key: str, recorded: Recorded[Any]) -> None:
 
 def is_saved(project: Project, observations: Observations) -> bool:
     """Whether all the text that was read is on disk. What is being typed is not worth an entry."""
-    try:
-        return not project.unsaved or all(
-            project.unsaved[path] == text_of(path, read_bytes(path))
-            for path in project.texts_in(observations) & project.unsaved.keys()
-        )
-    except UnreadableSource:
-        return False
+    return not project.unsaved or all(
+        map(project.is_on_disk, project.texts_in(observations) & project.unsaved.keys())
+    )
 
 
 def _full_key(project: Project, kind: type, key: str) -> str:

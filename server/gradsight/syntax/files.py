@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
-from functools import cached_property
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from gradsight.syntax.folding import fold
 from gradsight.syntax.magics import parse_notebook
 from gradsight.syntax.notebooks import Notebook, is_notebook
 from gradsight.syntax.outline import Outline, statements
@@ -42,20 +44,34 @@ class SourceFile:
     def __init__(self, path: Path, text: str, parsed: Parsed | None = None) -> None:
         self.path = path
         self.text = text
-        ended = [line.rstrip("\r\n") for line in split_lines(text)] if "\r" in text else None
-        self.lines = ended or text.removesuffix("\n").split("\n")
         notebook = Notebook(text) if is_notebook(path) else None
         self.notebook = notebook if notebook and notebook.cells else None
         if self.notebook:
             parsed = parse_notebook(self.notebook)
         elif parsed is None:
-            parsed = parse([self.lines[0].removeprefix(_BYTE_ORDER_MARK), *self.lines[1:]])
+            parsed = parse(self._code_lines())
         self.tree = parsed.tree
         self.syntax_error = parsed.error
         self.broken_lines = parsed.broken_lines
         self.searches: dict[tuple[object, ...], object] = {}  # see per_file.py
         self._generators: dict[FunctionNode, bool] = {}
         self._assigned: dict[FunctionNode, set[str]] = {}
+        self.folded: list[ast.FunctionDef] = []  # even if they have been unfolded since
+
+    @cached_property
+    def lines(self) -> list[str]:
+        ended = [line.rstrip("\r\n") for line in split_lines(self.text)] if "\r" in self.text else None
+        return ended or self.text.removesuffix("\n").split("\n")
+
+    def _code_lines(self) -> list[str]:
+        return [self.lines[0].removeprefix(_BYTE_ORDER_MARK), *self.lines[1:]]
+
+    def fold(self) -> None:
+        """Drop the bodies of its functions until they are read. Only for a file that was just parsed."""
+        if not (self.notebook or self.syntax_error):
+            # A weak reference, or the tree would hold its file, and both would wait for the collector.
+            self.folded = fold(self.outline, self._code_lines(), partial(_note_unfolded, weakref.ref(self)))
+            del self.lines
 
     @cached_property
     def newline(self) -> str:
@@ -68,15 +84,20 @@ class SourceFile:
 
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
-        parents: dict[ast.AST, ast.AST] = {}
-        todo: list[ast.AST] = [self.tree]
-        for node in todo:  # faster than ast.walk
-            for part in vars(node).values():
-                for child in part if type(part) is list else (part,) if isinstance(part, ast.AST) else ():
-                    if isinstance(child, ast.AST):
-                        parents[child] = node
-                        todo.append(child)
-        return parents
+        """For looking up a node. It grows as functions are unfolded, so iterate over `nodes` instead."""
+        return _parents_below(self.tree)
+
+    @cached_property
+    def nodes(self) -> Iterable[ast.AST]:
+        """All that is in the tree, outer nodes first."""
+        if self.folded:
+            self.unfold()
+            self.parents = _parents_below(self.tree)  # or its order would tell which bodies were read first
+        return self.parents.keys()
+
+    def unfold(self) -> None:
+        for function in self.folded:
+            _ = function.body
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:
@@ -126,6 +147,23 @@ class SourceFile:
         if line == 1 and text.startswith(_BYTE_ORDER_MARK):
             byte_offset += len(_BYTE_ORDER_MARK.encode())
         return Position(line, len(text.encode(errors="replace")[:byte_offset].decode(errors="ignore")) + 1)
+
+
+def _parents_below(top: ast.AST) -> dict[ast.AST, ast.AST]:
+    parents: dict[ast.AST, ast.AST] = {}
+    todo = [top]
+    for node in todo:  # faster than ast.walk, and it unfolds nothing
+        for part in vars(node).values():
+            for child in part if type(part) is list else (part,) if isinstance(part, ast.AST) else ():
+                if isinstance(child, ast.AST):
+                    parents[child] = node
+                    todo.append(child)
+    return parents
+
+
+def _note_unfolded(file: weakref.ref[SourceFile], function: ast.FunctionDef) -> None:
+    if (alive := file()) and "parents" in vars(alive):
+        alive.parents.update(_parents_below(function))
 
 
 class Site(NamedTuple):

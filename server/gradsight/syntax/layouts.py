@@ -28,6 +28,8 @@ class Layout:
         """None if the programs differ, and for notebooks and broken files, where positions affect meaning."""
         if any(file.notebook or file.syntax_error for file in (old, new)):
             return None
+        old.unfold()
+        new.unfold()
         twins = _twins(old.tree, new.tree)
         return cls(old, new, twins) if twins else None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
 from gradsight.syntax.files import Site, SourceFile
@@ -69,6 +69,16 @@ def name_start(site: Site) -> Position:
         if isinstance(site.node, ast.Attribute)
         else start
     )
+
+
+def nodes_on_line(tree: ast.AST, line: int) -> Iterator[tuple[ast.AST, ast.AST]]:
+    """Each node that touches a line, with its parent, without a walk through the whole file."""
+    for child in ast.iter_child_nodes(tree):
+        decorators = getattr(child, "decorator_list", None)
+        first = decorators[0].lineno if decorators else getattr(child, "lineno", line)
+        if first <= line <= getattr(child, "end_lineno", line):
+            yield child, tree
+            yield from nodes_on_line(child, line)
 
 
 def statement_of(site: Site) -> Site:

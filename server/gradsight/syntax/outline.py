@@ -29,11 +29,13 @@ def statements(scope: ast.AST, nested: bool = False) -> Iterator[ast.AST]:
     while todo:
         node = todo.pop()
         yield node
-        if type(node) in _BLOCKS_OF and (nested or not isinstance(node, Declaration)):
+        if nested if isinstance(node, Declaration) else type(node) in _BLOCKS_OF:
             todo += _inner(node)
 
 
 def _inner(node: ast.AST) -> list[ast.AST]:
+    if isinstance(node, ast.FunctionDef):  # perhaps a folded one, whose type the table lacks
+        return [*reversed(node.body)]
     parts: list[ast.AST] = []
     for block in _BLOCKS_OF.get(type(node), ()):
         parts += getattr(node, block)

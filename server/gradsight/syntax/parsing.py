@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import warnings
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from gradsight.syntax import dialects, limits, outline
 from gradsight.syntax.logical_lines import Scanner, Statement, first_word
@@ -55,6 +56,15 @@ def parse(lines: list[str]) -> Parsed:
     limits.check_depth(parsed.tree, lines)
     _empty_docstrings(parsed.tree)
     return parsed
+
+
+def parse_definition(source: str, line: int) -> ast.FunctionDef:
+    """Parse again a function of a valid file. Only the columns of its first line differ from the file's."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tree = ast.parse("\n" * (line - 1) + source.lstrip())
+    _empty_docstrings(tree)
+    return cast(ast.FunctionDef, tree.body[0])
 
 
 def _empty_docstrings(tree: ast.Module) -> None:

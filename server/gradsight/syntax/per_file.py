@@ -8,10 +8,12 @@ from functools import wraps
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from gradsight.syntax.files import SourceFile, own_nodes
+from gradsight.syntax.folding import header, may_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
 N = TypeVar("N", bound=ast.AST)
+_Named = ast.Attribute | ast.Name
 
 
 def once_per_file(
@@ -39,9 +41,35 @@ def own_nodes_in(file: SourceFile, scope: ast.AST, kind: type[N]) -> Sequence[N]
     return cast(Sequence[N], _by_kind(file, scope).get(kind, ()))
 
 
+def nodes_named(file: SourceFile, kind: type[N], name: str) -> list[N]:
+    """The file's attributes or variables of that name, in the order of the text."""
+    bodies = (function for function in file.folded if may_name(function, name))
+    found = (node for part in (None, *bodies) for node in _by_name(file, part).get(name, ()))
+    return [node for node in sorted(found, key=_place) if isinstance(node, kind)]
+
+
+def _place(node: _Named) -> tuple[int | None, int | None]:
+    return node.end_lineno, node.end_col_offset
+
+
+@once_per_file
+def _by_name(file: SourceFile, function: ast.FunctionDef | None) -> dict[str, list[_Named]]:
+    """Those in the body of a folded function, or else those outside all such bodies."""
+    found: dict[str, list[_Named]] = {}
+    apart = set(() if function else file.folded)
+    todo: list[ast.AST] = [*function.body] if function else [file.tree]
+    for node in todo:
+        todo += header(node) if node in apart else ast.iter_child_nodes(node)
+        if isinstance(node, ast.Attribute):
+            found.setdefault(node.attr, []).append(node)
+        elif isinstance(node, ast.Name):
+            found.setdefault(node.id, []).append(node)
+    return found
+
+
 @once_per_file
 def _by_kind(file: SourceFile, scope: ast.AST | None = None) -> dict[type, list[ast.AST]]:
     found: dict[type, list[ast.AST]] = {}
-    for node in file.parents if scope is None else own_nodes(scope):
+    for node in file.nodes if scope is None else own_nodes(scope):
         found.setdefault(type(node), []).append(node)
     return found

@@ -42,6 +42,7 @@ from gradsight.interp.core import (
     sight,
 )
 from gradsight.interp.state import Interpreter, snapshot
+from gradsight.syntax.folding import FoldedFunction
 from gradsight.syntax.navigation import callee_name
 
 _SIMPLE = (ast.Expr, ast.Assign, ast.AugAssign, ast.AnnAssign)
@@ -411,6 +412,7 @@ _HANDLERS: dict[type[ast.AST], Callable[[Interpreter, Any], None]] = {
     ast.Import: lambda run, node: imports.exec_import(run, node),
     ast.ImportFrom: lambda run, node: imports.exec_import_from(run, node),
     ast.FunctionDef: lambda run, node: definitions.define_function(run, node),
+    FoldedFunction: lambda run, node: definitions.define_function(run, node),
     ast.AsyncFunctionDef: lambda run, node: definitions.define_function(run, node),
     ast.ClassDef: lambda run, node: definitions.define_class(run, node),
 }

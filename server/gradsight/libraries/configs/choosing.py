@@ -329,7 +329,7 @@ _WORDS: WeakKeyDictionary[SourceFile, set[str]] = WeakKeyDictionary()
 def _words_in(file: SourceFile) -> set[str]:
     if file not in _WORDS:
         found = set()
-        for node in file.parents:
+        for node in file.nodes:
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 found.add(node.value.lstrip("-"))
             elif isinstance(node, ast.Attribute | ast.arg | ast.keyword):
