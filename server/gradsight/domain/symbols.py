@@ -28,15 +28,28 @@ class Symbol:
     formula: str = ""  # for a size that never changes: its spelling, such as "(hidden * 2)"
     multiple: tuple[Symbol | None, int] | None = None  # for a size: (unit, factor), see `multiples.py`
     shift: tuple[Symbol, int] | None = None  # for a size: (base, offset), as in `seq_len + 1`
-    children: dict[Hashable, Symbol] = field(default_factory=dict)
-    tests: dict[Hashable, Guard] = field(default_factory=dict)
     serial: int = field(default_factory=next_serial)
+    # Most symbols get neither, and two empty tables would double their size.
+    _children: dict[Hashable, Symbol] | None = None
+    _tests: dict[Hashable, Guard] | None = None
+
+    @property
+    def children(self) -> dict[Hashable, Symbol]:
+        if self._children is None:
+            self._children = {}
+        return self._children
+
+    @property
+    def tests(self) -> dict[Hashable, Guard]:
+        if self._tests is None:
+            self._tests = {}
+        return self._tests
 
     def child(self, key: Hashable) -> Symbol:
         """The symbol for the result of the operation `key` on this one. It is the same each time."""
-        found = self.children.get(key)
+        found = (children := self._children or self.children).get(key)
         if found is None:
-            found = self.children[key] = Symbol(self.logic)
+            found = children[key] = Symbol(self.logic)
         return found
 
     def derived(self, key: Hashable, default: object) -> Symbol:
@@ -94,9 +107,9 @@ class Symbol:
         return self.tests[key]
 
     def _test(self, key: str, by_default: bool) -> Guard:
-        if key not in self.tests:
-            self.tests[key] = self._variable(by_default)
-        return self.tests[key]
+        if key not in (tests := self.tests):
+            tests[key] = self._variable(by_default)
+        return tests[key]
 
     def _variable(self, by_default: bool) -> Guard:
         if self.has_default and self.origin is Origin.OPTION and self.logic.keeps_default(self.name):

@@ -28,18 +28,27 @@ class Collector:
         self.release: Callable[[], None] = lambda: None  # drops what is kept only to save time
         self._crowded_at = math.inf
         self._checkpoints = 0
+        self._has_made_room = False  # in the running analysis
 
     def before_analysis(self, is_awaited: bool) -> None:
         self.when_busy(is_awaited)
-        self._crowded_at = max(CROWDED_BLOCKS, sys.getallocatedblocks() + LARGE_ANALYSIS_BLOCKS)
+        self._expect_growth()
+        self._has_made_room = False
 
     def at_checkpoint(self) -> None:
-        """Python never gives its peak of memory back, so make room before that. Once for each analysis."""
+        """Python seldom gives memory back, so make room before the heap reaches a new peak."""
         self._checkpoints += 1
         if not self._checkpoints % CHECKPOINTS_PER_LOOK and sys.getallocatedblocks() > self._crowded_at:
-            self._crowded_at = math.inf
             self.release()
-            self._collect_beyond(-math.inf)
+            if self._has_made_room:
+                gc.collect(0)  # searches only what was made since then
+            else:
+                self._collect()
+            self._expect_growth()
+            self._has_made_room = True
+
+    def _expect_growth(self) -> None:
+        self._crowded_at = max(CROWDED_BLOCKS, sys.getallocatedblocks() + LARGE_ANALYSIS_BLOCKS)
 
     def when_idle(self) -> None:
         self._collect_beyond(self._alive * GROWTH_WHEN_IDLE)
@@ -50,5 +59,8 @@ class Collector:
     def _collect_beyond(self, growth: float) -> None:
         blocks = sys.getallocatedblocks()
         if blocks >= self._alive + growth or not blocks:  # some Pythons always report 0 blocks
-            gc.collect()
-            self._alive = sys.getallocatedblocks()
+            self._collect()
+
+    def _collect(self) -> None:
+        gc.collect()
+        self._alive = sys.getallocatedblocks()

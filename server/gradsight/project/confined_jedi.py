@@ -93,18 +93,7 @@ def _drop_old_trees(before: float, lines: int) -> None:
         for path, tree in sorted(trees.items(), key=lambda item: -item[1].last_used):
             room -= len(tree.lines)
             if room < 0 and tree.last_used < before:
-                _dissolve(trees.pop(path).node)
-
-
-def _dissolve(tree: Any) -> None:
-    """Free a tree now. Its nodes hold their parents, and the collector is off during an analysis."""
-    todo = [tree]
-    while todo:
-        node = todo.pop()
-        node.parent = None
-        if children := getattr(node, "children", None):
-            todo += children
-            children.clear()
+                del trees[path]
 
 
 def complete_values(script: Any, end: Position) -> list[Any]:

@@ -12,7 +12,7 @@ from functools import cached_property
 from gradsight.syntax.outline import Outline
 from gradsight.syntax.parsing import parse_definition
 
-MIN_LINES = 4  # a shorter body is not worth it
+MIN_LINES = 2  # a shorter body is not worth it
 
 
 class FoldedFunction(ast.FunctionDef):
