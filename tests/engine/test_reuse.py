@@ -96,6 +96,25 @@ def test_traces_without_room_go_but_not_their_findings_nor_those_of_the_hovered_
     assert analysis.trace(dropped) not in (None, before[dropped].trace)
 
 
+def test_releasing_memory_keeps_the_findings_and_the_traces_of_the_hover(workspace, monkeypatch):
+    monkeypatch.setattr(kept_traces, "MAX_CROWDED_WEIGHT", 0)
+    workspace.write("losses.py", LOSSES.format("none"), "")
+    hovered, latest = paths = [workspace.write(f"{name}.py", TRAIN, "") for name in "ab"]
+    analysis = Analysis(Project(workspace.root), paths)
+    with analysis.focus_on(hovered):
+        analysis.trace(hovered)
+    before = {path: analysis.outcome(path) for path in paths}
+    analysis.release()
+    assert analysis.outcome(latest).findings is before[latest].findings != []
+    assert analysis.trace(hovered) is before[hovered].trace
+    assert analysis.trace(latest) not in (None, before[latest].trace)
+
+
+def test_states_share_one_copy_of_a_text(workspace):
+    path, first = workspace.write("train.py", TRAIN, ""), Project(workspace.root)
+    assert first.text(path) is Project(workspace.root, {}, first).text(path)
+
+
 def test_a_file_that_is_saved_after_a_state_read_it_is_read_again_by_the_next(workspace):
     engine, main = workspace.write("engine.py", ENGINE, ""), workspace.write("main.py", "import torch\n", "")
     first = Project(workspace.root)

@@ -13,7 +13,7 @@ from gradsight.ide import remembered
 from gradsight.project.cache import FOLDER_VARIABLE, Cache
 from gradsight.project.files import Project
 from gradsight.syntax.text import Position
-from lsp_editor import editing, modern_capabilities, until
+from lsp_editor import editing, modern_capabilities, server_after, until
 from sampling import IS_THOROUGH, every
 
 
@@ -92,11 +92,22 @@ async def hovered(editor):
     return [await editor.hover(name, editor.at(name, start)) for name, start in places]
 
 
+# A server that folds every file that is not open, and releases its caches in the middle of each analysis.
+CROWDED = server_after(
+    "from gradsight.engine import kept_traces\n"
+    "from gradsight.lsp import garbage\n"
+    "from gradsight.project import parsed\n"
+    "kept_traces.MAX_CROWDED_WEIGHT = garbage.CROWDED_BLOCKS = parsed.MAX_CHARACTERS = 0\n"
+    "garbage.LARGE_ANALYSIS_BLOCKS, garbage.CHECKPOINTS_PER_LOOK = 0, 8"
+)
+
+
+@pytest.mark.parametrize("command", [None, CROWDED], ids=["with room", "crowded"])
 @pytest.mark.parametrize("seed", every(5, range(5)))
-async def test_edits_in_an_editor(seed, tmp_path, tmp_path_factory, monkeypatch):
+async def test_edits_in_an_editor(seed, command, tmp_path, tmp_path_factory, monkeypatch):
     chance = random.Random(seed)
     edits = laid_out(tmp_path, chance)
-    async with editing(tmp_path, capabilities=modern_capabilities(watches_files=True)) as editor:
+    async with editing(tmp_path, command, capabilities=modern_capabilities(watches_files=True)) as editor:
         editor.open("engine.py")
         for step in range(1, 201 if IS_THOROUGH else 51):
             name, text = edits.next()

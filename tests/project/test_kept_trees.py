@@ -29,3 +29,13 @@ def test_jedi_drops_the_trees_of_earlier_questions_and_still_answers(workspace, 
         assert [found.name for found in candidates(project, Site(file, file.tree.body[-1].value))] == ["Net"]
     kept = {path for trees in parser_cache.values() for path in trees}
     assert [path in kept for path in paths] == [False, True]
+
+
+def test_jedi_reads_the_stubs_of_the_standard_library_and_not_its_source(workspace):
+    code = "import typing\nclass Net:\n    pass\ndef made() -> typing.Optional[Net]: ...\nmade()\n"
+    project = Project(workspace.root)
+    file = project.file(workspace.write("typed.py", code, ""))
+    confined_jedi.release_trees()
+    assert [found.name for found in candidates(project, Site(file, file.tree.body[-1].value))] == ["Net"]
+    kept = {path.name for trees in parser_cache.values() for path in trees if path}
+    assert "typing.pyi" in kept and "typing.py" not in kept

@@ -18,6 +18,7 @@ from gradsight.domain.trace import Entry, Event, LoopPass, Moment
 from gradsight.domain.values import Instance
 from gradsight.syntax.files import FunctionNode, Site
 from gradsight.syntax.navigation import callee_name, operands, receiver
+from gradsight.syntax.variables import stored_names
 
 Way = tuple[Site, ...]
 _CONVERSIONS = ("to", "cuda", "float", "view", "reshape", "unsqueeze", "clone")
@@ -162,7 +163,7 @@ class Forwards:
                     batches = site.at(source)
                 elif batches is not None:
                     given = names_in([batches.node, getattr(site.node, "func", site.node)])
-                    if callee_name(source) != "range" or not given.isdisjoint(_assigned_in(loop)):
+                    if callee_name(source) != "range" or not given.isdisjoint(stored_names(ast.walk(loop))):
                         return False
                     changes = (e for e in self.entry.events if isinstance(e, Backward | WeightsLoaded))
                     ways = (each for event in changes for each in way_to(event.at))
@@ -186,7 +187,7 @@ def _has_fixed_input(call: Site) -> bool:
     head = loop.generators[-1] if isinstance(loop, ast.ListComp | ast.GeneratorExp) else loop
     if loop is None or not isinstance(head, ast.For | ast.comprehension) or callee_name(head.iter) != "range":
         return False
-    changed = _assigned_in(loop)
+    changed = stored_names(ast.walk(loop))
     given = [node for part in operands(call) for node in ast.walk(part.node)]
     is_fetched = any(isinstance(n, ast.Call) and callee_name(n) not in _CONVERSIONS for n in given)
     return bool(given) and not is_fetched and changed.isdisjoint(getattr(node, "id", "") for node in given)
@@ -200,10 +201,6 @@ def _loops_around(site: Site) -> Iterator[tuple[ast.AST, ast.expr]]:
         for head in reversed(getattr(node, "generators", [node])):
             if isinstance(head, ast.For | ast.comprehension):
                 yield node, head.iter
-
-
-def _assigned_in(loop: ast.AST) -> set[str]:
-    return {n.id for n in ast.walk(loop) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
 
 
 def _orders(nodes: Iterable[Node]) -> list[int]:

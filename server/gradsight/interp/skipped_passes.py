@@ -12,6 +12,7 @@ from gradsight.domain.sightings import StaleFacts
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.values import Choice, Const, Instance, Seq, Unknown, Value, integer
 from gradsight.interp.state import Change, Interpreter
+from gradsight.syntax.variables import stored_names
 
 MAX_ITEMS = 4  # of a list that a loop carries, such as a cache of keys and values
 _NAMES_MADE = ("names made",)  # a key among the attributes of an object
@@ -109,8 +110,7 @@ def _assigned_under_if(loop: ast.AST) -> frozenset[str]:
 
 @lru_cache(maxsize=64)
 def _assigned(loop: ast.AST) -> frozenset[str]:
-    stores = (node for node in ast.walk(loop) if isinstance(node, ast.Name))
-    return frozenset(node.id for node in stores if isinstance(node.ctx, ast.Store))
+    return frozenset(stored_names(ast.walk(loop)))
 
 
 @lru_cache(maxsize=64)

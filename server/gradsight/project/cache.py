@@ -26,6 +26,7 @@ MAX_BYTES = 256_000_000
 SHARDS = 32
 BLOCK_BYTES = 4096  # the least that a file takes
 _OWN_NAME = re.compile(r"[0-9a-f]{64}\.")
+_OF_STRINGS = (tuple[str, ...], frozenset[str], dict[str, str])
 
 T = TypeVar("T")
 
@@ -132,6 +133,8 @@ def converter() -> Converter:
     made = make_converter(detailed_validation=False, omit_if_default=True)
     to_path = lru_cache(maxsize=4096)(Path)
     made.register_structure_hook(Path, lambda name, _: to_path(name))
+    # Most of an entry is strings, and cattrs would convert them one by one.
+    made.register_structure_hook_func(_OF_STRINGS.__contains__, lambda items, kind: kind(items))
 
     # cattrs's own hooks for named tuples do not resolve postponed annotations.
     def fields(kind: Any) -> Any:

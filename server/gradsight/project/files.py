@@ -194,7 +194,8 @@ class Project(Observer):
         return site_packages(self.root, self.interpreter)
 
     def is_installed(self, path: Path) -> bool:
-        return self.observe(Project._installed_in, path) is not None
+        folder = folder_of(path) if path.suffix == ".py" else path  # so that its files share the answer
+        return self.observe(Project._installed_in, folder) is not None
 
     @question
     def _installed_in(self, path: Path) -> Path | None:

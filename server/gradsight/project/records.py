@@ -34,7 +34,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class _Entry:
     answers: dict[str, str]  # in the order in which they were asked
-    parts: dict[str, dict[str, str]]  # for each file that was not read in full, the answers about its text
+    # For each file that was not read in full, the answers about its text. As JSON, since few are ever read.
+    parts: dict[str, str]
     value: Any
 
 
@@ -58,7 +59,7 @@ def recall(project: Project, kind: type[T], key: str) -> Recorded[T] | None:
         if found == expected:
             observations.update(observation)
             return True
-        return spelling in entry.parts and all(starmap(holds, entry.parts[spelling].items()))
+        return spelling in entry.parts and all(starmap(holds, json.loads(entry.parts[spelling]).items()))
 
     if not all(starmap(holds, entry.answers.items())):
         return None
@@ -68,20 +69,21 @@ def recall(project: Project, kind: type[T], key: str) -> Recorded[T] | None:
 def keep(project: Project, key: str, recorded: Recorded[Any]) -> None:
     if project.cache.folder is None:
         return
-    entry = _Entry({}, {}, recorded.value)
+    whole_answers, parts = dict[str, str](), dict[str, dict[str, str]]()
     try:
         for question, answer in recorded.observations.items():
             if question[0] in ABOUT_TRACES:
                 continue
-            answers = entry.answers
+            answers = whole_answers
             if question[0] in ABOUT_ONE_TEXT and question != (whole := (Project._text, question[1])):
                 answers[_spelling(whole)] = _digest_of(project, whole, project.observe_unrecorded(whole))
                 if whole in recorded.observations:
                     continue
-                answers = entry.parts.setdefault(_spelling(whole), {})
+                answers = parts.setdefault(_spelling(whole), {})
             answers[_spelling(question)] = _digest_of(project, question, answer)
     except NotPlainData:
         return
+    entry = _Entry(whole_answers, {file: json.dumps(part) for file, part in parts.items()}, recorded.value)
     project.cache.put(_full_key(project, type(recorded.value), key), entry)
 
 

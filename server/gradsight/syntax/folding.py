@@ -7,26 +7,23 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from functools import cached_property
 
 from gradsight.syntax.outline import Outline
 from gradsight.syntax.parsing import parse_definition
 
-MIN_LINES = 2  # a shorter body is not worth it
-
 
 class FoldedFunction(ast.FunctionDef):
-    """Reading its `body` turns it back into a plain `ast.FunctionDef`. Until then `vars` lacks the body."""
+    """Reading its `body` turns it back into a plain `ast.FunctionDef`. Until then it is empty in `vars`."""
 
     source: str
     on_unfold: Callable[[ast.FunctionDef], None]
 
-    @cached_property
+    @property
     def body(self) -> list[ast.stmt]:  # type: ignore[override]
         body, on_unfold = self.peek(), self.on_unfold
         del self.source, self.on_unfold
         self.__class__ = ast.FunctionDef  # type: ignore[assignment]
-        self.body = body
+        vars(self)["body"] = body
         on_unfold(self)
         return body
 
@@ -57,11 +54,10 @@ def fold(
     for function in outline.parents:
         if type(function) is not ast.FunctionDef or function in scopes or not function.end_lineno:
             continue
-        start = function.body[0].lineno
-        if function.lineno < start <= function.end_lineno + 1 - MIN_LINES:
+        if function.lineno < function.body[0].lineno < function.end_lineno:  # one line is not worth it
             own = lines[function.lineno - 1 : function.end_lineno]
             own[-1] = own[-1].encode()[: function.end_col_offset].decode()
-            del function.body
+            function.body = []
             function.__class__ = FoldedFunction
             vars(function).update(source="\n".join(own), on_unfold=on_unfold)
             folded.append(function)

@@ -103,7 +103,9 @@ def _parts(file: SourceFile, node: ast.AST, name: str) -> Iterator[tuple[ast.AST
         yield from ((part, False) for part in parts if part not in body)
         yield from ((part, True) for part in body if not is_shadowed)
         return
-    if isinstance(node, _Comprehension) and any(name in _stored(ast.walk(g.target)) for g in node.generators):
+    if isinstance(node, _Comprehension) and any(
+        name in stored_names(ast.walk(g.target)) for g in node.generators
+    ):
         parts = [node.generators[0].iter]
     elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.NamedExpr):
         parts.sort(key=lambda part: part is not node.value)
@@ -119,11 +121,11 @@ def _bound(file: SourceFile, function: FunctionNode) -> set[str]:
     parts = list(own_nodes(function))
     inner = {node for part in parts if isinstance(part, ast.comprehension) for node in ast.walk(part.target)}
     return parameters | (
-        _stored(part for part in parts if part not in inner) - _declared_outer(file, function)
+        stored_names(part for part in parts if part not in inner) - _declared_outer(file, function)
     )
 
 
-def _stored(nodes: Iterable[ast.AST]) -> set[str]:
+def stored_names(nodes: Iterable[ast.AST]) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 

@@ -103,6 +103,12 @@ def members(module: Instance) -> Iterator[tuple[Guard, str | None, Value]]:
             yield TRUE, constant(held.keys[key]), value
 
 
+def _is_setting(value: Value) -> bool:
+    if type(value) is Unknown:
+        return bool(value.kind) or value.symbol.has_default
+    return type(value) is not Instance and type(value) is not Tensor
+
+
 def contents(run: Interpreter, root: Instance, recurse: bool = True) -> Contents:
     found = Contents()
     held: dict[Value, tuple[Guard, str | None]] = {root: (TRUE, "")}
@@ -115,14 +121,11 @@ def contents(run: Interpreter, root: Instance, recurse: bool = True) -> Contents
             module.cls.site is not None or module.state is None
         )  # a plain layer has only settings
         for outer, name, member in members(module):
+            if all(_is_setting(option) for _, option in options(member)):
+                continue  # which spares the work on their guards
             path = None if prefix is None or name is None else f"{prefix}{name}"
             for guard, value in options(member, there & outer):
-                if (
-                    may_hold_layers
-                    and isinstance(value, Unknown)
-                    and not value.kind
-                    and not value.symbol.has_default
-                ):
+                if may_hold_layers and isinstance(value, Unknown) and not _is_setting(value):
                     found.is_partial, value, path = True, weights_of(run, value), None
                 if not (is_module(value) or (isinstance(value, Tensor) and value.is_parameter)):
                     continue
