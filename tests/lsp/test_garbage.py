@@ -1,27 +1,35 @@
 """A large analysis gets the memory of the server's caches, and only in a crowded heap."""
 
-import sys
+from types import SimpleNamespace
 
 import pytest
 
 from gradsight.lsp import garbage
+from gradsight.lsp.garbage import CROWDED_BLOCKS, LARGE_ANALYSIS_BLOCKS
 
-GROWTH = 20_000
+MUCH = LARGE_ANALYSIS_BLOCKS + 1
 
 
 @pytest.mark.parametrize(
-    ("room", "growths", "releases"),
-    [(0, [GROWTH // 4], 0), (0, [2 * GROWTH, 0, 2 * GROWTH], 2), (10 * GROWTH, [2 * GROWTH] * 2, 0)],
-    ids=["a small analysis", "a large one", "a large one with room"],
+    ("start", "growths", "expected"),
+    [
+        (CROWDED_BLOCKS, [MUCH // 2], []),
+        (CROWDED_BLOCKS - 3 * MUCH, [MUCH, MUCH], []),
+        (CROWDED_BLOCKS, [MUCH, 0, MUCH], ["release", "all", "release", "young"]),
+    ],
+    ids=["a small analysis", "a large one with room", "a large one"],
 )
-def test_the_caches_are_released(room, growths, releases, monkeypatch):
-    collector, released, held = garbage.Collector(), [], []
-    collector.release = lambda: released.append(True)
-    monkeypatch.setattr(garbage, "CROWDED_BLOCKS", sys.getallocatedblocks() + room)
-    monkeypatch.setattr(garbage, "LARGE_ANALYSIS_BLOCKS", GROWTH)
+def test_the_caches_are_released_and_the_whole_heap_is_searched_once(start, growths, expected, monkeypatch):
+    blocks, done = [start], []
+    monkeypatch.setattr(garbage, "sys", SimpleNamespace(getallocatedblocks=lambda: sum(blocks)))
+    monkeypatch.setattr(
+        garbage, "gc", SimpleNamespace(collect=lambda *age: done.append("young" if age else "all"))
+    )
+    collector = garbage.Collector()
+    collector.release = lambda: done.append("release")
     collector.before_analysis(is_awaited=False)
     for growth in growths:
-        held += [object() for _ in range(growth)]
+        blocks.append(growth)
         for _ in range(garbage.CHECKPOINTS_PER_LOOK):
             collector.at_checkpoint()
-    assert len(released) == releases
+    assert done == expected
