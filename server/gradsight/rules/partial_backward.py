@@ -27,13 +27,13 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradsight.diagnostics import losses
+from gradsight.diagnostics import formulas, losses
 from gradsight.diagnostics.backwards import real_backwards
 from gradsight.diagnostics.certainty import judge
 from gradsight.diagnostics.findings import Fix
 from gradsight.diagnostics.losses import ManyValues
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
-from gradsight.domain.events import Backward, GradientAccess, Pick, Step
+from gradsight.domain.events import GradientAccess, Pick, Step
 from gradsight.domain.tensors import Node
 from gradsight.domain.trace import Entry, Trace
 from gradsight.fixes import reductions
@@ -58,7 +58,7 @@ def detect(trace: Trace) -> Iterator[PartialBackward]:
         if not picks or (entry.all(GradientAccess) and not entry.all(Step)):
             continue  # one sample's gradient is inspected, and nothing is trained
         backwards = [e for e in real_backwards(entry) if e.function != "autograd.grad"]
-        users = _users(real_backwards(entry))
+        users = [formulas.users(event) for event in real_backwards(entry)]
         for pick in picks:
             event = next((event for event in backwards if pick.node in event.reached), None)
             if event is None or (pick.is_guess and event.roots[0].value.node is not pick.node):
@@ -84,19 +84,13 @@ def _lists_losses(pick: Pick) -> bool:
     return parts is not None and isinstance(parts.node, ast.List | ast.Tuple)
 
 
-def _users(backwards: list[Backward]) -> dict[Node | None, set[Site]]:
-    """The differentiated operations that take each node's result."""
-    found: dict[Node | None, set[Site]] = {}
-    for node in (node for event in backwards for node in event.reached):
-        for _, parent in node.edges:
-            found.setdefault(parent, set()).add(node.site)
-    return found
-
-
-def _rest_is_used(entry: Entry, pick: Pick, users: dict[Node | None, set[Site]]) -> bool:
+def _rest_is_used(entry: Entry, pick: Pick, users: list[dict[Node, list[Node]]]) -> bool:
     if not pick.source.tensor.is_torch_loss and not (entry.all(Step) and pick.result.is_differentiated):
         return True  # a row of a Jacobian, or a value on its way into the loss
-    return any(site != pick.node.site for site in users.get(pick.source.node, ()))
+    source = pick.source.node
+    return source is not None and any(
+        user.site != pick.node.site for each in users for user in each.get(source, ())
+    )
 
 
 def render(fault: PartialBackward) -> Wording:
