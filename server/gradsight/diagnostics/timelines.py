@@ -89,20 +89,6 @@ def may_clear(access: GradientAccess) -> bool:
     return access.changes and method not in _KEEP_GRADIENTS and not isinstance(node, ast.Compare)
 
 
-def is_fed_for_another(step: Step) -> bool:
-    """Whether the next backward is for another optimizer, and also reaches the parameters of this step.
-
-    A generator's loss does that to its critic, so a clear right after the critic's step comes too early.
-    """
-    events, held = step.at.entry.events, (step.parameters or {}).keys()
-    own = [i for i, e in enumerate(events) if isinstance(e, Step) and e.optimizer is step.optimizer]
-    between = [e for e in events[own[0] + 1 : own[:2][-1]] if isinstance(e, Backward | Step)]
-    feeds = [e for e in between if isinstance(e, Backward) and not held.isdisjoint(e.leaves)]
-    if not feeds or (feeds[0].at.site, feeds[0].at.callers) == (feeds[-1].at.site, feeds[-1].at.callers):
-        return False
-    return any(isinstance(e, Step) for e in between[between.index(feeds[0]) : between.index(feeds[-1])])
-
-
 def _concerns(event: Event, optimizer: Value) -> bool:
     if isinstance(event, Step):
         return event.optimizer is optimizer

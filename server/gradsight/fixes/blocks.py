@@ -52,11 +52,11 @@ def last_of_pass(statement: Site) -> Site:
     """The last statement of the block that runs whenever `statement` does."""
     block = siblings(statement)
     rest = block[block.index(statement.statement) :]
-    ends = (last for last, following in pairwise(rest) if _may_skip(following))
+    ends = (last for last, following in pairwise(rest) if may_skip(following))
     return statement.at(next(ends, rest[-1]))
 
 
-def _may_skip(node: ast.AST) -> bool:
+def may_skip(node: ast.AST) -> bool:
     """Whether it may skip the rest of the pass. A conditional `break` is harmless: no pass follows it."""
     return isinstance(node, ast.Break) or _goes_on_elsewhere(node, in_inner_loop=False)
 

@@ -48,6 +48,51 @@ def means_the_same(code: Site, place: Site) -> bool:
     return names.isdisjoint(bound | {node.arg for node in nodes if isinstance(node, ast.arg)})
 
 
+def is_valid_at(code: Site, place: Site) -> bool:
+    """Whether the names in `code` have the same values in front of the earlier statement `place`."""
+    names = _names(code.node, ast.Load)
+    if code.scope is place.scope:
+        return names.isdisjoint(_names_on(range(place.node.lineno, code.node.lineno), code.scope, ast.Store))
+    if isinstance(place.scope, FunctionNode) and place.at(place.scope).scope is code.scope:  # a closure
+        parameters = {node.arg for node in own_nodes(place.scope) if isinstance(node, ast.arg)}
+        return names.isdisjoint(parameters | _names(place.scope, ast.Store))
+    return means_the_same(code, place)
+
+
+def is_valid_behind(code: Site, statement: Site) -> bool:
+    """False if the statement holds `code` and sets one of its names, as a loop over optimizers does."""
+    is_inside = statement.node in code.file.ancestors(code.statement)
+    return not is_inside or _names(code.node, ast.Load).isdisjoint(_names(statement.node, ast.Store))
+
+
+def _names(code: ast.AST, use: type[ast.expr_context]) -> set[str]:
+    """The names that are used in this way, without the variables of comprehensions."""
+    nodes = list(ast.walk(code))
+    targets = (
+        part for node in nodes if isinstance(node, ast.comprehension) for part in ast.walk(node.target)
+    )
+    names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
+    return names - {node.id for node in targets if isinstance(node, ast.Name)}
+
+
+def _names_on(lines: range, scope: ast.AST, use: type[ast.expr_context]) -> set[str]:
+    names = (node for node in own_nodes(scope) if isinstance(node, ast.Name))
+    return {node.id for node in names if isinstance(node.ctx, use) and node.lineno in lines}
+
+
+def _keeps_its_values(statements: Sequence[Site], anchor: Site, is_after: bool) -> bool:
+    """Whether the move takes no statement above what it needs, or below what needs it."""
+    first, last = statements[0], statements[-1]
+    if first.scope is not anchor.scope:
+        return not any(_names(each.node, ast.Store) for each in statements)
+    place = anchor.span.end.line + 1 if is_after else anchor.node.lineno
+    is_upwards = place <= first.node.lineno
+    lines = range(place, first.node.lineno) if is_upwards else range(last.span.end.line + 1, place)
+    own, passed = (ast.Load, ast.Store) if is_upwards else (ast.Store, ast.Load)
+    crossed = _names_on(lines, first.scope, passed)
+    return all(_names(each.node, own).isdisjoint(crossed) for each in statements)
+
+
 def moved(
     statements: Sequence[Site], anchor: Site, is_after: bool, lead: Sequence[str] = ()
 ) -> rewrites.Edits:
@@ -58,6 +103,7 @@ def moved(
     if (
         not all(texts)
         or not all(means_the_same(each, anchor) for each in statements)
+        or not _keeps_its_values(statements, anchor, is_after)
         or holds_anchor
         or first.node.lineno == 1
     ):

@@ -1,65 +1,42 @@
-"""Fixes to the training step: where gradients are cleared, and when and how weights change."""
+"""Fixes to the training step: when and how weights change."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 from gradsight.diagnostics.findings import Fix
+from gradsight.diagnostics.gates import Gate, Reason, side_by_side
 from gradsight.fixes import blocks, rewrites
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import argument, assigned, receiver, siblings, statement_of
 
 
-def cleared_by_hand(weight: Site, update: Site) -> Fix:
-    code = f"{weight.text}.grad = None"
-    return Fix(f"Insert `{code}` after the update", rewrites.line_after(statement_of(update), code))
+def behind_backward(step: Site, work: Site) -> Fix | None:
+    """Move a step from above `work`, which is the backward or a later change of its gradients."""
+    pair = side_by_side(step, work)
+    if pair is None or pair[0].node is not step.statement or pair[0].node.lineno >= pair[1].node.lineno:
+        return None
+    return Fix(f"Move {pair[0].quoted(30)} behind the backward", rewrites.move_after(*pair), group="order")
 
 
-def cleared_before(optimizer: Site, step: Site, backward: Site) -> Fix | None:
-    """Clear before the statement in the step's block that leads to the backward."""
-    code, block = f"{optimizer.text}.zero_grad()", siblings(statement_of(step))
-    start = next((node for node in backward.file.ancestors(backward.node) if node in block), None)
-    title = f"Insert `{code}` before the backward"
-    return Fix(title, rewrites.line_before(step.at(start), code)) if start else None
-
-
-def cleared(optimizer: Site, step: Site, backward: Site | None, has_closure: bool) -> Fix:
-    code, statement = f"{optimizer.text}.zero_grad()", statement_of(step)
-    start = backward and statement_of(backward)
-    if start and (has_closure or start.node in siblings(statement)):
-        return Fix(f"Insert `{code}` before the backward", rewrites.line_before(start, code))
-    return Fix(f"Insert `{code}` after the step", rewrites.line_after(statement, code))
-
-
-def reordered(backward: Site, clear: Site, step: Site) -> Iterator[Fix]:
-    first, second, third = map(statement_of, (backward, clear, step))
-    if not first.scope is second.scope is third.scope:
-        return
-    if third.node in siblings(first) and third.node.lineno < first.node.lineno:
-        yield Fix(
-            f"Move {third.quoted(30)} behind the backward", rewrites.move_after(third, first), group="order"
-        )
-    yield Fix(f"Move {second.quoted(30)} behind the step", rewrites.move_after(second, third), group="order")
-
-
-def cleared_first(backward: Site, clear: Site) -> Fix | None:
-    first, second = statement_of(backward), statement_of(clear)
-    edits = rewrites.line_before(first, second.text), rewrites.drop_line(second)
-    is_possible = first.node in siblings(second) and all(edits)
-    return Fix(f"Move {second.quoted(30)} before the backward", edits[0] + edits[1]) if is_possible else None
-
-
-def backward_before(step: Site, loss: Site) -> Fix | None:
-    code = f"{loss.text}.backward()"
-    edits = rewrites.line_before(statement_of(step), code)
-    return Fix(f"Insert `{code}`", edits) if loss.scope is step.scope else None
+def backward_before(step: Site, loss: Site, gates: Sequence[Gate]) -> Fix | None:
+    """Each pass of an accumulation needs the backward, and not only the one that steps."""
+    code, anchor = f"{loss.text}.backward()", statement_of(step)
+    if counts := [gate.statement for gate in gates if gate.reason is Reason.COUNT]:
+        anchor = counts[0]
+    is_known = all(gate.reason is not Reason.UNKNOWN for gate in gates)
+    edits = rewrites.line_before(anchor, code)
+    return Fix(f"Insert `{code}`", edits) if is_known and loss.scope is anchor.scope else None
 
 
 def step_after(backward: Site, optimizer: Site) -> Fix | None:
     code = f"{optimizer.text}.step()"
-    edits = rewrites.line_after(statement_of(backward), code)
-    return Fix(f"Insert `{code}`", edits) if optimizer.scope is backward.scope else None
+    statement = statement_of(backward)
+    # A later `continue` may be there to skip the step, or only what follows it.
+    is_known = blocks.last_of_pass(statement).node is siblings(statement)[-1]
+    edits = rewrites.line_after(statement, code)
+    return Fix(f"Insert `{code}`", edits) if is_known and optimizer.scope is backward.scope else None
 
 
 def skipped_unless_tensor(backward: Site, loss: Site) -> Fix | None:

@@ -20,7 +20,10 @@ for _ in range(3):
     optimizer.step()
 ```
 
-Fix: insert `zero_grad()`. It is never safe, because it changes the gradients that each step applies.
+Fix: insert `zero_grad()`. It is never safe, because it changes the gradients that each step applies. The call
+goes behind a step that waits for a count. It goes before the backward if a bad loss or an exception can skip
+the step, and below any backward that is made for an input's gradient or for another optimizer. Where no one
+place does all that, there is no fix.
 """
 
 from __future__ import annotations
@@ -31,14 +34,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from gradsight.diagnostics.certainty import Tally
+from gradsight.diagnostics.cycles import Cycle, cycle
 from gradsight.diagnostics.findings import Fix
-from gradsight.diagnostics.frames import beside, uncalled
+from gradsight.diagnostics.frames import uncalled
 from gradsight.diagnostics.phrases import named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.diagnostics.timelines import (
     MAX_NODES,
     Timeline,
-    is_fed_for_another,
     may_clear,
     some_of,
     timelines,
@@ -48,7 +51,7 @@ from gradsight.domain.events import Backward, Clear, GradientAccess, Step
 from gradsight.domain.guards import FALSE, TRUE, Guard, Origin
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.trace import Entry, Event, Trace
-from gradsight.fixes import reads, steps
+from gradsight.fixes import clears, reads
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import (
     argument,
@@ -61,8 +64,7 @@ class StaleGradients(Fault):
     owner: Site | None  # the optimizer, or the weight of a hand-written update
     backward: Site | None  # the first backward that leads up to the step
     is_by_hand: bool
-    has_closure: bool
-    start: Site | None = None  # the call that leads to the backward, if the clear cannot follow the step
+    cycle: Cycle | None
 
 
 def detect(trace: Trace) -> Iterator[StaleGradients]:
@@ -88,8 +90,7 @@ def detect(trace: Trace) -> Iterator[StaleGradients]:
             _optimizer_expression(step),
             backward.at.site if backward else None,
             isinstance(step.optimizer, Tensor),
-            step.has_closure,
-            beside(backward.at, step.at) if backward and is_fed_for_another(step) else None,
+            cycle(step),
         )
 
 
@@ -98,9 +99,9 @@ def _is_optimizer(entry: Entry, timeline: Timeline) -> bool:
 
     If nothing is cleared at all, one that steps right after a backward counts as the optimizer.
     """
-    owner, clears = timeline.unknown_optimizer, entry.all(Clear)
-    if owner is None or clears:
-        return owner is None or any(clear.owner is owner for clear in clears)
+    owner, cleared = timeline.unknown_optimizer, entry.all(Clear)
+    if owner is None or cleared:
+        return owner is None or any(clear.owner is owner for clear in cleared)
     events = [event for event in entry.events if isinstance(event, Step | Backward)]
     return not any(isinstance(event, Step) and event.parameters for event in events) and any(
         isinstance(before, Backward) and isinstance(event, Step) and event.optimizer is owner
@@ -182,12 +183,8 @@ def render(fault: StaleGradients) -> Wording:
 def fixes(fault: StaleGradients) -> Iterator[Fix | None]:
     if slip := uncalled(fault.site, "zero_grad"):
         yield reads.called(slip)
-    elif fault.owner is not None and fault.is_by_hand:
-        yield steps.cleared_by_hand(fault.owner, fault.site)
-    elif fault.owner is not None and fault.start and not fault.has_closure:
-        yield steps.cleared_before(fault.owner, fault.site, fault.start)
-    elif fault.owner is not None:
-        yield steps.cleared(fault.owner, fault.site, fault.backward, fault.has_closure)
+    elif fault.owner is not None and fault.cycle is not None:
+        yield clears.inserted(fault.cycle, fault.owner, fault.site, fault.is_by_hand)
 
 
 RULE = Rule(

@@ -22,7 +22,8 @@ for _ in range(3):
     optimizer.zero_grad()
 ```
 
-Fixes: move `zero_grad()` after the step, or add the missing call or its `()`. All are unsafe, because each
+Fixes: move `zero_grad()` after the step, or add the missing call or its `()`. If the step can be skipped, as
+for a loss that is not finite, `zero_grad()` moves before the backward instead. All are unsafe, because each
 changes what is trained.
 """
 
@@ -30,17 +31,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from gradsight.diagnostics.backwards import real_backwards
 from gradsight.diagnostics.certainty import CERTAIN, Verdict, judge
 from gradsight.diagnostics.clip_effects import is_norm_used
+from gradsight.diagnostics.cycles import Cycle, cycle, gates_between, until_next_backward
 from gradsight.diagnostics.findings import Fix, Role
 from gradsight.diagnostics.forwards import way_to
 from gradsight.diagnostics.frames import beside, uncalled
+from gradsight.diagnostics.gates import Gate
 from gradsight.diagnostics.passes import passes, shared_depth
 from gradsight.diagnostics.pending_calls import may_yet_call_backward, may_yet_step
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
-from gradsight.diagnostics.timelines import MAX_NODES, Timeline, is_fed_for_another, timelines, without
+from gradsight.diagnostics.timelines import MAX_NODES, Timeline, timelines, without
 from gradsight.domain import shapes
 from gradsight.domain.choices import tensor_behind
 from gradsight.domain.events import Backward, Bind, Clear, Escape, GradientAccess, OptimizerMade, Step
@@ -50,7 +54,7 @@ from gradsight.domain.tape import reach
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.trace import Entry, Event, Trace
 from gradsight.domain.values import Unknown, Value
-from gradsight.fixes import reads, steps
+from gradsight.fixes import clears, reads, steps
 from gradsight.syntax.files import Site
 from gradsight.syntax.navigation import (
     receiver,
@@ -63,12 +67,15 @@ _NO_UPDATE = {"zero_grad", "param_groups", "state_dict"}
 class EarlyClear(Fault):
     backward: Site
     step: Site
-    clears_first: bool = False  # the clear cannot follow the step, as with a GAN's critic
+    cycle: Cycle | None
+    last_step: Site  # of the steps that need the cleared gradients
+    work: Site  # the backward, or the last clip or other change of its gradients
 
 
 @dataclass(frozen=True)
 class MissingBackward(Fault):
     loss: Site  # the variable that holds the loss
+    gates: tuple[Gate, ...] = ()  # between the loss and the step
 
 
 @dataclass(frozen=True)
@@ -155,8 +162,10 @@ def _cleared_too_early(
                 if guard is event.at.guard and not without(guard, used[event][known:]):
                     acquitted.add(event)
                     del lost[event]
-    for backward, clears in lost.items():
-        for guard, clear, step in sorted(clears, key=lambda lost: len(lost[0].ranks()))[:3]:
+    for backward, losses in lost.items():
+        # The first clear is to blame. A later one may be right to drop them, as that of a GAN's critic is.
+        losses.sort(key=lambda lost: (len(lost[0].ranks()), entry.events.index(lost[1])))
+        for guard, clear, step in losses[:3]:
             verdict = judge(trace, without(guard, used.get(backward, ())), backward.at.guard)
             if verdict is None or not _is_misplaced(entry, backward, clear, step):
                 continue
@@ -175,7 +184,27 @@ def _early_clear(backward: Backward, clear: Clear, step: Step, verdict: Verdict)
     sites = beside(clear.at, backward.at), beside(backward.at, clear.at), beside(step.at, clear.at)
     if len({site.scope for site in sites}) != 1 or len(set(sites)) != 3:
         sites = clear.at.site, backward.at.site, step.at.site
-    return EarlyClear(sites[0], verdict, *sites[1:], is_fed_for_another(step))
+    last, work = _last_step(clear, step), _last_work(backward, step)
+    # Only a later pass shows what the end of the pass before has left in the gradients.
+    repeats = (each for each in step.at.entry.all(Step) if way_to(each.at) == way_to(last.at))
+    again = [each for each in repeats if each.optimizer is last.optimizer][:2][-1]
+    last_site = sites[2] if last is step else beside(last.at, clear.at)
+    return EarlyClear(sites[0], verdict, *sites[1:], cycle(again, clear), last_site, beside(work.at, step.at))
+
+
+def _last_step(clear: Clear, step: Step) -> Step:
+    """One clear may serve several optimizers, as that of a whole model does."""
+    cleared = (clear.parameters or {}).keys()
+    later = (e for e in until_next_backward(step) if isinstance(e, Step) and e.at.loop is step.at.loop)
+    return [step, *(e for e in later if not cleared.isdisjoint(e.parameters or ()))][-1]
+
+
+def _last_work(backward: Backward, step: Step) -> Event:
+    """The last event of the backward's pass that adds to the gradients or changes them."""
+    events, depth = backward.at.entry.events, len(passes(step.at))
+    later = takewhile(lambda e: not isinstance(e, Step | Clear), events[events.index(backward) :])
+    work = (e for e in later if isinstance(e, Backward | Clip | GradientAccess))
+    return [backward, *(e for e in work if shared_depth(e.at, backward.at) >= depth)][-1]
 
 
 def _is_misplaced(entry: Entry, backward: Backward, clear: Clear, step: Step) -> bool:
@@ -283,7 +312,10 @@ def _without_backward(entry: Entry) -> Iterator[MissingBackward]:
             if bind.value.grad and shapes.is_single(bind.value.shape)
         ]
         if computed and (not backwards or _is_meant_for(computed[-1], step)):
-            yield MissingBackward(step.at.site, CERTAIN, computed[-1].at.site)
+            loss = computed[-1].at
+            yield MissingBackward(
+                step.at.site, CERTAIN, loss.site, gates_between(loss, step.at, [loss.site.node])
+            )
             return  # the other optimizers lack the same backward
 
 
@@ -316,8 +348,8 @@ def _never_stepped(
         if clear.at.loop:
             in_loops.setdefault(id(clear.owner), []).append(clear)
     for made in optimizers.made({*in_loops, *(id(made.optimizer) for made in entry.all(OptimizerMade))}):
-        clears = in_loops.get(id(made.optimizer))
-        is_in_use = clears or (not steps and made.at.entry is entry and entry.function is None)
+        cleared = in_loops.get(id(made.optimizer))
+        is_in_use = cleared or (not steps and made.at.entry is entry and entry.function is None)
         if not is_in_use or not stepped.isdisjoint(made.parameters):
             continue
         if _is_handled_elsewhere(entry, made.parameters, made.optimizer):
@@ -326,7 +358,7 @@ def _never_stepped(
             feeds_it = any(leaf in made.parameters for leaf in event.leaves)
             if event.at.loop is None or not feeds_it or (not wasted and not stepped.isdisjoint(event.leaves)):
                 continue
-            owner = receiver(clears[0].at.site) if clears else None
+            owner = receiver(cleared[0].at.site) if cleared else None
             yield MissingStep(event.at.site, CERTAIN, made.at.site, owner)
             break
 
@@ -381,14 +413,13 @@ def render(fault: Misordered) -> Wording:
 
 def fixes(fault: Misordered) -> Iterator[Fix | None]:
     match fault:
-        case EarlyClear(clears_first=True):
-            yield steps.cleared_first(fault.backward, fault.site)
         case EarlyClear():
-            yield from steps.reordered(fault.backward, fault.site, fault.step)
+            yield steps.behind_backward(fault.step, fault.work)
+            yield from clears.moved(fault.cycle, fault.site, fault.last_step) if fault.cycle else ()
         case MissingBrackets():
             yield reads.called(fault.site)
         case MissingBackward():
-            yield steps.backward_before(fault.site, fault.loss)
+            yield steps.backward_before(fault.site, fault.loss, fault.gates)
         case MissingStep(optimizer=Site() as optimizer):
             yield steps.step_after(fault.site, optimizer)
 

@@ -32,7 +32,9 @@ from dataclasses import dataclass
 
 from gradsight.diagnostics.backwards import BackwardSite
 from gradsight.diagnostics.certainty import judge
+from gradsight.diagnostics.cycles import since_last_step, stray_backwards
 from gradsight.diagnostics.findings import Fix, Role
+from gradsight.diagnostics.forwards import way_to
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.diagnostics.timelines import Timeline, timelines
 from gradsight.domain.events import Backward, GradientAccess, Step
@@ -56,7 +58,7 @@ def detect(trace: Trace) -> Iterator[UndividedLoss]:
             continue
         for timeline in timelines(entry):
             for runs, event, step in _accumulations(timeline):
-                if verdict := judge(trace, runs, step.at.guard):
+                if (verdict := judge(trace, runs, step.at.guard)) and not _is_stray(event, step):
                     has_gradient = any(root.gradient is not None for root in event.roots)
                     yield UndividedLoss(
                         event.at.site, verdict, BackwardSite.of(event), has_gradient, step.at.site
@@ -84,6 +86,12 @@ def _accumulations(timeline: Timeline) -> Iterator[tuple[Guard, Backward, Step]]
                 )
             once = {key: left for key, held in once.items() if (left := held & ~guard)}
             twice = {key: left for key, held in twice.items() if (left := held & ~guard)}
+
+
+def _is_stray(backward: Backward, step: Step) -> bool:
+    """Whether the backward is not made for this step at all, as in the iterations of an attack."""
+    strays = stray_backwards(step, since_last_step(step))
+    return any(is_sure and way_to(each.at) == way_to(backward.at) for each, is_sure in strays.items())
 
 
 def _divides(step: Step) -> bool:
