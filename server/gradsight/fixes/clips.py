@@ -3,21 +3,41 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 
 from gradsight.diagnostics.findings import Fix
+from gradsight.diagnostics.gates import Gate, Reason, side_by_side
 from gradsight.fixes import moves, rewrites
 from gradsight.syntax.files import Site
-from gradsight.syntax.navigation import argument, callee_name, receiver, statement_of
+from gradsight.syntax.navigation import argument, assigned, callee_name, receiver, statement_of
 
 
-def before_step(clip: Site, step: Site, unscales: bool) -> Fix:
-    """Move the clip before the step. With `unscales`, insert `scaler.unscale_(optimizer)` before it."""
-    scaler, optimizer = receiver(step), argument(step, 0, "optimizer")
+def before_step(clip: Site, steps: Sequence[Site], gates: Sequence[Gate], unscales: bool) -> Fix | None:
+    """Move the clip before all the steps. With `unscales`, insert `scaler.unscale_(optimizer)` before it."""
+    scaler, optimizer = receiver(steps[0]), argument(steps[0], 0, "optimizer")
     lead = [f"{scaler.text}.unscale_({optimizer.text})"] if unscales and scaler and optimizer else []
-    edits = moves.moved([moves.with_its_condition(clip)], statement_of(step), is_after=False, lead=lead)
+    anchor = _first_holder(steps)
+    if anchor and gates and assigned(clip.statement):
+        # The norm must still be there on the passes that do not step, and for the test of the step.
+        if any(gate.reason in (Reason.COUNT, Reason.UNKNOWN) for gate in gates):
+            return None
+        anchor = _first_holder([gates[0].statement, anchor])
+    if anchor is None or (unscales and anchor.node is not steps[0].statement):
+        return None
+    edits = moves.moved([moves.with_its_condition(clip)], anchor, is_after=False, lead=lead)
     return Fix(
         f"Move the clip between the backward and the step{', behind `unscale_`' if lead else ''}", edits
     )
+
+
+def _first_holder(calls: Sequence[Site]) -> Site | None:
+    """The first statement that holds one of the calls, in the innermost block that holds them all."""
+    first = statement_of(calls[0])
+    for call in calls[1:]:
+        if (pair := side_by_side(first, call)) is None:
+            return None
+        first = min(pair, key=lambda statement: statement.node.lineno)
+    return first
 
 
 def listed(iterator: Site) -> Fix | None:

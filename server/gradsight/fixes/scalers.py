@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 
 from gradsight.diagnostics.findings import Fix
 from gradsight.fixes import blocks, moves, rewrites
@@ -38,16 +39,20 @@ def clipped_at_step(clip: Site, step: Site) -> Fix | None:
     return Fix(f"Move the clip to the step, behind `{code}`", edits)
 
 
-def stepped_by_scaler(step: Site, scaling: Site, has_update: bool) -> Fix | None:
-    scaler, optimizer = receiver(scaling), receiver(step)
-    if scaler is None or optimizer is None or argument(step, 0, "closure") or step.scope is not scaling.scope:
+def stepped_by_scaler(steps: Sequence[Site], scaling: Site, has_update: bool) -> Fix | None:
+    """Let the scaler make all the steps of one backward, since its `update()` must follow the last."""
+    scaler, optimizers = receiver(scaling), list(filter(None, map(receiver, steps)))
+    if scaler is None or len(optimizers) != len(steps):
         return None
-    code = f"{scaler.text}.step({optimizer.text})"
+    if any(argument(step, 0, "closure") or step.scope is not scaling.scope for step in steps):
+        return None
+    codes = [f"{scaler.text}.step({optimizer.text})" for optimizer in optimizers]
+    edits, title = tuple(map(rewrites.replace, steps, codes)), ", ".join(f"`{code}`" for code in codes)
     if has_update:
-        return Fix(f"Use `{code}`", (rewrites.replace(step, code),))
-    update = f"{scaler.text}.update()"
-    added = rewrites.line_after(statement_of(step), update)
-    return Fix(f"Use `{code}` and `{update}`", (rewrites.replace(step, code), *added)) if added else None
+        return Fix(f"Use {title}", edits)
+    update, last = f"{scaler.text}.update()", statement_of(steps[-1])
+    added = rewrites.line_after(last, update) if all(s.statement in siblings(last) for s in steps) else ()
+    return Fix(f"Use {title} and `{update}`", (*edits, *added)) if added else None
 
 
 def scaled(backward: Site, call: Site) -> Fix | None:

@@ -48,7 +48,7 @@ unsafe, because each changes the steps.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -91,6 +91,7 @@ class OutOfOrder(Fault):
     clip: Site | None = None  # the next clip after an `unscale_`
     skip: Site | None = None  # the test that lets a pass end without an update
     update: Site | None = None  # the next call of `update`
+    plain_steps: tuple[Site, ...] = ()  # all that apply the scaled gradients of one backward
 
 
 def detect(trace: Trace) -> Iterator[OutOfOrder]:
@@ -115,9 +116,14 @@ def _of_scaler(trace: Trace, entry: Entry, scaler: Scaler, calls: list[ScalerCal
             continue
         if (fault := _judged(trace, scaler, slips, calls)) is not None:
             reported.add(fault.breach)
-            yield fault
+            yield replace(fault, plain_steps=_plain_steps(slips[0], groups.values()))
             if fault.breach in ERRORS:
                 return
+
+
+def _plain_steps(slip: Slip, groups: Iterable[list[Slip]]) -> tuple[Site, ...]:
+    steps = (each for group in groups for each in group if each.breach is slip.breach is Breach.SCALED_STEP)
+    return tuple(dict.fromkeys(each.event.at.site for each in steps if each.earlier is slip.earlier))
 
 
 def _is_real(trace: Trace, slip: Slip, calls: list[ScalerCall]) -> bool:
@@ -281,7 +287,7 @@ def render(fault: OutOfOrder) -> Wording:
 def fixes(fault: OutOfOrder) -> Iterator[Fix | None]:
     site, breach, step = fault.site, fault.breach, fault.step
     if breach is Breach.SCALED_STEP and fault.scaling:
-        yield scalers.stepped_by_scaler(site, fault.scaling, fault.update is not None)
+        yield scalers.stepped_by_scaler(fault.plain_steps or [site], fault.scaling, fault.update is not None)
     elif breach is Breach.UNSCALED_BACKWARD and fault.other:
         yield scalers.scaled(site, fault.other)
     elif fault.skip:

@@ -40,8 +40,10 @@ from dataclasses import dataclass
 
 from gradsight.diagnostics.certainty import Tally, Verdict, judge
 from gradsight.diagnostics.clip_effects import Clips, Missed, is_cleared_at_once, only_measures
+from gradsight.diagnostics.cycles import gates_between, until_next_backward
 from gradsight.diagnostics.findings import Fix, Role
 from gradsight.diagnostics.frames import beside
+from gradsight.diagnostics.gates import Gate
 from gradsight.diagnostics.passes import is_run_by_framework, shared_depth
 from gradsight.diagnostics.phrases import cited, named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
@@ -65,6 +67,8 @@ class MisplacedClip(Fault):
     step_call: Site  # the same for the step
     is_scaled: bool = False  # the gradients are still scaled when the step is called
     raises: bool = False
+    other_steps: tuple[Site, ...] = ()  # like `step_call`, for other steps that apply the clipped gradients
+    gates: tuple[Gate, ...] = ()  # between the backward and the step
 
 
 @dataclass(frozen=True)
@@ -140,7 +144,18 @@ def _cause(trace: Trace, effects: Clips, clip: Clip, verdict: Verdict) -> Ineffe
     missed = max(candidates, key=lambda each: _nearness(clip, each))
     backward, step = missed
     sites = backward.at.site, step.at.site, beside(clip.at, step.at), beside(step.at, clip.at)
-    return MisplacedClip(clip.at.site, verdict, missed is later, *sites, _is_scaled(step, backward), raises)
+    others = tuple(dict.fromkeys(beside(each.at, clip.at) for each in _other_steps(clip, backward, step)))
+    gates, is_scaled = gates_between(backward.at, step.at), _is_scaled(step, backward)
+    return MisplacedClip(clip.at.site, verdict, missed is later, *sites, is_scaled, raises, others, gates)
+
+
+def _other_steps(clip: Clip, backward: Event, step: Step) -> Iterator[Step]:
+    """Those of another optimizer that holds clipped parameters, and those in another branch."""
+    for event in until_next_backward(backward):
+        if isinstance(event, Step) and event is not step and event.at.loop is step.at.loop:
+            is_clipped = not clip.parameters.keys().isdisjoint(event.parameters or ())
+            if is_clipped or event.optimizer is step.optimizer:
+                yield event
 
 
 def _nearness(clip: Clip, missed: Missed) -> int:
@@ -193,9 +208,8 @@ def fixes(fault: Ineffective) -> Iterator[Fix | None]:
         case OtherParameters():
             yield clips.of_optimizer(fault.site, fault.step, fault.optimizer)
         case MisplacedClip():
-            yield clips.before_step(
-                fault.call, fault.step_call, fault.is_scaled and fault.step_call == fault.step
-            )
+            steps, unscales = [fault.step_call, *fault.other_steps], fault.step_call == fault.step
+            yield clips.before_step(fault.call, steps, fault.gates, fault.is_scaled and unscales)
 
 
 RULE = Rule(

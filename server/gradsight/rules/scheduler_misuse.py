@@ -42,11 +42,13 @@ for _ in range(epochs):
 ```
 
 Fixes: move or add the step, pass the metric, or create the scheduler again. All are unsafe, because each
-changes the learning rates.
+changes the learning rates. With gradient accumulation, a length that counts every batch gets a step for every
+batch.
 """  # noqa: E501
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -54,11 +56,12 @@ from gradsight.diagnostics.backwards import loss_expression, real_backwards
 from gradsight.diagnostics.certainty import Tally, Verdict, judge
 from gradsight.diagnostics.findings import Fix, Premise, Role
 from gradsight.diagnostics.frames import beside
+from gradsight.diagnostics.gates import Reason, gates
 from gradsight.diagnostics.passes import is_in_try, is_run_by_framework, shared_depth
 from gradsight.diagnostics.phrases import cited
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
 from gradsight.diagnostics.schedules import Schedule, schedules
-from gradsight.domain.events import Bind
+from gradsight.domain.events import Bind, Step
 from gradsight.domain.step_events import SchedulerStep
 from gradsight.domain.trace import Trace
 from gradsight.domain.values import integer
@@ -145,6 +148,25 @@ def _latest_loss(step: SchedulerStep) -> Site | None:
     return next((site for site in found if site.scope is scope and hasattr(site.node, "ctx")), None)
 
 
+def _work(schedule: Schedule, update: Step, depth: int) -> Site:
+    """What a step should follow. A length that counts all passes needs one on each, even in accumulation."""
+    training, unit = schedule.work_in(update, depth), schedule.unit(update)
+    loop = schedule.loops(update)[depth - 1].loop
+    if unit and unit.is_exact and depth - 1 in unit.loops and isinstance(loop.node, ast.For):
+        return _outside_counts(training, loop.at(loop.node.body[0]))
+    return training
+
+
+def _outside_counts(training: Site, start: Site) -> Site:
+    """The outermost `if` below `start` that makes the training wait for a count, or else the training."""
+    if training.scope is not start.scope:
+        return training
+    found = gates(start, [training], set(), ())
+    return next(
+        (gate.statement for gate in found if gate.reason is Reason.COUNT and not gate.is_exit), training
+    )
+
+
 def _replaced(trace: Trace, schedule: Schedule) -> ReplacedOptimizer | None:
     for step, new, other, runs in schedule.steps_beside_replacement():
         if verdict := judge(trace, runs, step.at.guard & other.at.guard):
@@ -162,7 +184,7 @@ def _never_stepped(trace: Trace, schedule: Schedule) -> NeverStepped | None:
     loops, unit = schedule.loops(update), schedule.unit(update)
     # If the length does not show that it counts batches, assume epochs.
     is_per_batch = len(loops) == 1 or bool(unit and len(loops) - 1 in unit.loops)
-    training = None if schedule.needs_metric else schedule.work_in(update, len(loops) if is_per_batch else 1)
+    training = None if schedule.needs_metric else _work(schedule, update, len(loops) if is_per_batch else 1)
     late = schedule.steps[0].at.site if schedule.steps else None
     return NeverStepped(late or made.at.site, verdict, update.at.site, training, is_per_batch, late)
 
@@ -178,7 +200,7 @@ def _wrong_unit(trace: Trace, schedule: Schedule) -> WrongUnit | None:
     raises = is_too_often and unit.is_exact and schedule.ends_with_error
     if raises and not any((integer(n) or 0) > 1 for n in trace.loop_lengths.get(loops[-1].number, ())):
         verdict = verdict.given(Premise.DATA, "an epoch has more than one batch")
-    training = schedule.work_in(update, depth)
+    training = _work(schedule, update, depth)
     counted = loops[depth - 1].loop
     return WrongUnit(step.at.site, verdict, schedule.made.at.site, is_too_often, counted, training, raises)
 
@@ -192,6 +214,9 @@ def _too_early(trace: Trace, schedule: Schedule) -> EarlyStep | None:
     training = schedule.work_in(update, depth)
     if training.scope is not (call := beside(step.at, update.at)).scope:
         training = beside(update.at, step.at)
+    unit = schedule.unit(update)
+    if not (unit and unit.loops and not unit.is_exact):  # a divided length counts the optimizer's steps
+        training = _outside_counts(training, call)
     return verdict and EarlyStep(step.at.site, verdict, update.at.site, call, training)
 
 
