@@ -1,15 +1,37 @@
 """Each fix to the order of a training step gives the weights of the corrected program, under real torch."""
 
+import intent_programs
+import order_programs
 import pytest
 import torch
-from order_programs import PROGRAMS, versions
 
 from gradsight.engine.verification import verified_fixes
 from gradsight.syntax.text import apply_edits
 from harness import run
 
+PROGRAMS = order_programs.PROGRAMS | intent_programs.PROGRAMS
+# The rules find nothing in these.
+MISSED = {"budget of tokens", "early clear of a trunk, head stepped first", "trainer that counts in a method"}
 # No right fix is known for these, so there may be none.
 WITHHELD = {
+    "FGM on a layer's weight",
+    "SAM",
+    "VAE-GAN of unknown networks, decoder",
+    "VAE-GAN, decoder",
+    "actor and critic, actor first",
+    "flag from the batch",
+    "flags looked up by the counter",
+    "joint loss of unknown networks",
+    "joint loss, then an auxiliary one",
+    "joint loss, then an auxiliary one, early clear",
+    "joint loss, then one on detached features",
+    "learned temperature, then an auxiliary loss",
+    "literals under a test of the batch",
+    "monitor of spikes",
+    "remainder that drops batches",
+    "saliency is logged before an auxiliary loss",
+    "tasks with a shared trunk",
+    "weighted clean and adversarial losses",
     "early clear, warm-up",
     "late clip, closure",
     "no backward, clip",
@@ -36,10 +58,10 @@ def weights(text):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_every_fix_gives_the_corrected_weights(workspace, name):
-    faulty, corrected = versions(PROGRAMS[name])
+    faulty, corrected = order_programs.versions(PROGRAMS[name])
     opened, expected = workspace.open(faulty, prelude=""), weights(corrected)
     fixes = [fix for finding in opened.findings for fix in verified_fixes(opened.analysis, finding)]
-    assert opened.findings
-    assert fixes or name in WITHHELD
+    assert bool(opened.findings) == (name not in MISSED)
+    assert fixes or name in WITHHELD | MISSED
     for fix in fixes:
         torch.testing.assert_close(weights(apply_edits(opened.text, fix.edits)), expected, msg=fix.title)

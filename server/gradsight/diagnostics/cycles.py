@@ -10,13 +10,13 @@ from itertools import pairwise, takewhile
 from gradsight.diagnostics.backwards import loss_expression
 from gradsight.diagnostics.forwards import way_to
 from gradsight.diagnostics.frames import beside
-from gradsight.diagnostics.gates import Gate, gates
-from gradsight.domain.events import Backward, Clear, GradientAccess, Read, Step
+from gradsight.diagnostics.gates import Facts, Gate, gates, is_in_loop
+from gradsight.diagnostics.strays import feeding, stray_backwards
+from gradsight.domain.events import Backward, Bind, Clear, GradientAccess, Read, Step
 from gradsight.domain.step_events import Clip
 from gradsight.domain.tensors import Tensor
 from gradsight.domain.trace import Event, Moment
-from gradsight.syntax.files import Site, own_nodes
-from gradsight.syntax.navigation import assigned, is_same_expression
+from gradsight.syntax.files import Site
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,11 @@ class Cycle:
 
 def cycle(step: Step, misplaced: Clear | None = None) -> Cycle | None:
     """None if no one clear can part the gradients that are meant for the step from the others."""
+    others = (each for each in step.at.entry.all(Step) if not isinstance(each.optimizer, Tensor))
+    if isinstance(step.optimizer, Tensor) and any(step.optimizer in (e.parameters or ()) for e in others):
+        return None  # the write only perturbs a weight whose gradient an optimizer still needs
     events = since_last_step(step, misplaced)
-    backwards, strays = _feeding(step, events), stray_backwards(step, events)
+    backwards, strays = feeding(step, events), stray_backwards(step, events)
     own = [event for event in backwards if event not in strays]
     if not own or backwards[len(strays) :] != own or None in strays.values():
         return None
@@ -52,7 +55,32 @@ def gates_between(start: Moment, end: Moment, losses: Sequence[ast.AST] = ()) ->
     readers = (e for e in end.entry.events if isinstance(e, Read | Clip | GradientAccess))
     measures: set[ast.AST] = {site.node for event in readers for site in way_to(event.at)}
     way = way_to(end)
-    return tuple(gates(beside(start, end), way[way.index(beside(end, start)) :], measures, losses))
+    moments = [event.at for event in end.entry.events if isinstance(event, Backward | Step | Bind)]
+    facts = Facts(measures, losses, _calls(moments), _outer(end), _is_steady(start, end, moments))
+    return tuple(gates(beside(start, end), way[way.index(beside(end, start)) :], facts))
+
+
+def _calls(moments: Sequence[Moment]) -> dict[ast.AST, list[Site]]:
+    """For each function on the way to one of the moments, the calls that entered it."""
+    found: dict[ast.AST, list[Site]] = {}
+    for call, inside in dict.fromkeys(pair for at in moments for pair in pairwise(way_to(at))):
+        if call not in (known := found.setdefault(inside.scope, [])):
+            known.append(call)
+    return found
+
+
+def _outer(at: Moment) -> set[ast.AST]:
+    """The functions down to the one with the outermost loop. Without a loop, any may run for each batch."""
+    way = way_to(at)
+    depth = next((index + 1 for index, site in enumerate(way) if is_in_loop(site)), 0)
+    return {site.scope for site in way[:depth]}
+
+
+def _is_steady(start: Moment, end: Moment, moments: Sequence[Moment]) -> bool:
+    """Whether several passes ran, and each came from `start` to `end` under the same tests."""
+    starts, ends = ([at for at in moments if way_to(at) == way] for way in map(way_to, (start, end)))
+    tests = {frozenset(b.guard.ranks() - a.guard.ranks()) for a, b in zip(starts, ends, strict=False)}
+    return len(starts) == len(ends) > 1 and len(tests) == 1
 
 
 def _losses_in(node: ast.AST) -> list[ast.AST]:
@@ -76,70 +104,3 @@ def since_last_step(step: Step, misplaced: Clear | None = None) -> list[Event]:
     events = step.at.entry.events
     earlier = (e for e in reversed(events[: events.index(step)]) if e.at.guard & step.at.guard)
     return list(takewhile(is_within, earlier))[::-1]
-
-
-def until_next_backward(event: Event) -> list[Event]:
-    """What follows on the runs of the event."""
-    events = event.at.entry.events
-    later = (e for e in events[events.index(event) + 1 :] if e.at.guard & event.at.guard)
-    return list(takewhile(lambda each: not isinstance(each, Backward), later))
-
-
-def _feeding(step: Step, events: list[Event]) -> list[Backward]:
-    backwards = [
-        e for e in events if isinstance(e, Backward) and e.function not in ("implied", "autograd.grad")
-    ]
-    held = (step.parameters or {}).keys()
-    return [event for event in backwards if not held.isdisjoint(event.leaves)] or backwards
-
-
-def stray_backwards(step: Step, events: list[Event]) -> dict[Backward, bool | None]:
-    """The backward calls among `events` that are made for an input's gradient, or for another optimizer.
-
-    The value is None where that is only possible. The last backward is always meant for the step.
-    """
-    backwards, found = _feeding(step, events), dict[Backward, bool | None]()
-    if len({way_to(event.at) for event in backwards}) < 2:
-        return found
-    together = (e for e in until_next_backward(backwards[-1]) if isinstance(e, Step))
-    trained = {leaf for each in (step, *together) for leaf in each.parameters or ()}
-    for index, (backward, following) in enumerate(pairwise(backwards)):
-        if way_to(backward.at) == way_to(backwards[-1].at):
-            continue
-        for event in events[events.index(backward) + 1 : events.index(following)]:
-            if isinstance(event, Step) and event.at.guard & backward.at.guard:
-                if event.parameters is None or any(leaf.is_parameter for leaf in event.parameters):
-                    found.update(dict.fromkeys(backwards[: index + 1], True))
-                elif trained.isdisjoint(event.parameters):
-                    found[backward] = True
-            elif isinstance(event, GradientAccess) and not found.get(backward) and not _goes_on(following):
-                if (is_input := _is_of_input(event, trained)) is not False:
-                    found[backward] = is_input
-    # A parameter that gets its gradient from no other backward suggests that this one trains too.
-    unfed = (step.parameters or {}).keys() - {leaf for e in backwards if e not in found for leaf in e.leaves}
-    return {event: is_sure if unfed.isdisjoint(event.leaves) else None for event, is_sure in found.items()}
-
-
-def _goes_on(backward: Backward) -> bool:
-    """Whether it is given a gradient, and so may continue the backward before it, as in a pipeline."""
-    return any(root.gradient is not None for root in backward.roots)
-
-
-def _is_of_input(access: GradientAccess, trained: set[Tensor]) -> bool | None:
-    """Whether the gradient is that of an input. None for an activation's, or an unknown tensor's."""
-    if (leaf := access.leaf) is not None:
-        return False if leaf.is_parameter or leaf in trained else leaf.is_leaf or None
-    site = access.at.site
-    owner = getattr(site.node, "value", None)
-    return any(_asks_for_gradient(node, owner) for node in own_nodes(site.scope)) or None
-
-
-def _asks_for_gradient(node: ast.AST, variable: ast.AST | None) -> bool:
-    """Whether it is `variable.requires_grad`, or gives the variable a value that is made to require grad."""
-    asks = ("requires_grad", "requires_grad_")
-    if isinstance(node, ast.Attribute):
-        is_set = node.attr == asks[1] or (node.attr == asks[0] and isinstance(node.ctx, ast.Store))
-        return is_set and is_same_expression(node.value, variable)
-    return any(is_same_expression(target, variable) for target in assigned(node)) and any(
-        getattr(part, "attr", getattr(part, "arg", "")) in asks for part in ast.walk(node)
-    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import NamedTuple
 
 from gradsight.domain.events import Backward, Clear, Escape, GradientAccess, Step
@@ -87,6 +88,13 @@ def may_clear(access: GradientAccess) -> bool:
         return access.changes and not isinstance(node.op, ast.Add | ast.Div)
     method = node.attr if isinstance(node, ast.Attribute) else callee_name(node)
     return access.changes and method not in _KEEP_GRADIENTS and not isinstance(node, ast.Compare)
+
+
+def until_next_backward(event: Event) -> list[Event]:
+    """What follows on the runs of the event."""
+    events = event.at.entry.events
+    later = (e for e in events[events.index(event) + 1 :] if e.at.guard & event.at.guard)
+    return list(takewhile(lambda each: not isinstance(each, Backward), later))
 
 
 def _concerns(event: Event, optimizer: Value) -> bool:

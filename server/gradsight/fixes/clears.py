@@ -37,7 +37,7 @@ def _behind(cycle: Cycle, step: Site, keeps: set[Reason]) -> Site | None:
     gates = list(cycle.gates)
     if counts := [index for index, gate in enumerate(gates) if gate.reason is Reason.COUNT]:
         # Within an accumulation, a failed batch or a warm-up leaves the other batches' gradients alone.
-        keeps = keeps | {Reason.FLAG, Reason.PHASE}
+        keeps = keeps | {Reason.SETTING, Reason.PHASE}
         outer, gates = gates[: counts[-1]], gates[counts[-1] + 1 :]
         if any(gate.reason in (Reason.DATA, Reason.UNKNOWN) for gate in outer):
             return None
@@ -52,7 +52,7 @@ def _behind(cycle: Cycle, step: Site, keeps: set[Reason]) -> Site | None:
 
 def inserted(cycle: Cycle, owner: Site, step: Site, is_by_hand: bool) -> Fix | None:
     code = f"{owner.text}.grad = None" if is_by_hand else f"{owner.text}.zero_grad()"
-    before, behind = _before(cycle, owner), _behind(cycle, step, {Reason.FLAG})
+    before, behind = _before(cycle, owner), _behind(cycle, step, {Reason.SETTING})
     is_plain = not is_by_hand and not cycle.gates and cycle.start.statement in siblings(statement_of(step))
     if behind and not (before and is_plain) and moves.is_valid_behind(owner, behind):
         place = "update" if is_by_hand else "step"
@@ -67,7 +67,7 @@ def moved(cycle: Cycle, clear: Site, step: Site) -> Iterator[Fix]:
         return
     # A clear above the backward loses gradients only if they are meant to outlast a pass without a step.
     is_above = clear.scope is cycle.start.scope and clear.node.lineno < cycle.start.node.lineno
-    behind = _behind(cycle, step, {Reason.FLAG} if is_above else set())
+    behind = _behind(cycle, step, {Reason.SETTING} if is_above else set())
     if behind and moves.is_valid_behind(clear, behind):
         edits = rewrites.move_after(statement_of(clear), behind)
         yield Fix(f"Move {name} behind the step", edits, group="order")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
+from gradsight.diagnostics.gates import side_by_side
 from gradsight.fixes import blocks, rewrites
 from gradsight.syntax.files import FunctionNode, Site, own_nodes
 from gradsight.syntax.navigation import siblings, statement_of
@@ -118,8 +119,5 @@ def moved(
 
 def in_block_of(code: Site, other: Site) -> Site | None:
     """The statement that holds `code` in the innermost block that also holds `other`."""
-    around = {other.node, *other.file.ancestors(other.node)}
-    for node in (code.node, *code.file.ancestors(code.node)):
-        if isinstance(node, ast.stmt) and not around.isdisjoint(siblings(code.at(node))):
-            return code.at(node)
-    return None
+    pair = side_by_side(code, other)
+    return pair[0] if pair else None

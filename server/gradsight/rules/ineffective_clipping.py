@@ -40,13 +40,14 @@ from dataclasses import dataclass
 
 from gradsight.diagnostics.certainty import Tally, Verdict, judge
 from gradsight.diagnostics.clip_effects import Clips, Missed, is_cleared_at_once, only_measures
-from gradsight.diagnostics.cycles import gates_between, until_next_backward
+from gradsight.diagnostics.cycles import gates_between
 from gradsight.diagnostics.findings import Fix, Role
 from gradsight.diagnostics.frames import beside
 from gradsight.diagnostics.gates import Gate
 from gradsight.diagnostics.passes import is_run_by_framework, shared_depth
 from gradsight.diagnostics.phrases import cited, named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
+from gradsight.diagnostics.timelines import until_next_backward
 from gradsight.domain.events import OptimizerMade, Step
 from gradsight.domain.step_events import Clip, ScalerCall, Spent
 from gradsight.domain.trace import Entry, Event, Trace

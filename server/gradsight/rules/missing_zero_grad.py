@@ -23,7 +23,7 @@ for _ in range(3):
 Fix: insert `zero_grad()`. It is never safe, because it changes the gradients that each step applies. The call
 goes behind a step that waits for a count. It goes before the backward if a bad loss or an exception can skip
 the step, and below any backward that is made for an input's gradient or for another optimizer. Where no one
-place does all that, there is no fix.
+place does all that, or the code does not show what a flag or a backward is for, there is no fix.
 """
 
 from __future__ import annotations

@@ -56,7 +56,7 @@ from gradsight.diagnostics.backwards import loss_expression, real_backwards
 from gradsight.diagnostics.certainty import Tally, Verdict, judge
 from gradsight.diagnostics.findings import Fix, Premise, Role
 from gradsight.diagnostics.frames import beside
-from gradsight.diagnostics.gates import Reason, gates
+from gradsight.diagnostics.gates import Facts, Reason, gates
 from gradsight.diagnostics.passes import is_in_try, is_run_by_framework, shared_depth
 from gradsight.diagnostics.phrases import cited
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
@@ -161,7 +161,7 @@ def _outside_counts(training: Site, start: Site) -> Site:
     """The outermost `if` below `start` that makes the training wait for a count, or else the training."""
     if training.scope is not start.scope:
         return training
-    found = gates(start, [training], set(), ())
+    found = gates(start, [training], Facts())
     return next(
         (gate.statement for gate in found if gate.reason is Reason.COUNT and not gate.is_exit), training
     )

@@ -36,7 +36,7 @@ from itertools import takewhile
 from gradsight.diagnostics.backwards import real_backwards
 from gradsight.diagnostics.certainty import CERTAIN, Verdict, judge
 from gradsight.diagnostics.clip_effects import is_norm_used
-from gradsight.diagnostics.cycles import Cycle, cycle, gates_between, until_next_backward
+from gradsight.diagnostics.cycles import Cycle, cycle, gates_between
 from gradsight.diagnostics.findings import Fix, Role
 from gradsight.diagnostics.forwards import way_to
 from gradsight.diagnostics.frames import beside, uncalled
@@ -44,7 +44,7 @@ from gradsight.diagnostics.gates import Gate
 from gradsight.diagnostics.passes import passes, shared_depth
 from gradsight.diagnostics.pending_calls import may_yet_call_backward, may_yet_step
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
-from gradsight.diagnostics.timelines import MAX_NODES, Timeline, timelines, without
+from gradsight.diagnostics.timelines import MAX_NODES, Timeline, timelines, until_next_backward, without
 from gradsight.domain import shapes
 from gradsight.domain.choices import tensor_behind
 from gradsight.domain.events import Backward, Bind, Clear, Escape, GradientAccess, OptimizerMade, Step

@@ -29,13 +29,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from gradsight.diagnostics.backwards import BackwardSite
 from gradsight.diagnostics.certainty import judge
-from gradsight.diagnostics.cycles import since_last_step, stray_backwards
+from gradsight.diagnostics.cycles import since_last_step
 from gradsight.diagnostics.findings import Fix, Role
-from gradsight.diagnostics.forwards import way_to
+from gradsight.diagnostics.forwards import Way, way_to
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
+from gradsight.diagnostics.strays import stray_backwards
 from gradsight.diagnostics.timelines import Timeline, timelines
 from gradsight.domain.events import Backward, GradientAccess, Step
 from gradsight.domain.guards import FALSE, Guard
@@ -53,12 +55,14 @@ class UndividedLoss(Fault):
 
 
 def detect(trace: Trace) -> Iterator[UndividedLoss]:
+    stray_ways = cache(_stray_ways)
     for entry in trace.entries if not trace.has_gradient_hooks else ():  # a hook may divide the gradients
         if not entry.complete or any(event.changes for event in entry.all(GradientAccess)):
             continue
         for timeline in timelines(entry):
             for runs, event, step in _accumulations(timeline):
-                if (verdict := judge(trace, runs, step.at.guard)) and not _is_stray(event, step):
+                verdict = judge(trace, runs, step.at.guard)
+                if verdict and way_to(event.at) not in stray_ways(step):
                     has_gradient = any(root.gradient is not None for root in event.roots)
                     yield UndividedLoss(
                         event.at.site, verdict, BackwardSite.of(event), has_gradient, step.at.site
@@ -88,10 +92,10 @@ def _accumulations(timeline: Timeline) -> Iterator[tuple[Guard, Backward, Step]]
             twice = {key: left for key, held in twice.items() if (left := held & ~guard)}
 
 
-def _is_stray(backward: Backward, step: Step) -> bool:
-    """Whether the backward is not made for this step at all, as in the iterations of an attack."""
+def _stray_ways(step: Step) -> set[Way]:
+    """The ways to backward calls that are not made for this step at all, as in an attack's iterations."""
     strays = stray_backwards(step, since_last_step(step))
-    return any(is_sure and way_to(each.at) == way_to(backward.at) for each, is_sure in strays.items())
+    return {way_to(each.at) for each, is_sure in strays.items() if is_sure}
 
 
 def _divides(step: Step) -> bool:
