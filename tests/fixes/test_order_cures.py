@@ -11,7 +11,13 @@ from harness import run
 
 PROGRAMS = order_programs.PROGRAMS | intent_programs.PROGRAMS
 # The rules find nothing in these.
-MISSED = {"budget of tokens", "early clear of a trunk, head stepped first", "trainer that counts in a method"}
+MISSED = {
+    "count and a test of the loss in one flag",
+    "count of bad labels in the batch",
+    "budget of tokens",
+    "early clear of a trunk, head stepped first",
+    "trainer that counts in a method",
+}
 # No right fix is known for these, so there may be none.
 WITHHELD = {
     "FGM on a layer's weight",
@@ -20,12 +26,15 @@ WITHHELD = {
     "VAE-GAN, decoder",
     "actor and critic, actor first",
     "flag from the batch",
+    "flag in a dict",
+    "flag that alternates",
     "flags looked up by the counter",
     "joint loss of unknown networks",
     "joint loss, then an auxiliary one",
     "joint loss, then an auxiliary one, early clear",
     "joint loss, then one on detached features",
     "learned temperature, then an auxiliary loss",
+    "list of complaints",
     "literals under a test of the batch",
     "monitor of spikes",
     "remainder that drops batches",

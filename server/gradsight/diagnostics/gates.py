@@ -18,7 +18,6 @@ from gradsight.syntax.navigation import (
     assigned_value,
     callee_name,
     is_same_expression,
-    receiver,
     siblings,
     statement_of,
 )
@@ -28,6 +27,7 @@ from gradsight.syntax.per_file import nodes_in, once_per_file
 _COUNTING = ("len", "min", "max", "int", "bool")
 _ACCELERATE_IS_DUE = "sync_gradients"
 _Variable = ast.Name | ast.Attribute
+_Display = ast.List | ast.Dict | ast.Set
 _Loop = ast.For | ast.While
 
 
@@ -172,6 +172,12 @@ class _Tests:
             reasons += [] if changes else [self._of_field(variable, node, test, bool(stores))]
         else:
             reasons.append(self._of_parameter(variable))
+        parent = variable.file.parents[node]
+        if not isinstance(parent, ast.Attribute):
+            values = (getattr(each.statement, "value", None) for each in stores)
+            is_container = isinstance(parent, ast.Subscript) or any(isinstance(v, _Display) for v in values)
+            if self._is_handled(variable) or (is_container and not self._facts.is_steady):
+                reasons += [] if Reason.DATA in reasons else [Reason.FLAG]
         reason = _each_of(reasons)
         # As in `if done - last >= n: last = done`, and `if len(held) == n: held = []`.
         is_reset = isinstance(test.node, ast.Compare) and any(
@@ -207,11 +213,17 @@ class _Tests:
             return Reason.FLAG
         if (reason := self._of_variable(owner, test)) is not Reason.SETTING or is_set:
             return reason
-        # A call of one of its methods may change it.
-        calls = map(variable.at, nodes_in(variable.file, ast.Call))
-        users = (each for each in filter(None, map(receiver, calls)) if _is_among(each.node, [owner.node]))
-        is_used = not all(map(self._runs_once, users))
-        return Reason.SETTING if self._facts.is_steady and not is_used else Reason.FLAG
+        return Reason.SETTING if self._facts.is_steady and not self._is_handled(owner) else Reason.FLAG
+
+    def _is_handled(self, variable: Site) -> bool:
+        """Whether the training sets an item of it or calls a method of it, which may change it."""
+        file = variable.file
+        items = (each.value for each in nodes_in(file, ast.Subscript) if isinstance(each.ctx, ast.Store))
+        owners = (
+            each.func.value for each in nodes_in(file, ast.Call) if isinstance(each.func, ast.Attribute)
+        )
+        uses = (each for each in (*items, *owners) if is_same_expression(each, variable.node))
+        return not all(self._runs_once(variable.at(each)) for each in uses)
 
     def _of_parameter(self, variable: Site) -> Reason:
         scope, name = variable.scope, variables.variable_name(variable)

@@ -153,18 +153,16 @@ def _work(schedule: Schedule, update: Step, depth: int) -> Site:
     training, unit = schedule.work_in(update, depth), schedule.unit(update)
     loop = schedule.loops(update)[depth - 1].loop
     if unit and unit.is_exact and depth - 1 in unit.loops and isinstance(loop.node, ast.For):
-        return _outside_counts(training, loop.at(loop.node.body[0]))
+        return _outside(training, loop.at(loop.node.body[0]), Reason.COUNT)
     return training
 
 
-def _outside_counts(training: Site, start: Site) -> Site:
-    """The outermost `if` below `start` that makes the training wait for a count, or else the training."""
+def _outside(training: Site, start: Site, *reasons: Reason) -> Site:
+    """The outermost `if` below `start` that gates the training for such a reason, or else the training."""
     if training.scope is not start.scope:
         return training
     found = gates(start, [training], Facts())
-    return next(
-        (gate.statement for gate in found if gate.reason is Reason.COUNT and not gate.is_exit), training
-    )
+    return next((gate.statement for gate in found if gate.reason in reasons and not gate.is_exit), training)
 
 
 def _replaced(trace: Trace, schedule: Schedule) -> ReplacedOptimizer | None:
@@ -216,7 +214,7 @@ def _too_early(trace: Trace, schedule: Schedule) -> EarlyStep | None:
         training = beside(update.at, step.at)
     unit = schedule.unit(update)
     if not (unit and unit.loops and not unit.is_exact):  # a divided length counts the optimizer's steps
-        training = _outside_counts(training, call)
+        training = _outside(training, call, Reason.COUNT, Reason.UNKNOWN)
     return verdict and EarlyStep(step.at.site, verdict, update.at.site, call, training)
 
 
