@@ -49,6 +49,7 @@ class Logic:
         self.room = MAX_NODES  # for `nodes`
         self.conjunctions: Results = {}
         self.disjunctions: Results = {}
+        self.sizes: dict[Guard, int] = {}  # in nodes, once counted; negative if the count stopped early
         self.overflows = 0
         self.defaults: dict[int, bool] = {}  # by rank, for the variables that test an option
         self.origins: dict[int, Origin] = {}  # by rank
@@ -59,6 +60,7 @@ class Logic:
     def restart(self) -> None:
         self.conjunctions.clear()
         self.disjunctions.clear()
+        self.sizes.clear()
         self.overflows = 0
 
     def start_entry(self) -> None:
@@ -66,8 +68,8 @@ class Logic:
         self.restart()
         is_after_script, self.room = self.room == MAX_NODES, self.room - len(self.nodes)
         if is_after_script:  # freeing its guards would only keep a hover waiting
-            self.older.update(self.nodes)
-            self.nodes.clear()
+            self.nodes.update(self.older)
+            self.older, self.nodes = self.nodes, {}
         else:
             self._keep_held(_emptied(self.nodes))
 
@@ -164,7 +166,7 @@ def _part_from_negations(guards: list[Guard]) -> None:
 
 
 class Guard:
-    __slots__ = ("__weakref__", "_has_sure_run", "high", "logic", "low", "negation", "paths", "rank", "size")
+    __slots__ = ("__weakref__", "_has_sure_run", "high", "logic", "low", "negation", "paths", "rank")
 
     def __init__(self, logic: Logic, rank: int, low: Guard, high: Guard) -> None:
         self.logic = logic
@@ -174,7 +176,6 @@ class Guard:
         self.negation: Guard | None = None
         self.paths: int = low.paths + high.paths  # paths to TRUE
         self._has_sure_run: bool = low._has_sure_run or (high._has_sure_run and rank != UNSURE_RANK)
-        self.size = 0  # number of nodes, once counted; negative if the count stopped early
 
     if TYPE_CHECKING:
 
@@ -218,10 +219,11 @@ class Guard:
     def is_larger_than(self, nodes: int) -> bool:
         if self.paths < nodes // 8:  # nearly all guards are small, and need no count
             return False
-        if -nodes <= self.size <= 0:
+        sizes = self.logic.sizes
+        if -nodes <= (size := sizes.get(self, 0)) <= 0:
             counted = len(self._nodes(nodes + 1))
-            self.size = -counted if counted > nodes else counted
-        return abs(self.size) > nodes
+            size = sizes[self] = -counted if counted > nodes else counted
+        return abs(size) > nodes
 
     def ranks(self) -> set[int]:
         """The variables that this guard depends on."""
@@ -297,7 +299,7 @@ class _SharedLogic(Logic):
 def _constant(kind: type[Guard]) -> Guard:
     """TRUE or FALSE, which is its own low and high side."""
     guard = object.__new__(kind)
-    guard.logic, guard.rank, guard.low, guard.high, guard.size = _SHARED, -1, guard, guard, 0
+    guard.logic, guard.rank, guard.low, guard.high = _SHARED, -1, guard, guard
     guard.paths, guard._has_sure_run = int(bool(guard)), bool(guard)
     return guard
 

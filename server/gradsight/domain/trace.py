@@ -187,6 +187,17 @@ class Trace:
     unreached: set[Replaced] = field(default_factory=set)
     type_mixups: int = 0  # misuses such as `.clone()` on a number; a fix must not add any
 
+    def dissolve(self) -> None:
+        """Break the largest cycles, since the collector frees an object at seven times the cost.
+
+        Nothing of the trace may be used afterwards.
+        """
+        self.logic.dissolve()
+        for entry in self.entries:
+            entry.events.clear()
+            entry._by_kind.clear()
+        vars(self).clear()
+
     def written_at(self, value: Value) -> Site | None:
         """Where a config gives this very value."""
         return self.settings[value].site if value in self.settings else None

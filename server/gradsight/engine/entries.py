@@ -46,7 +46,7 @@ def interpret(
         return trace
     coarse, steps = frozenset(cutoff.entry.start for cutoff in told), trace.steps
     retried_from = [cutoff.site for cutoff in told]
-    trace.logic.dissolve()
+    trace.dissolve()
     varied = frozenset(first.needed_options)
     del first, trace, told  # they take much memory
     again = _attempt(Interpreter(project, library, file, budget, coarse, varied), watched, replaced, setup)
@@ -56,7 +56,7 @@ def interpret(
         trains = any(event.at.entry.start in coarse and not event.is_implied for event in plain.all(Backward))
         again, dropped = (plain, again) if trains else (again, plain)
         steps += dropped.steps
-        dropped.logic.dissolve()
+        dropped.dissolve()
     again.steps, again.retried_from = again.steps + steps, retried_from
     return again
 

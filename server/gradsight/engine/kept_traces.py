@@ -36,17 +36,17 @@ def surplus(traces: Traces, needed: Container[Start], is_crowded: bool) -> list[
     return found
 
 
-def carried_over(project: Project, traces: Traces, may_move: bool) -> Traces:
-    """The traces whose files are unchanged. With `may_move`, also those whose files were only reformatted.
+def carried_over(project: Project, traces: Traces, supersedes: bool) -> Traces:
+    """The traces whose files are unchanged. With `supersedes`, also those whose files were only reformatted.
 
-    Those are moved to the new positions. All traces come from one state of the project, so a file that
-    several share is moved once.
+    Those are moved to the new positions, and the rest are dissolved. All traces come from one state of the
+    project, so a file that several share is moved once.
     """
     before = {start: project.texts_before(known.observations) for start, known in traces.items()}
     changed = {path: old for texts in before.values() for path, old in texts.items()}
     layouts: dict[Path, Layout] = {}
     for path, old in changed.items():
-        if may_move and path.suffix == ".py" and isinstance(old, str):
+        if supersedes and path.suffix == ".py" and isinstance(old, str):
             with suppress(UnreadableSource):
                 if layout := project.lay_out(path, old):
                     layouts[path] = layout
@@ -58,6 +58,8 @@ def carried_over(project: Project, traces: Traces, may_move: bool) -> Traces:
             moved := _moved(project, known, before[start], layouts)
         ):
             kept[start] = moved
+        elif supersedes and known.value.trace:
+            known.value.trace.dissolve()
     return kept
 
 

@@ -81,7 +81,7 @@ class Outcome:
             if self.is_watched and not refusal:
                 trace.logic.prune()
             else:
-                trace.logic.dissolve()
+                trace.dissolve()
                 self.trace = None
         return self
 

@@ -104,7 +104,7 @@ class Worker:
     def _work(self) -> None:
         while True:
             if not self._gets_work(QUIET_SECONDS):
-                self.collector.when_busy(is_awaited=False)
+                self.collector.when_busy()
             pause = IDLE_SECONDS
             while not self._gets_work(pause):
                 for module in _LOADED_WHEN_IDLE:
