@@ -137,7 +137,7 @@ class TestInATrustedFolder:
 
         window.configure({"gradsight.interpreter": "/no/such/python"})
         expect(window.message("does not run as Python 3")).to_be_visible()
-        window.lens().click()
+        window.click_lens_until("Choose one in the setting gradsight.interpreter")
         window.press_button("Choose one in the setting gradsight.interpreter", "Set gradsight.interpreter")
         expect(window.setting("gradsight.interpreter").locator("input")).to_have_value("/no/such/python")
         window.close_modal()

@@ -190,6 +190,10 @@ class Window:
     def lens(self, title="Probe"):
         return self.page.locator(".codelens-decoration a:visible", has_text=title).first
 
+    def click_lens_until(self, message):
+        """A change of the settings redraws the lenses, and a click in that moment is lost."""
+        self._repeat(lambda: self.lens().click(), self.message(message))
+
     def message(self, text):
         return self.page.locator(".notification-toast", has_text=text).first
 
