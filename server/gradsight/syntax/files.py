@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from gradsight.syntax.compaction import compact
 from gradsight.syntax.folding import fold
 from gradsight.syntax.magics import parse_notebook
 from gradsight.syntax.notebooks import Notebook, is_notebook
@@ -71,6 +72,7 @@ class SourceFile:
         if not (self.notebook or self.syntax_error):
             # A weak reference, or the tree would hold its file, and both would wait for the collector.
             self.folded = fold(self.outline, self._code_lines(), partial(_note_unfolded, weakref.ref(self)))
+            compact(_parents_below(self.tree))
             del self.lines
 
     @cached_property
@@ -162,8 +164,9 @@ def _parents_below(top: ast.AST) -> dict[ast.AST, ast.AST]:
 
 
 def _note_unfolded(file: weakref.ref[SourceFile], function: ast.FunctionDef) -> None:
+    compact(parents := _parents_below(function))
     if (alive := file()) and "parents" in vars(alive):
-        alive.parents.update(_parents_below(function))
+        alive.parents.update(parents)
 
 
 class Site(NamedTuple):
