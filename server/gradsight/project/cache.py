@@ -134,7 +134,7 @@ def converter() -> Converter:
     to_path = lru_cache(maxsize=4096)(Path)
     made.register_structure_hook(Path, lambda name, _: to_path(name))
     # Most of an entry is strings, and cattrs would convert them one by one.
-    made.register_structure_hook_func(_OF_STRINGS.__contains__, lambda items, kind: kind(items))
+    made.register_structure_hook_func(_OF_STRINGS.__contains__, lambda items, kind: kind.__origin__(items))
 
     # cattrs's own hooks for named tuples do not resolve postponed annotations.
     def fields(kind: Any) -> Any:

@@ -6,7 +6,9 @@ stays valid through most edits.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gradsight.index.files import Bindings, FileIndex, TopLevelName, index_file
 from gradsight.index.search_path import AddedFolder
@@ -18,6 +20,10 @@ from gradsight.syntax.text import UnreadableSource
 
 _EMPTY = FileIndex()
 _CODE = (".py", ".ipynb")
+
+
+class _Registered(NamedTuple):
+    keys: frozenset[str]
 
 
 def index_of(project: Project, path: Path) -> FileIndex:
@@ -50,6 +56,11 @@ def everything_imported(project: Project, path: Path) -> tuple[Imported, ...]:
 
 @question_about_one_text
 def registered_keys(project: Project, path: Path) -> frozenset[str]:
+    """A key that a registry lacks is sought in a whole package, so the keys have an entry of their own."""
+    if path.suffix in _CODE and path not in project.indexes:
+        with suppress(UnreadableSource):
+            if known := project.cache.get(_Registered, _key(path, project.text(path))):
+                return known.keys
     return index_of(project, path).registered_keys
 
 
@@ -63,8 +74,12 @@ def unused_imports(project: Project, path: Path) -> tuple[str, ...]:
     return index_of(project, path).unused_imports
 
 
+def _key(path: Path, text: str) -> str:
+    return f"{path.suffix} {digest(text)}"
+
+
 def _index_of_text(project: Project, path: Path, text: str) -> FileIndex:
-    known, key = project.indexes.get(path), f"{path.suffix} {digest(text)}"
+    known, key = project.indexes.get(path), _key(path, text)
     if known is not None and known[0] == key:
         return known[1]
     index = project.cache.get(FileIndex, key)
@@ -72,5 +87,6 @@ def _index_of_text(project: Project, path: Path, text: str) -> FileIndex:
         index = index_file(project.parsed(path, text))
         if path not in project.unsaved:  # unsaved text rarely recurs, so it is not cached on disk
             project.cache.put(key, index)
+            project.cache.put(key, _Registered(index.registered_keys))
     project.indexes[path] = key, index
     return index
