@@ -25,8 +25,7 @@ import gradsight
 from gradsight.project.cache import FOLDER_VARIABLE
 
 CHECK = [sys.executable, "-m", "gradsight", "check"]
-SAMPLED_MODELS = 8  # every so many of the model files is changed
-IMPORTED_MODELS = ("resnet", "vision_transformer")  # by some other models, and by many
+QUANTILES = {"the lower quartile": 0.25, "the median": 0.5, "the upper quartile": 0.75, "the slowest": 1}
 
 
 class Cost(NamedTuple):
@@ -72,12 +71,13 @@ def check(options: argparse.Namespace) -> None:
         return cost([*CHECK, "timm"], folder)
 
     models = folder / "timm" / "models"
-    sample = list(filter(last_forward, sorted(models.glob("[a-z]*.py"))))[::SAMPLED_MODELS]
-    costs = sorted(map(after_change, sample))
-    ours[f"After a change in one of {len(sample)} model files: the median"] = costs[len(costs) // 2]
-    ours["The slowest of those"] = costs[-1]
-    for name in IMPORTED_MODELS:
-        ours[f"After a change in {name}.py"] = after_change(models / f"{name}.py")
+    changed = {
+        path.name: after_change(path) for path in sorted(models.glob("[a-z]*.py")) if last_forward(path)
+    }
+    ranked = sorted(changed, key=changed.__getitem__)
+    for part, share in QUANTILES.items():
+        name = ranked[math.ceil(share * (len(ranked) - 1))]
+        ours[f"After a change in one of {len(ranked)} model files: {part}, {name}"] = changed[name]
     print(f"| Check of timm | CPU time | Wall time | Ratio to pyrefly's {theirs.cpu:.1f} s of CPU time |")
     for work, each in ours.items():
         print(f"| {work} | {each.cpu:.1f} s | {each.wall:.1f} s | {each.cpu / theirs.cpu:.2f} |")
