@@ -74,3 +74,19 @@ def test_every_fix_gives_the_corrected_weights(workspace, name):
     assert fixes or name in WITHHELD | MISSED
     for fix in fixes:
         torch.testing.assert_close(weights(apply_edits(opened.text, fix.edits)), expected, msg=fix.title)
+
+
+def test_a_step_that_waits_for_accelerate_keeps_the_gradients_until_then(workspace):
+    faulty, corrected = order_programs.versions("""
+        from accelerate import Accelerator
+        accelerator = Accelerator(gradient_accumulation_steps=2)
+        for x, y in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(F.cross_entropy(model(x), y))
+                if accelerator.sync_gradients:
+                    opt.step()
+                    opt.zero_grad()  # +
+    """)
+    opened = workspace.open(faulty, prelude="")
+    fixes = [fix for finding in opened.findings for fix in verified_fixes(opened.analysis, finding)]
+    assert [apply_edits(opened.text, fix.edits) for fix in fixes] == [corrected]
