@@ -191,7 +191,7 @@ class Window:
         return self.page.locator(".codelens-decoration a:visible", has_text=title).first
 
     def click_lens_until(self, message):
-        """A change of the settings redraws the lenses, and a click in that moment is lost."""
+        """A change of the settings redraws the lenses, and a click in that moment may be lost."""
         self._repeat(lambda: self.lens().click(), self.message(message))
 
     def message(self, text):
