@@ -90,3 +90,20 @@ def test_a_step_that_waits_for_accelerate_keeps_the_gradients_until_then(workspa
     opened = workspace.open(faulty, prelude="")
     fixes = [fix for finding in opened.findings for fix in verified_fixes(opened.analysis, finding)]
     assert [apply_edits(opened.text, fix.edits) for fix in fixes] == [corrected]
+
+
+def test_a_setting_that_is_named_like_the_flag_of_accelerate_is_a_setting(workspace):
+    def titles(name):
+        faulty, _ = order_programs.versions(f"""
+            import argparse
+            args = argparse.Namespace({name}=True)
+            for x, y in loader:
+                F.cross_entropy(model(x), y).backward()
+                opt.zero_grad()
+                if args.{name}:
+                    opt.step()
+        """)
+        opened = workspace.open(faulty, prelude="")
+        return [fix.title for finding in opened.findings for fix in verified_fixes(opened.analysis, finding)]
+
+    assert titles("sync_gradients") == titles("trains") != []

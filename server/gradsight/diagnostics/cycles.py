@@ -56,7 +56,8 @@ def gates_between(start: Moment, end: Moment, losses: Sequence[ast.AST] = ()) ->
     measures: set[ast.AST] = {site.node for event in readers for site in way_to(event.at)}
     way = way_to(end)
     moments = [event.at for event in end.entry.events if isinstance(event, Backward | Step | Bind)]
-    facts = Facts(measures, losses, _calls(moments), _outer(end), _is_steady(start, end, moments))
+    is_steady = _is_steady(start, end, moments)
+    facts = Facts(end.entry.accumulation_flags, measures, losses, _calls(moments), _outer(end), is_steady)
     return tuple(gates(beside(start, end), way[way.index(beside(end, start)) :], facts))
 
 

@@ -25,7 +25,6 @@ from gradsight.syntax.outline import statements
 from gradsight.syntax.per_file import nodes_in, once_per_file
 
 _COUNTING = ("len", "min", "max", "int", "bool")
-_ACCELERATE_IS_DUE = "sync_gradients"
 _Variable = ast.Name | ast.Attribute
 _Display = ast.List | ast.Dict | ast.Set
 _Loop = ast.For | ast.While
@@ -52,6 +51,7 @@ class Gate:
 class Facts:
     """What the trace shows about the code around the tests."""
 
+    accumulation_flags: set[ast.AST]
     measures: set[ast.AST] = field(default_factory=set)  # the expressions that read a tensor's value
     losses: Sequence[ast.AST] = ()  # the variables that hold a loss
     calls: dict[ast.AST, list[Site]] = field(default_factory=dict)  # by function
@@ -204,7 +204,7 @@ class _Tests:
 
     def _of_field(self, variable: Site, node: ast.Attribute, test: Site, is_set: bool) -> Reason:
         """An attribute that the training does not assign to in this file."""
-        if node.attr == _ACCELERATE_IS_DUE:
+        if node in self._facts.accumulation_flags:
             return Reason.COUNT
         if _definitions(variable.file).get(node.attr):  # a property
             return _of_function(variable.file, node.attr)

@@ -32,6 +32,8 @@ class Entry:
     finished: bool = True  # it did not run out of steps, so nothing follows its last event
     may_differentiate: bool = True  # false where the index shows that it reaches no backward
     infers: bool = False  # it puts a module in evaluation mode
+    # The expressions at which a library said whether an accumulation is complete.
+    accumulation_flags: set[ast.AST] = field(default_factory=set)
     events: list[Event] = field(default_factory=list)
     _by_kind: dict[type, list[Any]] = field(default_factory=dict, init=False, repr=False)
 

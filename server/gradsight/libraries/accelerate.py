@@ -99,6 +99,7 @@ def _exit(run: Interpreter, manager: Instance, call: Call) -> Value:
 
 @method(ACCELERATOR, "sync_gradients")
 def _is_due(run: Interpreter, accelerator: Instance, call: Call) -> Value:
+    run.entry.accumulation_flags.add(run.here.node)
     block: _Block | None = run.memo.get(("accumulating", accelerator))
     waits = block.waits if block is not None and block.cleared else FALSE
     return boolean(run.settle(~waits & attributes.symbol_of(run, accelerator).child("due").is_truthy()))

@@ -153,15 +153,15 @@ def _work(schedule: Schedule, update: Step, depth: int) -> Site:
     training, unit = schedule.work_in(update, depth), schedule.unit(update)
     loop = schedule.loops(update)[depth - 1].loop
     if unit and unit.is_exact and depth - 1 in unit.loops and isinstance(loop.node, ast.For):
-        return _outside(training, loop.at(loop.node.body[0]), Reason.COUNT)
+        return _outside(update, training, loop.at(loop.node.body[0]), Reason.COUNT)
     return training
 
 
-def _outside(training: Site, start: Site, *reasons: Reason) -> Site:
+def _outside(update: Step, training: Site, start: Site, *reasons: Reason) -> Site:
     """The outermost `if` below `start` that gates the training for such a reason, or else the training."""
     if training.scope is not start.scope:
         return training
-    found = gates(start, [training], Facts())
+    found = gates(start, [training], Facts(update.at.entry.accumulation_flags))
     return next((gate.statement for gate in found if gate.reason in reasons and not gate.is_exit), training)
 
 
@@ -214,7 +214,7 @@ def _too_early(trace: Trace, schedule: Schedule) -> EarlyStep | None:
         training = beside(update.at, step.at)
     unit = schedule.unit(update)
     if not (unit and unit.loops and not unit.is_exact):  # a divided length counts the optimizer's steps
-        training = _outside(training, call, Reason.COUNT, Reason.UNKNOWN)
+        training = _outside(update, training, call, Reason.COUNT, Reason.UNKNOWN)
     return verdict and EarlyStep(step.at.site, verdict, update.at.site, call, training)
 
 
