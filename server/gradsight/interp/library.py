@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
-from gradsight.domain.values import Call, Class, Instance, Native, Seq, Unknown, Value
+from gradsight.domain.values import Call, Choice, Class, Instance, Native, Seq, Unknown, Value
 from gradsight.index.effects import Vocabulary
 
 if TYPE_CHECKING:
@@ -42,6 +42,9 @@ class Library(Vocabulary, Protocol):
 
     def call_unknown(self, run: Interpreter, callee: Value, call: Call) -> Value:
         """A call that cannot be followed."""
+
+    def call_choice(self, run: Interpreter, callee: Choice, call: Call) -> Value | None:
+        """A call whose callee differs between runs, if the options can share their work."""
 
     def note_value(self, run: Interpreter, node: ast.AST, value: Value) -> None:
         """An expression or a target in a watched file has this value."""

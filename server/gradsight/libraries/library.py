@@ -48,6 +48,7 @@ from gradsight.libraries.torch import (
     losses,
     module_containers,
     modules,
+    parallel,
     parameter_counts,
     replacements,
     schedulers,
@@ -74,6 +75,7 @@ class Libraries:
     run_entry = staticmethod(entry_calls.run_entry)
     note_value = staticmethod(watching.note_value)
     handler_of = staticmethod(watching.handler_of)
+    call_choice = staticmethod(parallel.call_wrapped_or_not)
     note_arithmetic = staticmethod(arrays.note_arithmetic)
     packages = vocabulary.OWNED_PACKAGES
     implicit_methods = vocabulary.IMPLICIT_METHODS

@@ -44,7 +44,8 @@ def call_method(run: Interpreter, receiver: Value, name: str, *args: Value) -> V
 
 def call_value(run: Interpreter, callee: Value, call: Call) -> Value:
     if type(callee) is Choice:
-        return run.each(callee, lambda option: call_value(run, option, call))
+        shared = run.library.call_choice(run, callee, call)
+        return shared or run.each(callee, lambda option: call_value(run, option, call))
     run.spend(1)
     if type(callee) is Bound:
         kwargs = {**callee.kwargs, **call.kwargs} if callee.kwargs else call.kwargs

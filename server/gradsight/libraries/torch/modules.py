@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -60,6 +60,7 @@ MAX_HELD = 4_000
 MAX_LISTED = 16
 # Among the attributes of a module with unknown parts, this key says that a program has walked through those.
 WALKED = ("walked",)
+_HOOKS = ("register_forward_hook", "register_forward_pre_hook")
 _HANDLE = Class("torch.utils.hooks.RemovableHandle")
 
 
@@ -206,13 +207,18 @@ for _prefix in ("", "named_"):
 
 @method(MODULE, "__call__")
 def call_module(run: Interpreter, module: Instance, call: Call) -> Value:
-    weight_facts.note_call(run, module, call)
-    if run.audit is not None:
-        replacements.note_module_call(run, module, call.values)
     summarised = partial(
         summaries.summarised, run, module, call, partial(_call_with_hooks, run, module, call)
     )
-    result = train_modes.called(run, module, call, summarised)
+    return noted_call(run, module, call, partial(train_modes.called, run, module, call, summarised))
+
+
+def noted_call(run: Interpreter, module: Instance, call: Call, compute: Callable[[], Value]) -> Value:
+    """Record a call of `module`, whose result `compute` gives."""
+    weight_facts.note_call(run, module, call)
+    if run.audit is not None:
+        replacements.note_module_call(run, module, call.values)
+    result = compute()
     if run.audit is not None:
         replacements.note_module_call(run, module, [result])
     if run.watched and len(call.args) > 1 and not module.returned:
@@ -251,6 +257,11 @@ def _hooks(module: Instance, kind: str) -> list[tuple[Guard, Value]]:
     return list(hooks.items) if isinstance(hooks, Seq) else []
 
 
+def runs_only_its_forward(module: Instance) -> bool:
+    """Whether a call runs the `forward` of its class and nothing else."""
+    return module.attributes.keys().isdisjoint(("forward", *((kind,) for kind in _HOOKS)))
+
+
 def _register_hook(kind: str, run: Interpreter, module: Instance, call: Call) -> Value:
     hooks = module.attributes.setdefault((kind,), Seq("list", [], module.born))
     hook = call.get(0, "hook")
@@ -278,7 +289,7 @@ def _moved(name: str, run: Interpreter, module: Instance, call: Call) -> Value:
     return module
 
 
-for _kind in ("register_forward_hook", "register_forward_pre_hook"):
+for _kind in _HOOKS:
     method(MODULE, _kind)(partial(_register_hook, _kind))
 for _move in MOVES:
     method(MODULE, _move)(partial(_moved, _move))

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from gradsight.domain import shapes
-from gradsight.domain.choices import boolean, join, narrow, tensor_behind
+from gradsight.domain.choices import MAX_OPTIONS, Options, boolean, join, narrow, options, tensor_behind
 from gradsight.domain.events import Pick
 from gradsight.domain.guards import TRUE, Guard, Origin
 from gradsight.domain.symbols import Symbol
 from gradsight.domain.tensors import Loss, Snapshot, Tensor
 from gradsight.domain.values import (
+    MISSING,
     NO,
     NONE,
     Call,
     Choice,
+    Class,
     Const,
     Dict,
     Instance,
@@ -34,7 +37,7 @@ from gradsight.libraries.records import map_record
 from gradsight.libraries.registry import define_class, field, function, method, put
 from gradsight.libraries.standard import NULL_CONTEXT
 from gradsight.libraries.torch import clipping, creation
-from gradsight.libraries.torch.modules import MODULE, is_module
+from gradsight.libraries.torch.modules import MODULE, is_module, noted_call, runs_only_its_forward
 from gradsight.syntax.files import Site
 
 DISTRIBUTED = define_class("torch.nn.parallel.DistributedDataParallel", MODULE)
@@ -104,16 +107,14 @@ def _of_wrapped(run: Interpreter, wrapper: Instance, call: Call) -> Value:
 method(SHARDED, "clip_grad_norm_")(lambda run, wrapper, call: clipping.total_norm(run))
 
 
-@method(SHARDED, "forward")
 def call_wrapped(run: Interpreter, wrapper: Instance, call: Call) -> Value:
     return calls.call_value(run, field(run, wrapper, "module"), call)
 
 
-@method(DISTRIBUTED, "forward")
-def _distributed_forward(run: Interpreter, wrapper: Instance, call: Call) -> Value:
+def _replicated(run: Interpreter, wrapper: Instance, outputs: Value) -> Value:
     tolerates_unused = wrapper.state if isinstance(wrapper.state, Guard) else TRUE
     run.trace.weights.replications.append(Replication(run.moment(run.modes.grad), wrapper, tolerates_unused))
-    return call_wrapped(run, wrapper, call)
+    return outputs
 
 
 for _wrapper in (DISTRIBUTED, SHARDED):
@@ -136,10 +137,61 @@ def _splits(run: Interpreter, device_ids: Value) -> Guard:
     return splits
 
 
-@method(DATA_PARALLEL, "forward")
-def _parallel_forward(run: Interpreter, wrapper: Instance, call: Call) -> Value:
-    outputs = call_wrapped(run, wrapper, call)
+def _gathered(run: Interpreter, wrapper: Instance, outputs: Value) -> Value:
     return _gather(run, outputs, _splits(run, field(run, wrapper, "device_ids")), wrapper.site or run.here)
+
+
+# Each wrapper calls its module with the arguments that it got, and then does this with the outputs.
+_AFTER_FORWARD: dict[Class, Callable[[Interpreter, Instance, Value], Value]] = {
+    DATA_PARALLEL: _gathered,
+    DISTRIBUTED: _replicated,
+    SHARDED: lambda run, wrapper, outputs: outputs,
+}
+
+
+def _forward(kind: Class, run: Interpreter, wrapper: Instance, call: Call) -> Value:
+    return _AFTER_FORWARD[kind](run, wrapper, call_wrapped(run, wrapper, call))
+
+
+for _wrapper in _AFTER_FORWARD:
+    method(_wrapper, "forward")(partial(_forward, _wrapper))
+
+
+def call_wrapped_or_not(run: Interpreter, callee: Choice, call: Call) -> Value | None:
+    """Run a module once, though only some runs wrap it: `if n_gpu > 1: model = DataParallel(model)`.
+
+    None if no two options of `callee` share a module.
+    """
+    if not any(_held_by(option) for _, option in callee.options):
+        return None
+    inner: Options = []
+    taken_off: Options = []
+    for outer, option in options(callee, run.pc):
+        for guard, held in options(_held_by(option) or MISSING, outer):
+            # A call of an unknown module is recorded only as that of its wrapper.
+            inner.append((guard, held if is_module(held) else option))
+            taken_off.append((guard, option if is_module(held) else NONE))
+    distinct = {module for _, module in inner}
+    if len(distinct) == len(inner) or len(distinct) > MAX_OPTIONS:
+        return None
+    here, context = run.here, run.context
+    outputs = run.each(join(inner), lambda module: calls.call_value(run, module, call))
+    run.here, run.context = here, context
+
+    def finish(wrapper: Value) -> Value:
+        own = narrow(outputs, run.pc)
+        if not isinstance(wrapper, Instance):
+            return own
+        return noted_call(run, wrapper, call, partial(_AFTER_FORWARD[wrapper.cls], run, wrapper, own))
+
+    return run.each(join(taken_off), finish)
+
+
+def _held_by(value: Value) -> Value | None:
+    """The module of a wrapper that does nothing of its own before it calls that."""
+    if type(value) is Instance and value.cls in _AFTER_FORWARD and runs_only_its_forward(value):
+        return value.attributes.get("module")
+    return None
 
 
 @function("torch.nn.parallel.data_parallel", arity=2, spreads=False)
