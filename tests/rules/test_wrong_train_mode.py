@@ -62,6 +62,13 @@ LEFT_IN_EVAL = {
     """,
 }
 WRONG = {
+    "a validation loss with a graph, after each step": """
+        for x, y in batches:
+            F.cross_entropy(net(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            print(F.cross_entropy(net(xs), ys).item())  # here
+    """,
     "a loss in a loop of its own": """
         fit(net)
         with torch.no_grad():
@@ -200,6 +207,15 @@ WRONG = {
     """,
 }
 RIGHT = {
+    "a loss of the step that its backward leaves out": """
+        for x, y in batches:
+            optimizer.zero_grad()
+            loss = F.cross_entropy(net(x), y)
+            penalty = net(x + torch.randn_like(x)).pow(2).mean()
+            penalty.backward()
+            optimizer.step()
+            print(loss.item())
+    """,
     "train() in each epoch": "for epoch in range(9):\n    net.train()\n    fit(net)\n    validate(net)",
     "train() after the validation": "for _ in range(9):\n    fit(net)\n    validate(net)\n    net.train()",
     "a validation after the last epoch only": """

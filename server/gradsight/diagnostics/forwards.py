@@ -6,10 +6,11 @@ import ast
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 
 from gradsight.diagnostics.imported import is_metric
 from gradsight.diagnostics.mentions import names_in
-from gradsight.domain.events import Backward, Escape, NotTaken
+from gradsight.domain.events import Backward, Clear, Escape, NotTaken, Step
 from gradsight.domain.guards import TRUE, Guard
 from gradsight.domain.mode_events import Forward, ModeSwitch, WeightsLoaded
 from gradsight.domain.tape import reach
@@ -139,6 +140,18 @@ class Forwards:
     def _trains_in(self, loop: LoopPass | None) -> bool:
         passes = (event.at.loop for event in self.entry.all(Backward))
         return loop is not None and any(each is not None and each.lies_in(loop.loop) for each in passes)
+
+    def prepares_a_step(self, forward: Forward) -> bool:
+        """Whether it lies between a clear and a backward of its loop pass, as the losses of a step do."""
+        loop, here = forward.at.loop, self.position[forward]
+        parts = (e for e in self.entry.events if isinstance(e, Clear | Backward | Step))
+        own = [event for event in parts if event.at.loop is loop and event.at.guard & forward.at.guard]
+        return loop is not None and any(
+            type(first) is Clear
+            and type(then) is Backward
+            and self.position[first] < here < self.position[then]
+            for first, then in pairwise(own)
+        )
 
     def is_repeated(self, forward: Forward) -> bool:
         """Whether a loop reruns the module on the same input, as Monte Carlo dropout does on purpose."""

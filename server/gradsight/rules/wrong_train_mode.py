@@ -38,6 +38,7 @@ It does not report:
 
 - A frozen part in `eval()`, or a model that is in `eval()` from the first step on.
 - A forward in training mode whose output is unused, or is used for training, as pseudo-labels are.
+- A forward with a graph between a step's `zero_grad()` and its backward, even if the backward leaves it out.
 - Dropout that is on by choice: Monte Carlo dropout, or `F.dropout(x, training=True)`.
 - A model that Lightning runs, since Lightning sets the mode itself.
 
@@ -229,6 +230,8 @@ def _is_evaluation(forwards: Forwards, forward: Forward) -> bool:
         return False
     if forward.outputs and (not entry.complete or not entry.finished or forwards.escapes(forward)):
         return False
+    if forward.outputs and forwards.prepares_a_step(forward):
+        return False  # more likely a loss that the backward leaves out
     twins = (f for f in forwards.all if f.inputs == forward.inputs and f.at.site != at.site)
     if any(twin.module is forward.module and twin.at.site.statement is at.site.statement for twin in twins):
         return False  # two calls on one input measure the noise on purpose
