@@ -46,6 +46,12 @@ LEFT_IN_EVAL = {
             learn(net, xs, ys)
     """,
     "a baseline before the fine-tuning": "validate(net)\nfit(net)",
+    "a baseline of a model that only some runs wrap": """
+        if torch.cuda.device_count() > 1:
+            net = nn.DataParallel(net)
+        validate(net)
+        fit(net)
+    """,
     "in a trainer, on one process of several": """
         import os
         class Trainer:

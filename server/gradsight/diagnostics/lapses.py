@@ -216,7 +216,8 @@ def _lapse(
 
 def _is_incidental(forwards: Forwards, switch: ModeSwitch, training: _Training, use: LayerUse) -> bool:
     """For an `eval()` before the first step: whether it belongs to a validation, and changes the mode."""
-    before = forwards.switches(use.layer, 0, forwards.position[switch])
+    earlier = forwards.switches(use.layer, 0, forwards.position[switch])
+    before = (event for event in earlier if event.at.guard & switch.at.guard)
     if any(isinstance(event, ModeSwitch) and event.parts and not event.training for event in before):
         return False
     callers, at = switch_way(switch)[:-1], training.forward.at
