@@ -212,3 +212,16 @@ def test_one_of_many_costly_models_is_unknown_in_the_second_attempt(workspace):
     outcome = judged(workspace.root, workspace.write("train.py", code, PRELUDE), entry=2000)
     assert outcome.shortfalls == [] and [f.severity for f in outcome.findings] == ["error"]
     assert "analysed again" in outcome.coverage.stops[0].reason
+
+
+def test_the_default_trainer_is_found_when_another_one_is_too_costly(workspace):
+    costly = "".join(f"    {line}\n" for line in TEDIOUS.splitlines())
+    code = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--task', default='0')\n"
+    code += "task = parser.parse_args().task\n"
+    for n, body in enumerate(["", "", "", costly]):
+        code += f"class Task{n}:\n    def train(self, loss):\n{body}        loss.backward()\n"
+    code += "kind = Task0 if task == '0' else Task1 if task == '1' else Task2 if task == '2' else Task3\n"
+    code += "trainer = kind()\ntrainer.train(model(x))\n"
+    outcome = judged(workspace.root, workspace.write("train.py", code, PRELUDE), entry=1000)
+    assert "analysed again" in outcome.coverage.stops[0].reason
+    assert [finding.rule for finding in outcome.findings] == ["non-scalar-backward"]

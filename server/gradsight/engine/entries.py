@@ -50,15 +50,20 @@ def interpret(
     varied = frozenset(first.needed_options)
     del first, trace, told  # they take much memory
     again = _attempt(Interpreter(project, library, file, budget, coarse, varied), watched, replaced, setup)
-    if varied and any(cutoff.is_told for cutoff in again.cutoffs):
-        # The options that lead to the cut-off may lead only there, and not to the training.
+    if varied and (any(cutoff.is_told for cutoff in again.cutoffs) or not _trains(again, coarse)):
+        # The options that lead to the cut-off may lead only there, and not to the training. Or they choose
+        # among trainers, which a coarse attempt does not tell apart.
         plain = _attempt(Interpreter(project, library, file, budget, coarse), watched, replaced, setup)
-        trains = any(event.at.entry.start in coarse and not event.is_implied for event in plain.all(Backward))
-        again, dropped = (plain, again) if trains else (again, plain)
+        again, dropped = (plain, again) if _trains(plain, coarse) else (again, plain)
         steps += dropped.steps
         dropped.dissolve()
     again.steps, again.retried_from = again.steps + steps, retried_from
     return again
+
+
+def _trains(trace: Trace, starts: frozenset[ast.AST | None]) -> bool:
+    """Whether one of the entries with these starts reaches a backward."""
+    return any(event.at.entry.start in starts and not event.is_implied for event in trace.all(Backward))
 
 
 def _attempt(
