@@ -485,3 +485,28 @@ def test_a_summarised_call_has_the_layers_of_an_interpreted_one(workspace, monke
     ]
     layers = [[[(u.site, bool(u.training)) for u in f.layers] for f in t.all(Forward)] for t in traces]
     assert traces[0].summaries_used and layers[0] == layers[1]
+
+
+def validating_a_copy(flag):
+    return f"""
+        import argparse, copy
+        parser = argparse.ArgumentParser()
+        parser.add_argument('--ema', {flag})
+        args, averaged = parser.parse_args(), copy.deepcopy(net)
+        for epoch in range(3):
+            fit(net)
+            if args.ema:
+                tested = averaged
+            else:
+                tested = net
+            validate(tested)
+    """
+
+
+def test_the_message_names_the_option_that_validates_the_trained_model(workspace):
+    (finding,) = workspace.open(validating_a_copy("action='store_true'"), PARTS).findings
+    assert "is not undone when `args.ema` is false" in finding.message
+
+
+def test_a_copy_that_is_always_the_one_validated_leaves_the_model_training(workspace):
+    assert workspace.open(validating_a_copy("action='store_true', default=True"), PARTS).findings == []

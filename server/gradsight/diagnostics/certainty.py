@@ -51,7 +51,9 @@ def judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:
     prove nothing, except for putting a model on several GPUs.
     """
     verdict = _judge(trace, fault, context)
-    if verdict and any(_lies_in(trace, context, entry) for entry in trace.at_defaults):
+    if verdict is None or not trace.logic.can_happen(verdict.runs):
+        return None
+    if any(_lies_in(trace, context, entry) for entry in trace.at_defaults):
         return verdict.given(Premise.DEFAULTS, "most options have their defaults")
     return verdict
 

@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradsight.diagnostics.forwards import Forwards, switch_way, way_to
-from gradsight.diagnostics.timelines import some_of
+from gradsight.diagnostics.timelines import some_of, without
 from gradsight.domain.events import Backward, Clear, Step
 from gradsight.domain.guards import Guard
 from gradsight.domain.mode_events import Forward, LayerUse, ModeSwitch, PassesLeftOut
 from gradsight.domain.trace import Moment
+from gradsight.domain.values import Instance
 from gradsight.index.effects import Effect
 from gradsight.syntax.files import FunctionNode, Site
 
@@ -209,9 +210,23 @@ def _lapse(
     context = training.forward.at.guard & switch.at.guard & forwards.entry.events[end].at.guard
     if validations:
         context &= some_of(each.at.guard for each in validations)
+    spared = _spared_by(forwards, switch, layer) & training.forward.at.guard
+    runs, context = runs & ~spared, context | spared
     yield Lapse(
         switch, validations, training.forward, training.backward, layers, bool(earlier), runs, context
     )
+
+
+def _spared_by(forwards: Forwards, switch: ModeSwitch, layer: Instance) -> Guard:
+    """The runs on which the same call switches another module, as in `(ema if use_ema else net).eval()`."""
+    at = switch.at
+    same_call = (
+        other.at.guard
+        for other in forwards.entry.all(ModeSwitch)
+        if (other.at.site, other.at.callers) == (at.site, at.callers) and other.at.loop is at.loop
+        if other.parts is None or layer in other.parts
+    )
+    return without(at.context, same_call)
 
 
 def _is_incidental(forwards: Forwards, switch: ModeSwitch, training: _Training, use: LayerUse) -> bool:

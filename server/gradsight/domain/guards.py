@@ -54,6 +54,7 @@ class Logic:
         self.defaults: dict[int, bool] = {}  # by rank, for the variables that test an option
         self.origins: dict[int, Origin] = {}  # by rank
         self.names: dict[int, str] = {}  # by rank, of the options
+        self.stuck: set[int] = set()  # the ranks of options that no command line moves from their defaults
         # Whether an option is held at its default.
         self.keeps_default: Callable[[str], bool] = lambda _: False
 
@@ -116,6 +117,12 @@ class Logic:
 
     def origins_of(self, guard: Guard) -> set[Origin]:
         return {self.origins.get(rank, Origin.OPAQUE) for rank in guard.ranks()}
+
+    def can_happen(self, runs: Guard) -> bool:
+        """Whether some of `runs` leave the stuck options at their defaults."""
+        for rank in self.stuck:
+            runs &= self.literal(rank, self.defaults[rank])
+        return bool(runs)
 
     def options_changed_on(self, runs: Guard) -> Iterator[str]:
         """The options that must leave their defaults for any of `runs` to happen."""

@@ -21,6 +21,7 @@ class Symbol:
     name: str = ""
     origin: Origin = Origin.OPAQUE
     default: object = NO_DEFAULT
+    is_stuck: bool = False  # an option that no command line moves from its default
     whole: bool = False  # an integer
     many: bool = False  # as a size, it is above one in ordinary use
     is_batch_size: bool = False  # of a DataLoader's batches
@@ -118,4 +119,6 @@ class Symbol:
         self.logic.origins[guard.rank] = self.origin
         if self.has_default:
             self.logic.names[guard.rank] = self.name
+        if self.is_stuck:
+            self.logic.stuck.add(guard.rank)
         return guard

@@ -29,6 +29,7 @@ from gradsight.libraries.records import NAMESPACE
 from gradsight.libraries.registry import define_class, method
 
 MAX_CHOICES = 6
+_SWITCHES = {"store_true": True, "store_false": False}  # what each of these actions stores
 PARSER = define_class(
     "argparse.ArgumentParser",
     None,
@@ -71,9 +72,8 @@ def _add_argument(run: Interpreter, parser: Instance, call: Call) -> Value:
     name = str(constant(call.get(None, "dest")) or flag.lstrip("-").replace("-", "_"))
     action = constant(call.get(None, "action"))
     given = call.get(None, "default") or parser.attributes.get("argument_default")
-    default = (
-        container_methods.plain(given) if given else {"store_true": False, "store_false": True}.get(action)
-    )
+    stored = _SWITCHES.get(str(action))
+    default = container_methods.plain(given) if given else None if stored is None else not stored
     if default is MISSING or (given is None and ("required" in call.kwargs or not flag.startswith("-"))):
         default = NO_DEFAULT
     converter = call.get(None, "type")
@@ -82,6 +82,7 @@ def _add_argument(run: Interpreter, parser: Instance, call: Call) -> Value:
     if isinstance(default, str) and not is_path and converter is not None and kind != "str":
         default = NO_DEFAULT  # argparse passes it through `type`
     run.memo.setdefault(("spellings", name), set()).update(spellings)
+    run.memo.setdefault(("stored", name), set()).add(stored)
     if name in _flags(parser) and given is None:
         return NONE  # a second flag for the same setting
     option = run.option(flag, default)
@@ -130,6 +131,7 @@ def _set_defaults(run: Interpreter, parser: Instance, call: Call) -> Value:
 @method(PARSER, "parse_args")
 def _parse(run: Interpreter, parser: Instance, call: Call) -> Value:
     settings = dict(_flags(parser))
+    _mark_stuck(run, settings)
     start = call.get(1, "namespace") or NONE
     if not is_none(start) and (not isinstance(start, Instance) or start.is_stand_in):
         settings = {name: nodes.unread(run.unknown()) for name in settings}
@@ -146,6 +148,16 @@ def _parse(run: Interpreter, parser: Instance, call: Call) -> Value:
             settings[name] = nodes.unread(run.unknown())  # the code gives this flag, so it lacks its default
     # Flags that are out of sight may have been added too.
     return Instance(NAMESPACE, run.pc, attributes=dict(settings.items()), is_stand_in=True)
+
+
+def _mark_stuck(run: Interpreter, settings: dict[str, Value]) -> None:
+    """A switch may store what is its default already: `action="store_true", default=True`.
+
+    It stays an option, so that hover still describes the branch that it never takes.
+    """
+    for name, option in settings.items():
+        if isinstance(option, Unknown) and isinstance(default := option.symbol.default, bool):
+            option.symbol.is_stuck = run.memo.get(("stored", name)) == {default}
 
 
 @method(PARSER, "parse_known_args")
