@@ -160,6 +160,8 @@ class Workers:
             # After Ctrl-C, nobody wants to wait for the running tasks.
             for process in list((self._pool._processes or {}).values()):
                 process.kill()
+            # One may have been sending a result. While this end is open, the pool waits for the rest forever.
+            self._pool._result_queue._writer.close()  # type: ignore[attr-defined]
             self._pool.shutdown(cancel_futures=True)
             self._pool = None
 
