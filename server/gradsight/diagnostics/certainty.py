@@ -95,6 +95,11 @@ def _by_defaults(
     narrowed, names = at_defaults(trace, runs, ranks)
     if not names or not narrowed.implies(fault):
         return None
+    # An option that one test has moved from its default does not have it in the other tests either.
+    moved = set(trace.logic.options_changed_on(runs))
+    if not moved.isdisjoint(names):
+        others = {rank for rank in ranks if trace.logic.names.get(rank) not in moved}
+        return _by_defaults(trace, fault, runs, others, conditions)
     names = at_defaults(trace, runs, _needed(trace, runs, ranks, fault))[1]
     return Verdict(False, (*conditions, _defaults_kept(names)), narrowed)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from functools import reduce
 
 from gradsight.domain.blind_spots import BlindSpot, Obstacle
@@ -18,7 +18,9 @@ from gradsight.domain.values import (
     YES,
     Choice,
     Const,
+    Dict,
     External,
+    Seq,
     Unknown,
     Value,
     is_integer,
@@ -27,6 +29,7 @@ from gradsight.domain.values import (
 
 MAX_OPTIONS = 12
 MAX_VAGUE_OPTIONS = 2
+MAX_NESTING = 2  # of the containers that a widened value still leads into
 _EQUAL_BY_CONTENT = frozenset({Const, Unknown, External})
 
 Options = list[tuple[Guard, Value]]
@@ -117,6 +120,9 @@ def widen(parts: Options) -> Unknown:
     else:
         unknown.is_setting = all(is_number(v) or getattr(v, "is_setting", False) for _, v in parts)
     tensors = [(guard, tensor) for guard, value in parts if (tensor := tensor_behind(value))]
+    tensors += (
+        (guard & UNSURE, tensor) for guard, value in parts for tensor in _graphs_in(value, MAX_NESTING)
+    )
     if tensors:
         edges = [edge for guard, tensor in tensors for edge in edges_to(tensor, untangled(guard))]
         site, grad = tensors[0][1].site, UNSURE
@@ -131,6 +137,16 @@ def widen(parts: Options) -> Unknown:
     spots = (value.blind_spot for _, value in parts if isinstance(value, Unknown | Tensor))
     unknown.blind_spot = next(filter(None, spots), unknown.blind_spot)
     return unknown
+
+
+def _graphs_in(value: Value, depth: int) -> Iterator[Tensor]:
+    """The tensors with a graph that a container holds, as the output of a model with several heads does."""
+    items = value.values if type(value) is Seq else value.entries.values() if type(value) is Dict else ()
+    for option in (option for item in items for _, option in options(item)):
+        if (tensor := tensor_behind(option)) and tensor.grad and not tensor.is_leaf:
+            yield tensor
+        elif depth > 1:
+            yield from _graphs_in(option, depth - 1)
 
 
 def _shared_shape(values: list[Value]) -> Shape:

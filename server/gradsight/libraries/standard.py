@@ -15,6 +15,7 @@ from gradsight.domain.trace import LoopPass
 from gradsight.domain.values import (
     NO,
     NONE,
+    YES,
     Bound,
     Call,
     Choice,
@@ -22,6 +23,7 @@ from gradsight.domain.values import (
     Const,
     Descriptor,
     Dict,
+    Function,
     Instance,
     Native,
     Seq,
@@ -33,7 +35,7 @@ from gradsight.domain.values import (
 from gradsight.interp import one_shots
 from gradsight.interp.builtins import builtin_functions, container_methods, containers
 from gradsight.interp.builtins.builtin_functions import TYPES
-from gradsight.interp.core import calls, contexts, iteration, operators
+from gradsight.interp.core import calls, contexts, iteration, operators, placeholders
 from gradsight.interp.state import Interpreter
 from gradsight.libraries.configs import interpolation, nodes
 from gradsight.libraries.registry import (
@@ -54,7 +56,7 @@ NAMES["typing.TYPE_CHECKING"] = NO
 NAMES["math.pi"], NAMES["math.e"], NAMES["math.inf"] = Const(math.pi), Const(math.e), Const(math.inf)
 NAMES["collections.OrderedDict"] = NAMES["typing.OrderedDict"] = TYPES["dict"]
 function("sys.exit", "os._exit")(builtin_functions.leave)
-function("abc.abstractmethod", "functools.cache", "functools.update_wrapper", spreads=False)(first_argument)
+function("functools.cache", "functools.update_wrapper", spreads=False)(first_argument)
 function("functools.wraps")(lambda run, call: Native("wraps", first_argument, spreads=False))
 function("typing.cast", arity=2, spreads=False)(lambda run, call: call.args[1])
 function("functools.cached_property", arity=1)(lambda run, call: Descriptor("cached_property", call.args[0]))
@@ -65,6 +67,13 @@ function("random.randint", "random.randrange")(lambda run, call: run.unknown_her
 function("tqdm.trange", "tqdm.auto.trange", arity=1)(
     lambda run, call: calls.call_value(run, builtin_functions.BUILTINS["range"], Call(call.args))
 )
+
+
+@function("abc.abstractmethod", arity=1, spreads=False)
+def _abstract(run: Interpreter, call: Call) -> Value:
+    if isinstance(marked := call.args[0], Function):
+        marked.attributes[placeholders.ABSTRACT] = YES
+    return marked
 
 
 @function("tqdm.tqdm", "tqdm.auto.tqdm", "tqdm.notebook.tqdm", "tqdm.tqdm_notebook", "rich.progress.track")

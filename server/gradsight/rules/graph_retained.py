@@ -163,10 +163,8 @@ def _doubt(event: Bind | Append, sources: list[Site]) -> str:
 
 def _verdict(trace: Trace, kept: Bind | Append) -> Verdict | None:
     at = kept.at
-    if isinstance(kept, Bind):
-        return judge(trace, at.guard & kept.value.grad, at.guard)
-    # On other runs the same statement may append another tensor, or a plain number.
-    same = (e for e in at.entry.all(Append) if e.at.site == at.site and e.at.loop is at.loop)
+    # On other runs the same statement may keep another tensor, or a plain number.
+    same = (e for e in at.entry.all(type(kept)) if e.at.site == at.site and e.at.loop is at.loop)
     return judge(trace, any_of(e.at.guard & e.value.grad for e in same), at.context)
 
 
@@ -288,8 +286,8 @@ def _is_validation(kept: Bind | Append, old: set[Node], own: set[Node]) -> bool:
 
 
 def render(fault: RetainedGraph) -> Wording:
-    code = fault.site.quoted()
-    problem = f"{code} keeps the graph of every pass alive, though no backward uses what it collects."
+    code, when = fault.site.quoted(), fault.verdict.when
+    problem = f"{code} keeps the graph of every pass alive{when}, though no backward uses what it collects."
     return Wording(problem, [Link(fault.held_at, "it is kept here")])
 
 

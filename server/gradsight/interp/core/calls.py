@@ -30,7 +30,15 @@ from gradsight.domain.values import (
 from gradsight.index.effects import Effect
 from gradsight.interp import one_shots
 from gradsight.interp.builtins import containers
-from gradsight.interp.core import attributes, expressions, imports, iteration, side_work, statements
+from gradsight.interp.core import (
+    attributes,
+    expressions,
+    imports,
+    iteration,
+    placeholders,
+    side_work,
+    statements,
+)
 from gradsight.interp.state import Frame, Interpreter, Table
 
 MAX_RECURSION = 3
@@ -324,6 +332,8 @@ def _run_body(
         exits: Options = [*frame.returns, (run.pc, NONE)]
         run.pc = any_of([guard for guard, _ in exits])
         result = exits[0][1] if exits[0][0] is entered else join(exits)
+        if function.owner is not None and type(result) is Const and result.value is None:
+            result = placeholders.result_of(run, function, frame.receiver)
     run.frame, run.here, run.context, run.allowance = caller, here, context, allowance
     result = narrow(result, run.pc)
     run.forget_checks(entered, alive)

@@ -73,6 +73,8 @@ def check(run: Interpreter, name: str, module: Instance, value: Value, result: V
     weight = narrow(module.attributes.get(key, MISSING), run.pc)
     if tensor is None or not isinstance(weight, Tensor) or not isinstance(module.state, Site):
         return
+    if "kernel_size" in module.attributes and shapes.rank(weight.shape) not in (None, 1 - intake.axis):
+        return  # a convolution whose kernel has the wrong number of axes, so `intake` does not describe it
     comparison = fitting.Comparison(run)
     has_size = bool(intake.argument) and weight.proven_shape is None
     wanted = _wanted(intake, module, weight) if has_size else None

@@ -20,6 +20,7 @@ from gradsight.domain.values import (
     Const,
     Descriptor,
     Instance,
+    Seq,
     Unknown,
     Value,
     is_none,
@@ -150,7 +151,9 @@ layer("LazyLinear", "out_features bias", _linear, _setup_linear, bias=True)
 
 
 def _setup_conv(axes: int, transposed: bool, run: Interpreter, module: Instance) -> None:
-    out, kernel = size(module, "out_channels"), per_axis(module.attributes["kernel_size"], axes, None)
+    out, given = size(module, "out_channels"), module.attributes["kernel_size"]
+    # Old code gives `Conv1d` a kernel with two axes, and the weight gets both.
+    kernel = per_axis(given, len(given.items) if isinstance(given, Seq) and not given.gap else axes, None)
     is_grouped = size(module, "groups") != 1
     lead = (size(module, "in_channels"), None if is_grouped else out) if transposed else (out, None)
     if not transposed and not is_grouped:

@@ -55,6 +55,8 @@ def _conv(axes: int, inputs: list[Shape], call: Call) -> Shape:
 
 
 def _conv_transpose(axes: int, inputs: list[Shape], call: Call) -> Shape:
+    if len(shapes.with_rank(inputs[1], axes + 2)) != axes + 2:
+        return ANY
     channels = shapes.product([shapes.size_at(inputs[1], 1), to_size(call.get(6, "groups") or Const(1))])
     return _spatial(inputs[0], axes, channels, lambda axis, dim: None)
 
