@@ -126,3 +126,45 @@ def test_the_output_of_one_of_many_generators_still_leads_to_them(workspace, pac
     opened = workspace.open(code)
     run(opened.text)
     assert opened.findings == []
+
+
+MADE_ON_SOME_RUNS = """
+    import argparse, zoo
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--build", action="store_true")
+    parser.add_argument("--wide", action="store_true")
+    args = parser.parse_args()
+    class Net(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.layer = nn.Linear(width, 3)
+        def forward(self, batch):
+            return self.layer(batch)
+"""
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        """
+    if args.build:
+        net = Net(4) if args.wide else zoo.make()
+    F.cross_entropy(net(x), zoo.labels()).backward()
+    """,
+        """
+    if not args.wide:
+        net = Net(4)
+    batch = torch.randn(8, 5) if args.wide else x
+    F.cross_entropy(net(batch), y).backward()
+    """,
+    ],
+)
+def test_runs_that_never_make_the_model_have_raised_before_they_use_it(workspace, code):
+    assert workspace.open(MADE_ON_SOME_RUNS + code).findings == []
+
+
+@pytest.mark.parametrize("transform", ["T.ToTensor()", "T.Compose([T.Resize(8), T.ToTensor(), own])"])
+def test_a_transform_neither_starts_nor_cuts_a_graph(workspace, transform):
+    start = f"import torchvision.transforms as T\nfrom PIL import Image\nprepare = {transform}\n"
+    assert workspace.open(start + "prepare(Image.open('a.png')).numpy()").findings == []
+    assert workspace.open(start + "prepare(model(x).view(1, 8, 3)).sum().backward()").findings == []

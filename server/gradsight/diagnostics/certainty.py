@@ -53,6 +53,8 @@ def judge(trace: Trace, fault: Guard, context: Guard) -> Verdict | None:
     verdict = _judge(trace, fault, context)
     if verdict is None or not trace.logic.can_happen(verdict.runs):
         return None
+    if any(map(verdict.runs.implies, trace.unbound_runs)):
+        return None
     if any(_lies_in(trace, context, entry) for entry in trace.at_defaults):
         return verdict.given(Premise.DEFAULTS, "most options have their defaults")
     return verdict

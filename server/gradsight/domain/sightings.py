@@ -78,6 +78,7 @@ class Sightings:
 
     dtype_values: dict[Value, str] = field(default_factory=dict)  # the dtype behind each `x.dtype`
     devices: set[Symbol] = field(default_factory=set)  # unknowns that are devices, and so not dtypes
+    transforms: set[Symbol] = field(default_factory=set)  # torchvision's, which have no weights
     vision: dict[Symbol, object] = field(default_factory=dict)  # see `libraries/vision_data.py`
     first_layers: dict[Tensor, Site] = field(default_factory=dict)  # the layer that proved a tensor's width
     buffers: set[Value] = field(default_factory=set)

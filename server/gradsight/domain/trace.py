@@ -158,6 +158,8 @@ class Trace:
     refused_configs: dict[str, Site] = field(default_factory=dict)  # the reason, and the call that reads it
     several_gpus: Guard = FALSE
     stand_in_runs: Guard = FALSE  # the runs on which something was called with stand-in arguments
+    # Runs that use an object which only other runs make. Reading its variable has raised a NameError there.
+    unbound_runs: set[Guard] = field(default_factory=set)
     entries: list[Entry] = field(default_factory=list)
     assumptions: dict[Guard, Assumption] = field(default_factory=dict)
     observed: dict[ast.AST, list[ObservedValue]] = field(default_factory=dict)

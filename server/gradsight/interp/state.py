@@ -388,7 +388,9 @@ class Interpreter:
                 if (covered := covered | guard) is after:
                     break
         if covered is not after:
-            context &= covered | ~after  # the runs on which it has no value have raised earlier
+            context &= (bound := covered | ~after)  # the runs on which it has no value have raised earlier
+            if any(type(option) is Instance for _, option in present):
+                self.trace.unbound_runs.add(~bound)
         for guard, option in present:
             self.pc, self.here, self.context = guard, here, context
             self.steps += 1

@@ -198,9 +198,8 @@ def _as_layer(run: Interpreter, module: Unknown, call: Call, reachable: Reachabl
         result.shape = (1, Rest.PLAIN)
     elif shapes.is_lone(shape):
         result.shape = shapes.from_lone(ANY)
-    grad = run.settle(
-        likely if module.weights is None else any_of(g for g, _ in node.edges) | (likely & UNSURE)
-    )
+    may_have_more = module.weights is None and module.symbol not in run.trace.sightings.transforms
+    grad = run.settle(likely if may_have_more else any_of(g for g, _ in node.edges) | (likely & UNSURE))
     result.tensor = Tensor(result.shape, run.here, grad, node if grad else None, device="model", born=run.pc)
     result.tensor.is_answer = shapes.has_many(shape[:1]) or getattr(given, "is_answer", False)
     if not grad:

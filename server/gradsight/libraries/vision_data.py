@@ -88,6 +88,9 @@ def _samples_of(run: Interpreter, value: Value | None) -> _Samples | None:
 
 
 def note(run: Interpreter, callee: Value, result: Value, description: object) -> None:
+    is_transform = isinstance(callee, External) and callee.dotted.startswith("torchvision.transforms.")
+    if is_transform and isinstance(result, Unknown):
+        run.trace.sightings.transforms.add(result.symbol)
     if description is not None and isinstance(result, Unknown):
         is_split = isinstance(callee, External) and callee.dotted == _SUBSETS[1]
         parts = [("item", ("const", index)) for index in range(3)]

@@ -67,6 +67,19 @@ def present(run: Interpreter, seq: Seq) -> Seq:
     return Seq(seq.kind, items, seq.born, (gap[0], gap[1]) if gap else None, seq.length, seq.uniform)
 
 
+def distinct(members: Seq) -> Seq:
+    """The items of a set, which holds all that was added to it, without the repeats."""
+    merged: dict[object, tuple[Guard, Value]] = {}
+    for guard, value in members.items:
+        earlier = merged.get(key := value.value if type(value) is Const else value)
+        merged[key] = (guard, value) if earlier is None else (earlier[0] | guard, earlier[1])
+    result = Seq("set", list(merged.values()), members.born, uniform=members.uniform)
+    # Unknown items may equal each other, so there is no telling how many are left.
+    if members.gap or (len(merged) > 1 and any(type(item) in (Unknown, Seq, Choice) for item in merged)):
+        result.open()
+    return result
+
+
 def _is_decided(seq: Seq) -> bool:
     return not [guard for guard, _ in seq.items if guard is not TRUE]
 

@@ -72,7 +72,8 @@ def counting(run: Interpreter, start: Value, size: Value | None, step: int = 1) 
 
 def elements(run: Interpreter, value: Value) -> Seq:
     if isinstance(value, Seq):
-        return containers.present(run, value)
+        found = containers.present(run, value)
+        return containers.distinct(found) if value.kind == "set" else found
     if isinstance(value, Dict):
         return containers.keys(run, value)
     if isinstance(value, Choice):
@@ -94,9 +95,8 @@ def elements(run: Interpreter, value: Value) -> Seq:
             return elements(run, source)
     if isinstance(value, Const) and isinstance(value.value, str) and len(value.value) <= MAX_LISTED:
         return containers.new_list(run, [Const(letter) for letter in value.value])
-    found = run.library.elements(run, value)
-    if found is not None:
-        return found
+    if (modelled := run.library.elements(run, value)) is not None:
+        return modelled
     whole = value if isinstance(value, Unknown) else run.unknown_here()
     size = Unknown(whole.symbol.child("len"), "int")
 

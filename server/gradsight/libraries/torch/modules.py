@@ -207,6 +207,8 @@ for _prefix in ("", "named_"):
 
 @method(MODULE, "__call__")
 def call_module(run: Interpreter, module: Instance, call: Call) -> Value:
+    if module.cls.site is not None and module.born is not run.pc and not run.pc.implies(module.born):
+        run.trace.unbound_runs.add(run.pc & ~module.born)
     summarised = partial(
         summaries.summarised, run, module, call, partial(_call_with_hooks, run, module, call)
     )

@@ -48,6 +48,15 @@ _MOVE_AXES = frozenset({"transpose", "swapaxes", "swapdims", "permute", "movedim
 _RESULT_PER_INPUT = frozenset({"broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d"})
 _FRESH_LAYOUT = frozenset({"linear", "matmul", "mm", "bmm", "cat", "stack", "softmax", "log_softmax"})
 _is_contiguous = attrgetter("contiguous")
+# An operation on masks gives a mask, as `a * b` does. These give integers: the first always, and the second
+# if a number is among the operands.
+_COUNTING = frozenset("sum nansum prod cumsum cumprod square trace".split())
+_PROMOTING = frozenset(
+    (
+        "add sub subtract rsub mul multiply pow floor_divide remainder fmod clamp clamp_min clamp_max clip "
+        "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"
+    ).split()
+)
 
 
 def apply(
@@ -173,7 +182,8 @@ def _dtype(run: Interpreter, name: str, kind: str, inputs: list[Tensor], call: C
         return "float"
     if any(isinstance(value, Unknown) for value in call.args) or name in ("div", "where"):
         return ""
-    return "int" if "int" in types or name not in meaning.REARRANGING else "bool"
+    has_integer = any(type(constant(value)) is int for value in call.values)
+    return "int" if "int" in types or name in _COUNTING or (has_integer and name in _PROMOTING) else "bool"
 
 
 def derived(run: Interpreter, shape: Shape, inputs: list[Tensor], name: str, holds: Guard = FALSE) -> Tensor:
