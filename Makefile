@@ -32,8 +32,8 @@ test: $(VENV)/.installed-dev lint-client
 # What `make test` only samples: every case under every transformation, and the rest in full.
 # It also compares the models of other libraries with the real ones.
 test-thorough: $(VENV)/.installed-libraries $(VENV)/.installed-release
-	GRADSIGHT_TEST_THOROUGH=1 $(BIN)/pytest -n 2 --ignore tests/editors
-	$(BIN)/pytest tests/editors
+	GRADSIGHT_TEST_THOROUGH=1 $(BIN)/pytest -o faulthandler_timeout=3600 -n 2 --ignore tests/editors
+	$(BIN)/pytest -o faulthandler_timeout=3600 tests/editors
 
 freeze: $(VENV)/.installed
 	$(BIN)/python tests/case_programs.py

@@ -1,6 +1,7 @@
 """Run a program that has files of its own under real torch, and note what each backward did."""
 
 import contextlib
+import gc
 import io
 import os
 import random
@@ -36,6 +37,7 @@ def run_folder(folder, replicas=1):
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings())
         stack.enter_context(torch.enable_grad())  # a program may leave it off
+        stack.enter_context(_process_groups_freed_last())
         warnings.simplefilter("ignore")
         if replicas > 1:
             stack.enter_context(mock.patch.object(torch.nn.DataParallel, "forward", _in_turn(replicas)))
@@ -43,12 +45,33 @@ def run_folder(folder, replicas=1):
             runpy.run_path(str(folder / "main.py"), run_name="__main__")
         except Exception as error:
             outcome.error = f"{type(error).__name__}: {error}"
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()  # a program that raises leaves its group behind
     for name in set(sys.modules) - modules:
         if str(folder) in repr(sys.modules[name]):
             del sys.modules[name]
     return outcome
+
+
+@contextlib.contextmanager
+def _process_groups_freed_last():
+    """Hold each process group until the program's DistributedDataParallel is gone.
+
+    Freeing a group waits for its threads, which may need the GIL. Python lets go of the GIL for that,
+    but DDP's reducer does not, so it can deadlock if it has the last reference.
+    """
+    distributed, groups = torch.distributed, []
+    start = distributed.init_process_group
+
+    def started(*args, **kwargs):
+        start(*args, **kwargs)
+        groups.append(distributed.group.WORLD)
+
+    with mock.patch.object(distributed, "init_process_group", started):
+        yield
+    if distributed.is_initialized():
+        distributed.destroy_process_group()  # a program that raises leaves its group behind
+    if groups:
+        gc.collect()
+        groups.clear()
 
 
 def _recording(outcome):
