@@ -57,12 +57,21 @@ class FileIndex:
             yield from name.methods.values()
 
 
+@dataclass
+class _Source:
+    """Code that assigns or fills variables. It is read once, however many they are."""
+
+    parts: list[ast.AST]
+    references: tuple[str, ...] | None = None
+
+
 def index_file(file: SourceFile) -> FileIndex:
     outline, top = file.outline, list(statements(file.tree))
-    sources: dict[str, list[ast.AST]] = {}  # for a variable, the expressions that go into it
+    sources: dict[str, list[_Source]] = {}  # for a variable, the code that goes into it
     code: dict[str, list[ast.AST]] = {}
     methods: dict[str, dict[str, list[ast.AST]]] = {}
     loose: list[ast.AST] = []
+    containers: set[str] = set()
     for statement in top:
         if isinstance(statement, ast.ClassDef):
             code.setdefault(statement.name, []).extend(_header(statement))
@@ -75,16 +84,21 @@ def index_file(file: SourceFile) -> FileIndex:
             code.setdefault(statement.name, []).append(statement)
         else:
             loose += (parts := _header(statement))
-            for name in _variables(statement):
-                sources.setdefault(name, []).extend(parts)
-    containers = {name for name, parts in sources.items() if any(map(_is_container, parts))}
-    for name, function in _changed_by_functions(file, containers):
-        sources.setdefault(name, []).append(function)
+            source, variables = _Source(parts), _variables(statement)
+            for name in variables:
+                sources.setdefault(name, []).append(source)
+            if any(map(_is_container, parts)):
+                containers |= variables
+    for variables, function in _changed_by_functions(file, containers):
+        source = _Source([function])
+        for name in variables:
+            sources.setdefault(name, []).append(source)
     outer = frozenset((*sources, *code, *outline.imports))
-    names = {name: TopLevelName(Facts(facts_of(parts, outer).references)) for name, parts in sources.items()}
+    names = {name: TopLevelName(Facts(_references(each, outer))) for name, each in sources.items()}
     for name, parts in code.items():
         own = {method: facts_of(nodes, outer) for method, nodes in methods.get(name, {}).items()}
-        names[name] = TopLevelName(facts_of([*parts, *sources.get(name, ())], outer), own)
+        assigned = (part for source in sources.get(name, ()) for part in source.parts)
+        names[name] = TopLevelName(facts_of([*parts, *assigned], outer), own)
     index = FileIndex(
         {name: tuple(origins) for name, origins in outline.imports.items()},
         tuple(outline.star_imports),
@@ -99,6 +113,17 @@ def index_file(file: SourceFile) -> FileIndex:
     plain = (name for name, origins in outline.imports.items() if Imported(0, (name,)) in origins)
     index.unused_imports = tuple(name for name in plain if name not in used)
     return index
+
+
+def _references(sources: list[_Source], outer_names: frozenset[str]) -> tuple[str, ...]:
+    found: set[str] = set()
+    for source in sources:
+        if source.references is None:
+            source.references = facts_of(source.parts, outer_names).references
+        if len(sources) == 1:
+            return source.references
+        found.update(source.references)
+    return tuple(sorted(found))
 
 
 def _starts_work(statement: ast.stmt) -> bool:
@@ -138,7 +163,7 @@ def _is_container(value: ast.AST) -> bool:
     return isinstance(value, ast.List | ast.Dict | ast.Set | ast.ListComp | ast.DictComp)
 
 
-def _changed_by_functions(file: SourceFile, containers: set[str]) -> Iterator[tuple[str, ast.AST]]:
+def _changed_by_functions(file: SourceFile, containers: set[str]) -> Iterator[tuple[set[str], ast.AST]]:
     """The top-level variables that each function may assign, and the containers that it may fill."""
     for function in file.outline.parents:
         names: set[str] = set()
@@ -147,4 +172,4 @@ def _changed_by_functions(file: SourceFile, containers: set[str]) -> Iterator[tu
                 names.update(statement.names)
             elif containers and not isinstance(getattr(statement, "targets", [None])[0], ast.Name):
                 names |= _variables(statement) & containers
-        yield from ((name, function) for name in names)
+        yield names, function
