@@ -121,6 +121,29 @@ def test_a_broken_line_that_may_be_the_cure_brings_no_finding(code, workspace):
     assert (opened.summary, opened.problem[:12]) == ([], "syntax error")
 
 
+SPARE_LAYER = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 3)
+        self.spare = nn.Linear(3, 3)
+    def forward(self, x):
+        out = self.body(x)
+        {}
+        return out + self.body(x)
+net = Net()
+optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+net(x).sum().backward()
+optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(("line", "is_found"), [("pass", True), ("print 'out'", True), ("out =", False)])
+def test_a_broken_line_may_yet_use_a_layer(line, is_found, workspace):
+    found = workspace.open(SPARE_LAYER.format(line)).summary
+    assert found == ["hint parameter-without-gradient"] * is_found
+
+
 def test_nothing_is_assumed_of_what_a_broken_constructor_sets(rules_in):
     cases = Path(__file__).parents[2] / "fixtures" / "cases"
     text = (cases / "inplace-modifies-saved" / "mean_teacher_between_forward_and_backward_ok.py").read_text()

@@ -43,6 +43,8 @@ class IdleLayer(NamedTuple):
 
 
 def idle_layers(weights: Weights) -> Iterator[IdleLayer]:
+    if any(entry.is_being_typed for entry in weights.trace.entries):
+        return
     slots = [*_attributes(weights), *_variables(weights)]
     for slot in slots:
         _drop_listed_uses(weights, slot)

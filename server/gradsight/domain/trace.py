@@ -32,6 +32,7 @@ class Entry:
     finished: bool = True  # it did not run out of steps, so nothing follows its last event
     may_differentiate: bool = True  # false where the index shows that it reaches no backward
     infers: bool = False  # it puts a module in evaluation mode
+    is_being_typed: bool = False  # it ran a statement that does not parse, and may yet use anything
     # The expressions at which a library said whether an accumulation is complete.
     accumulation_flags: set[ast.AST] = field(default_factory=set)
     events: list[Event] = field(default_factory=list)

@@ -43,6 +43,7 @@ def evaluate(run: Interpreter, line: int) -> Value:
     may_train = _names_gradients(run, code) or any(_may_train(run, *mention) for mention in mentions)
     if code.runs_unseen_code or may_become_a_step or may_train:
         run.entry.complete = False
+    run.entry.is_being_typed |= not code.prints
     callee = External("builtins.print" if code.prints else "")
     outcome = run.library.call_unknown(run, callee, Call(handed))
     for name in code.changed_in_place:
