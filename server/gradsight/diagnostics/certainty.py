@@ -157,12 +157,6 @@ def _needed(trace: Trace, runs: Guard, ranks: set[int], fault: Guard) -> set[int
     return needed
 
 
-def happens_by_default(trace: Trace, runs: Guard) -> bool:
-    for rank in runs.ranks() & trace.logic.defaults.keys():
-        runs &= trace.logic.literal(rank, trace.logic.defaults[rank])
-    return bool(runs)
-
-
 def _defaults_kept(names: list[str]) -> Condition:
     listed = ", ".join(f"`{name}`" for name in names[:3])
     if len(names) > 3:

@@ -124,6 +124,11 @@ class Logic:
             runs &= self.literal(rank, self.defaults[rank])
         return bool(runs)
 
+    def happens_by_default(self, runs: Guard) -> bool:
+        for rank in runs.ranks() & self.defaults.keys():
+            runs &= self.literal(rank, self.defaults[rank])
+        return bool(runs)
+
     def options_changed_on(self, runs: Guard) -> Iterator[str]:
         """The options that must leave their defaults for any of `runs` to happen."""
         for rank in sorted(runs.ranks() & self.defaults.keys()):

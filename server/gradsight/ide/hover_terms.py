@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-from gradsight.diagnostics.certainty import happens_by_default
 from gradsight.domain import shapes
 from gradsight.domain.trace import ObservedValue, Trace
 from gradsight.flow.backwards import flow_of_loss
@@ -43,11 +42,11 @@ def breakdown(site: Site, seen: list[ObservedValue], traces: list[Trace]) -> Bre
     is_scalar = all(shapes.is_single(loss.shape) for loss, _ in losses)
     if not is_sum and (len(terms) > 1 or not is_scalar or terms[0].term.has_gradient is False):
         return Breakdown()
-    loss, runs = next((case for case in losses if happens_by_default(trace, case[1])), losses[0])
+    loss, runs = next((case for case in losses if trace.logic.happens_by_default(case[1])), losses[0])
     flow = flow_of_loss(trace, site.file.path, entry, loss)
     # The flow is drawn for that value, and with the options at their defaults.
     drawn = [each for each in terms if each.runs & runs]
-    drawn = [each for each in drawn if happens_by_default(trace, each.runs & runs)] or drawn
+    drawn = [each for each in drawn if trace.logic.happens_by_default(each.runs & runs)] or drawn
     if not is_sum:
         trains = _trains(terms[0], drawn, flow)
         return Breakdown(trains="" if trains == "unknown" else trains)

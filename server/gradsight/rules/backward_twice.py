@@ -52,7 +52,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from gradsight.diagnostics.backwards import BackwardSite, loss_expression, real_backwards
-from gradsight.diagnostics.certainty import Tally, Verdict, happens_by_default
+from gradsight.diagnostics.certainty import Tally, Verdict
 from gradsight.diagnostics.findings import Fix
 from gradsight.diagnostics.phrases import cited, named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
@@ -113,7 +113,7 @@ def detect(trace: Trace) -> Iterator[SecondBackward]:
 
 def _is_likely(trace: Trace, event: Backward, clash: Refreed) -> bool:
     """For a clash that rests on what unknown modules do."""
-    if clash.earlier.at.site == event.at.site and not happens_by_default(trace, clash.guard):
+    if clash.earlier.at.site == event.at.site and not trace.logic.happens_by_default(clash.guard):
         return False  # a model that an option loads in the place of a known one may detach its state too
     # An unknown module may be frozen, with no graph, so a known leaf must lie behind the freed node.
     return any(node.leaf for node in reach([(clash.guard, clash.node)]))

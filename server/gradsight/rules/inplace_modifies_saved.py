@@ -46,7 +46,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice, product
 
-from gradsight.diagnostics.certainty import Tally, Verdict, happens_by_default
+from gradsight.diagnostics.certainty import Tally, Verdict
 from gradsight.diagnostics.findings import Fix, Premise, Role
 from gradsight.diagnostics.inputs import is_learned_number, rests_on_input
 from gradsight.diagnostics.phrases import cited, named
@@ -84,7 +84,7 @@ def detect(trace: Trace) -> Iterator[OverwrittenSave]:
         (clash.write.at.site, event.at.entry)
         for event in trace.all(Backward)
         for clash in (event.overwritten if event.is_implied else ())
-        if happens_by_default(trace, clash.write.at.context) or is_learned_number(clash.node)
+        if trace.logic.happens_by_default(clash.write.at.context) or is_learned_number(clash.node)
     }
     for event in trace.all(Backward):
         for clash in event.overwritten:

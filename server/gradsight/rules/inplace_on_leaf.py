@@ -35,7 +35,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from gradsight.diagnostics.backwards import real_backwards
-from gradsight.diagnostics.certainty import Tally, Verdict, happens_by_default
+from gradsight.diagnostics.certainty import Tally, Verdict
 from gradsight.diagnostics.findings import Fix, Role
 from gradsight.diagnostics.phrases import named
 from gradsight.diagnostics.rule import Fault, Link, Rule, Wording
@@ -76,7 +76,7 @@ def _is_evident(trace: Trace, event: ForbiddenWrite) -> bool:
     if entry.function is None or real_backwards(entry):
         return True
     # A caller out of sight may use `no_grad`, but hardly around a constructor or a `forward`.
-    return happens_by_default(trace, event.fault) and _builds_or_runs_module(entry)
+    return trace.logic.happens_by_default(event.fault) and _builds_or_runs_module(entry)
 
 
 def _builds_or_runs_module(entry: Entry) -> bool:

@@ -48,6 +48,7 @@ class _Loop:
         self.skips_items = False  # it leaves out more than the items that are out of sight
         self.ran_last = False  # the pass for the very last item
         self.numbers: list[int] = []  # of its passes
+        self.repeats = TRUE  # the runs that make its further passes
 
     @property
     def cost(self) -> int:
@@ -68,6 +69,16 @@ class _Loop:
         around = last[0].at.loop and last[0].at.loop.outer if last else None
         return around is not None and around.lies_in(self.site)
 
+    def repeat_if(self, goes_on: Guard) -> None:
+        """A loop is taken to go on for all runs, unless it trains and the options' defaults end it."""
+        run, further = self.run, self.repeats & goes_on
+        if not self.trains or run.logic.happens_by_default(further):
+            return
+        changed_already = set(run.logic.options_changed_on(run.pc))
+        if names := [name for name in run.logic.options_changed_on(further) if name not in changed_already]:
+            self.repeats = further
+            run.may_assume(further, self.site, wording=f"`{names[0]}` is changed so that its loop repeats")
+
     def skip_the_rest(self) -> None:
         """End the loop before its last pass. The numbers stored so far are not final, so widen them."""
         self.sampled, self.skips_items, self.passes = True, True, self.passes + 1
@@ -84,7 +95,7 @@ class _Loop:
         self.pass_change = len(run.changes)
         self.passes += 1
         self.passes_run += 1
-        before, inside = run.pc, run.loop
+        before, inside, guard = run.pc, run.loop, guard & self.repeats
         run.pc &= guard
         run.loop = LoopPass(self.site, next_serial(), inside)
         self.numbers.append(run.loop.number)
@@ -178,6 +189,8 @@ def over(run: Interpreter, site: Site, source: Value, body: Callable[[Value], No
     todo = list(seq.items)
     while todo and run.pc:
         guard, item = todo.pop(0)
+        if loop.trains and isinstance(size := seq.length, Unknown) and size.symbol.default == 1 - size.offset:
+            loop.repeat_if(size.symbol.exceeds(1 - size.offset))
         if loop.sampled and loop.passes and seq.uniform:
             item = _varying(item, next_serial())
         lone_pass = run.lone_pass
@@ -238,6 +251,7 @@ def repeat(run: Interpreter, site: Site, test: Callable[[], Guard], body: Callab
         if loop.passes and not loop.sampled:
             is_cheap = loop.cost < FULL_RUN_STEPS and loop.passes < MAX_PASSES // 4
             loop.sampled = holds is not TRUE or loop.trains or not is_cheap
+        loop.repeat_if(holds)
         loop.run_pass(TRUE, body)
         if loop.passes == 1 and loop.is_too_costly_to_repeat:
             loop.skip_the_rest()
