@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from typing import TYPE_CHECKING
 
 from gradsight.domain.blind_spots import Obstacle
@@ -41,7 +40,7 @@ class Audit:
         self._at_the_end: list[Callable[[], None]] = []
         self._lent: dict[Storage, tuple[Site, int]] = {}  # where first, and at which version
         self._doubts: dict[tuple[Replaced, About], str] = {}
-        self._liveness = cache(Liveness)
+        self._livenesses: dict[tuple[ast.AST, str], Liveness] = {}  # by scope and name
 
     def replaced_at(self, site: Site, is_switch: bool = False) -> Replaced | None:
         node = site.node
@@ -200,6 +199,11 @@ class Audit:
         last = at.node.lineno if at is not None and not self._is_carried(tensor) else None
         earlier = (node for node in liveness.mentions if last is None or node.lineno < last)
         self._require_run(replaced, list(map(variable.at, earlier)))
+
+    def _liveness(self, variable: Site) -> Liveness:
+        if (key := (variable.scope, variable_name(variable))) not in self._livenesses:
+            self._livenesses[key] = Liveness(variable)
+        return self._livenesses[key]
 
     def _position_of(self, wanted: object, running: Site) -> Site | None:
         """What a frame is evaluating. None if it has returned."""
