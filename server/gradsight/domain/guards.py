@@ -120,12 +120,13 @@ class Logic:
 
     def can_happen(self, runs: Guard) -> bool:
         """Whether some of `runs` leave the stuck options at their defaults."""
-        for rank in self.stuck:
-            runs &= self.literal(rank, self.defaults[rank])
-        return bool(runs)
+        return self._allows_defaults(runs, self.stuck)
 
     def happens_by_default(self, runs: Guard) -> bool:
-        for rank in runs.ranks() & self.defaults.keys():
+        return self._allows_defaults(runs, runs.ranks() & self.defaults.keys())
+
+    def _allows_defaults(self, runs: Guard, ranks: set[int]) -> bool:
+        for rank in ranks:
             runs &= self.literal(rank, self.defaults[rank])
         return bool(runs)
 

@@ -16,6 +16,7 @@ from gradsight.syntax.outline import Imported, statements
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _CONTAINERS = ("list", "dict", "set", "defaultdict", "OrderedDict", "deque", "SimpleNamespace")
+_Source = tuple[set[str], list[ast.AST]]  # variables, and code that assigns or fills them
 
 
 @dataclass
@@ -57,21 +58,12 @@ class FileIndex:
             yield from name.methods.values()
 
 
-@dataclass
-class _Source:
-    """Code that assigns or fills variables. It is read once, however many they are."""
-
-    parts: list[ast.AST]
-    references: tuple[str, ...] | None = None
-
-
 def index_file(file: SourceFile) -> FileIndex:
     outline, top = file.outline, list(statements(file.tree))
-    sources: dict[str, list[_Source]] = {}  # for a variable, the code that goes into it
+    sources: list[_Source] = []
     code: dict[str, list[ast.AST]] = {}
     methods: dict[str, dict[str, list[ast.AST]]] = {}
     loose: list[ast.AST] = []
-    containers: set[str] = set()
     for statement in top:
         if isinstance(statement, ast.ClassDef):
             code.setdefault(statement.name, []).extend(_header(statement))
@@ -84,21 +76,18 @@ def index_file(file: SourceFile) -> FileIndex:
             code.setdefault(statement.name, []).append(statement)
         else:
             loose += (parts := _header(statement))
-            source, variables = _Source(parts), _variables(statement)
-            for name in variables:
-                sources.setdefault(name, []).append(source)
-            if any(map(_is_container, parts)):
-                containers |= variables
-    for variables, function in _changed_by_functions(file, containers):
-        source = _Source([function])
-        for name in variables:
-            sources.setdefault(name, []).append(source)
-    outer = frozenset((*sources, *code, *outline.imports))
-    names = {name: TopLevelName(Facts(_references(each, outer))) for name, each in sources.items()}
+            if variables := _variables(statement):
+                sources.append((variables, parts))
+    containers = {name for filled, parts in sources if any(map(_is_container, parts)) for name in filled}
+    sources += _changed_by_functions(file, containers)
+    outer = frozenset((*code, *outline.imports)).union(*(variables for variables, _ in sources))
+    names = {name: TopLevelName(Facts(found)) for name, found in _references(sources, outer).items()}
+    for variables, parts in sources:
+        for name in variables & code.keys():
+            code[name] += parts
     for name, parts in code.items():
         own = {method: facts_of(nodes, outer) for method, nodes in methods.get(name, {}).items()}
-        assigned = (part for source in sources.get(name, ()) for part in source.parts)
-        names[name] = TopLevelName(facts_of([*parts, *assigned], outer), own)
+        names[name] = TopLevelName(facts_of(parts, outer), own)
     index = FileIndex(
         {name: tuple(origins) for name, origins in outline.imports.items()},
         tuple(outline.star_imports),
@@ -115,15 +104,17 @@ def index_file(file: SourceFile) -> FileIndex:
     return index
 
 
-def _references(sources: list[_Source], outer_names: frozenset[str]) -> tuple[str, ...]:
-    found: set[str] = set()
-    for source in sources:
-        if source.references is None:
-            source.references = facts_of(source.parts, outer_names).references
-        if len(sources) == 1:
-            return source.references
-        found.update(source.references)
-    return tuple(sorted(found))
+def _references(sources: list[_Source], outer_names: frozenset[str]) -> dict[str, tuple[str, ...]]:
+    """What each variable is made from. The variables of one statement share one reading of it."""
+    found: dict[str, list[tuple[str, ...]]] = {}
+    for variables, parts in sources:
+        references = facts_of(parts, outer_names).references
+        for name in variables:
+            found.setdefault(name, []).append(references)
+    return {
+        name: tuple(sorted(set(first).union(*others))) if others else first
+        for name, (first, *others) in found.items()
+    }
 
 
 def _starts_work(statement: ast.stmt) -> bool:
@@ -163,7 +154,7 @@ def _is_container(value: ast.AST) -> bool:
     return isinstance(value, ast.List | ast.Dict | ast.Set | ast.ListComp | ast.DictComp)
 
 
-def _changed_by_functions(file: SourceFile, containers: set[str]) -> Iterator[tuple[set[str], ast.AST]]:
+def _changed_by_functions(file: SourceFile, containers: set[str]) -> Iterator[_Source]:
     """The top-level variables that each function may assign, and the containers that it may fill."""
     for function in file.outline.parents:
         names: set[str] = set()
@@ -172,4 +163,5 @@ def _changed_by_functions(file: SourceFile, containers: set[str]) -> Iterator[tu
                 names.update(statement.names)
             elif containers and not isinstance(getattr(statement, "targets", [None])[0], ast.Name):
                 names |= _variables(statement) & containers
-        yield names, function
+        if names:
+            yield names, [function]
