@@ -37,7 +37,8 @@ def run_folder(folder, replicas=1):
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings())
         stack.enter_context(torch.enable_grad())  # a program may leave it off
-        stack.enter_context(_process_groups_freed_last())
+        if torch.distributed.is_available():
+            stack.enter_context(_process_groups_freed_last())
         warnings.simplefilter("ignore")
         if replicas > 1:
             stack.enter_context(mock.patch.object(torch.nn.DataParallel, "forward", _in_turn(replicas)))
